@@ -1,0 +1,166 @@
+"""A file or mapping, plus overrides, to a checked `Config`."""
+
+import copy
+import glob
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from tunecli.config.document import KeyPath, Origins, read_document, read_override
+from tunecli.config.hints import advise, section_at
+from tunecli.config.optimizers import OPTIMIZERS, OptimizerOptions
+from tunecli.config.schema import Config, Section, Shorthand
+from tunecli.errors import UserError, nearest, suggest
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+    """Read and check a config. Inputs that exist on disk come back as absolute paths."""
+    if isinstance(source, Mapping):
+        values, origins, folder, name = _plain(source), Origins(), Path(), "run"
+    else:
+        path = Path(source).expanduser()
+        (values, origins), folder, name = read_document(path), path.parent, path.stem
+    if not isinstance(values, dict):
+        raise UserError(f"{origins.source}: a config needs at least `model:` and `data:`; `tunecli init` writes one.")
+    values = {key: value for key, value in values.items() if value is not None or key not in Config.model_fields}
+    for override in overrides:
+        _apply_override(values, override, origins)
+    values.setdefault("output", f"runs/{name}")
+    config = _validate(Config, values, (), origins)
+    config._origins = origins
+    optimizer_options(config)
+    _locate_inputs(config, folder)
+    return config
+
+
+def validate_section(schema: type[SectionT], values: Mapping[str, Any], config: Config, *path: str | int) -> SectionT:
+    """Check the options that stand at `path` against a schema that the config itself doesn't know."""
+    return _validate(schema, dict(values), path, config._origins)
+
+
+def optimizer_options(config: Config) -> OptimizerOptions:
+    chosen = config.train.optimizer
+    if chosen.name not in OPTIMIZERS:
+        place = config.where("train", "optimizer", "name")
+        raise UserError(f"{place}: there is no optimizer '{chosen.name}'. {suggest(chosen.name, OPTIMIZERS)}")
+    options = validate_section(OPTIMIZERS[chosen.name], chosen.options, config, "train", "optimizer")
+    config.train.optimizer = type(chosen)(name=chosen.name, **options.given())
+    return options
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)
+
+
+def _first_key(path: KeyPath) -> str | None:
+    """The key that a section written in short stands for."""
+    if path == ("train", "optimizer"):
+        return "name"
+    section = section_at(str(path[0])) if len(path) == 1 else None
+    return section.keys()[0] if section and issubclass(section, Shorthand) else None
+
+
+def _apply_override(values: dict[str, Any], override: str, origins: Origins) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.split(".")):
+        raise UserError(f"'{override}' is not an override. Write KEY=VALUE, such as train.epochs=3.")
+    place = f"override {override}"
+    path: KeyPath = tuple(key.split("."))
+    value = read_override(text, path, origins, place)
+    # `adapter=qlora` changes the type and keeps the rest of the section.
+    if (first := _first_key(path)) and not isinstance(value, dict):
+        path = (*path, first)
+    section = values
+    for depth, part in enumerate(map(str, path[:-1]), start=1):
+        inner = section.get(part)
+        if not isinstance(inner, dict):
+            first = _first_key(path[:depth])
+            if inner is not None and first is None:
+                raise UserError(f"{place}: {'.'.join(map(str, path[:depth]))} has no keys; set it as a whole.")
+            section[part] = {} if inner is None else {first: inner}
+            origins.places.setdefault(path[:depth], place)
+        section = section[part]
+    section[str(path[-1])] = value
+    origins.places[path] = place
+
+
+def _validate(schema: type[SectionT], values: dict[str, Any], root: KeyPath, origins: Origins) -> SectionT:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        by_key: dict[KeyPath, list[ErrorDetails]] = {}
+        for detail in error.errors():
+            by_key.setdefault(_key_of(detail, schema), []).append(detail)
+        # A misspelt key is also a missing one, and the misspelling is the news.
+        misspelt = {key[:-1] for key, details in by_key.items() if details[0]["type"] == "extra_forbidden"}
+        problems = [
+            f"{origins.of(root + key)}: {_explain(details, root + key, _schema_at(schema, key[:-1]))}"
+            for key, details in by_key.items()
+            if details[0]["type"] != "missing" or key[:-1] not in misspelt
+        ]
+        raise UserError("\n".join(problems)) from None
+
+
+def _schema_at(schema: type[Section], path: KeyPath) -> type[Section] | None:
+    for key in path:
+        field = schema.model_fields.get(str(key))
+        if not (field and isinstance(field.annotation, type) and issubclass(field.annotation, Section)):
+            return None
+        schema = field.annotation
+    return schema
+
+
+def _key_of(detail: ErrorDetails, schema: type[Section]) -> KeyPath:
+    """The error's location, without the labels that pydantic adds for the branches of a union."""
+    location = detail["loc"]
+    length = 0
+    while length < len(location) and (_schema_at(schema, location[:length]) or isinstance(location[length], int)):
+        length += 1
+    return location[:length]
+
+
+def _explain(details: list[ErrorDetails], key: KeyPath, section: type[Section] | None) -> str:
+    dotted, first = ".".join(map(str, key)), details[0]
+    if first["type"] == "extra_forbidden":
+        return f"unknown key '{dotted}'. {advise(str(key[-1]), section.keys() if section else [], dotted)}"
+    if first["type"] == "missing":
+        return f"'{dotted}' is required."
+    if first["type"] == "value_error":
+        return f"{dotted}: {first['msg'].removeprefix('Value error, ')}."
+    if first["type"] == "model_type":
+        return f"'{dotted}' is a section: write its keys indented below it."
+    wanted = " or ".join(
+        dict.fromkeys(re.sub(r"^\w+ should (be )?|, unable to .*|, got .*| after val.*", "", d["msg"]) for d in details)
+    )
+    match = nearest(str(first["input"]), re.findall(r"'([^']+)'", wanted))
+    return f"{dotted} can't be {first['input']!r}; expected {wanted}." + (f" Did you mean '{match}'?" if match else "")
+
+
+def _locate_inputs(config: Config, folder: Path) -> None:
+    def locate(name: str) -> str:
+        for candidate in (Path(name).expanduser(), folder / name):
+            if os.path.exists(candidate) or next(glob.iglob(str(candidate), recursive=True), None):  # noqa: PTH110, PTH207
+                return os.path.abspath(candidate)  # noqa: PTH100 (resolving links would lose a file's own name)
+        return name
+
+    model, data = config.model, config.data
+    model.name = locate(model.name)
+    data.train = [locate(source) for source in data.train]
+    if isinstance(data.eval, list):
+        data.eval = [locate(source) for source in data.eval]
+    for section, key in ((model, "tokenizer"), (model, "chat_template"), (config.adapter, "start")):
+        if value := getattr(section, key):
+            setattr(section, key, locate(value))
+    config.output = os.path.expanduser(config.output)  # noqa: PTH111 (keeps the spelling otherwise)

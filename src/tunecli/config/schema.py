@@ -1,0 +1,224 @@
+"""Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+
+from tunecli.config.document import KeyPath, Origins, guess_types
+
+Text = Annotated[str, Field(min_length=1), AfterValidator(str)]
+Count = Annotated[int, Field(gt=0)]
+Auto = Literal["auto"]
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _target_list(value: Any) -> Any:
+    if isinstance(value, str) and value != "all-linear":
+        return [name.strip() for name in value.split(",")]
+    return "all-linear" if value == ["all-linear"] else value
+
+
+def _held_out(value: Any) -> Any:
+    value = guess_types(value)
+    if value is None or value is False or value == 0 or value in ("none", "None"):
+        return "none"
+    return value if value == "auto" else _listed(value)
+
+
+Sources = Annotated[list[Text], Field(min_length=1)]
+
+
+class Section(BaseModel):
+    """A group of settings. Unknown keys are errors."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True)
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+
+class Shorthand(Section):
+    """A section that may be written as the value of its first key."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if value is None:
+            return {}
+        return value if isinstance(value, dict | BaseModel) else {cls.keys()[0]: value}
+
+
+class Named(Shorthand):
+    """A choice by name, with the chosen thing's own options beside it."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Text
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class ModelSettings(Shorthand):
+    """The base model."""
+
+    name: Text
+    """A Hub id or a folder."""
+    revision: Text | None = None
+    """A branch, tag or commit on the Hub."""
+    tokenizer: Text | None = None
+    """Another tokenizer's id or folder."""
+    chat_template: Text | None = None
+    """A Jinja file that replaces the tokenizer's own template."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+
+
+class MethodSettings(Named):
+    """The objective. Its own options stand beside `name`."""
+
+    name: Text = "sft"
+    """A built-in method, or a plug-in's."""
+
+
+class AdapterSettings(Shorthand):
+    """What is trained."""
+
+    type: Literal["lora", "qlora", "dora", "qdora", "full"] = "lora"
+    """`qlora` and `qdora` quantise the base; `full` trains every weight."""
+    rank: Count = 16
+    """The rank of each update."""
+    alpha: Annotated[float, Field(gt=0)] = 32
+    """Updates are scaled by `alpha / rank`."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the adapter's input. The base model's own dropout is always off."""
+    targets: Annotated[Literal["all-linear"] | Sources, BeforeValidator(_target_list)] = "all-linear"
+    """The modules to adapt, by the end of their names. `all-linear` leaves out the output head."""
+    bits: Annotated[Literal[4, 8], BeforeValidator(guess_types)] = 4
+    """For `qlora` and `qdora`: 4 (NF4 with double quantisation) or 8."""
+    start: Text | None = Field(None, alias="from")
+    """A run or PEFT adapter to continue. Its type, rank, alpha and targets are inherited."""
+
+    @property
+    def quantized_bits(self) -> int | None:
+        return self.bits if self.type in ("qlora", "qdora") else None
+
+    @property
+    def uses_dora(self) -> bool:
+        return self.type in ("dora", "qdora")
+
+    @property
+    def unused_keys(self) -> set[str]:
+        """The keys that mean nothing for this type."""
+        if self.type == "full":
+            return {"rank", "alpha", "dropout", "targets", "bits", "start"}
+        return set() if self.quantized_bits else {"bits"}
+
+    @model_validator(mode="after")
+    def _refuse_unused_keys(self) -> Self:
+        if self.start and "type" not in self.model_fields_set:
+            return self
+        for name in sorted(self.unused_keys):
+            field = AdapterSettings.model_fields[name]
+            if getattr(self, name) != field.default:
+                raise ValueError(f"'{field.alias or name}' has no effect with type {self.type}; remove it")
+        return self
+
+
+class DataSettings(Shorthand):
+    """The examples."""
+
+    train: Annotated[Sources, BeforeValidator(_listed)]
+    """A file, or a list of files."""
+    eval: Annotated[
+        Literal["auto", "none"] | Annotated[float, Field(gt=0, lt=1)] | Sources, BeforeValidator(_held_out)
+    ] = "auto"
+    """The held-out set: a source, a fraction, or `none`. `auto` is 5%, at most 500 rows, and none under 100 rows."""
+    columns: dict[Text, Text] = {}
+    """Which column plays which role, such as `{prompt: question, completion: answer}`."""
+    limit: Count | None = None
+    """Train on this many rows, drawn at random."""
+    system: Text | None = None
+    """The system prompt for rows that have none."""
+    chat: Auto | bool = "auto"
+    """Wrap plain prompts in the chat template. `auto` does if the model has one."""
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    """The most tokens in a sequence, capped by the model's own limit."""
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    """What happens to a longer row."""
+    bad_rows: Literal["error", "skip"] = "error"
+    """What happens to a row that can't be read."""
+
+
+class OptimizerSettings(Named):
+    """The optimizer. Its own options stand beside `name`, with torch.optim's defaults."""
+
+    name: Text = "adamw"
+
+
+class TrainSettings(Section):
+    """How it is trained."""
+
+    epochs: Annotated[int | float, Field(gt=0), BeforeValidator(guess_types)] = 1
+    """Passes over the data; a fraction is allowed."""
+    max_steps: Count | None = None
+    """When set, this decides the length instead of `epochs`."""
+    batch_size: Count = 8
+    """Examples per optimizer step."""
+    micro_batch_tokens: Auto | Count = "auto"
+    """Tokens per forward pass. It sets memory, not the gradient; an example is never split."""
+    learning_rate: Auto | Annotated[float, Field(ge=0)] = "auto"
+    """The peak rate. `auto` depends on the method and the adapter type."""
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    """A name, or a name with options such as `{name: sgd, momentum: 0.9}`."""
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    """How the rate moves after the warm-up."""
+    warmup: Annotated[float, Field(ge=0)] = 0.03
+    """Below 1, a share of the steps; else a count."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    """Never applied to biases, norms or DoRA magnitudes."""
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of frozen weights and activations; trained weights are always fp32. `auto` is the device's fastest."""
+    activation_checkpointing: Auto | bool = "auto"
+    """Recompute each layer in the backward pass. `auto` does only when memory is short."""
+    fast: bool = True
+    """`false` runs plain transformers and peft, one sequence at a time, for comparison."""
+    shuffle: bool = True
+    """Draw a new order for each epoch."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
+    """Decides the held-out split, the order, the adapter's start and dropout."""
+    device: Text = "auto"
+    """`cpu`, `cuda`, `cuda:1` or `mps`. `auto` takes CUDA, then MPS, then the CPU."""
+    eval_every: Count | None = None
+    """Also evaluate every so many steps, beside before the first step and after each epoch."""
+
+
+class Config(Section):
+    model: ModelSettings
+    method: MethodSettings = Field(default_factory=MethodSettings)
+    adapter: AdapterSettings = Field(default_factory=AdapterSettings)
+    data: DataSettings
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    callbacks: Annotated[list[Named], BeforeValidator(lambda value: value if isinstance(value, list) else [value])] = []
+    """Listeners: `{name: early-stopping, patience: 3}`, or your own class as `my_package:MyCallback`."""
+    output: Text = "runs/run"
+    """The run folder. By default, `runs/` and the config file's name."""
+
+    _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    def where(self, *path: str | int) -> str:
+        """The file and line, or the override, that set this key."""
+        key: KeyPath = path
+        return self._origins.of(key)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that load back to the same settings."""
+        values = self.model_dump(mode="json", by_alias=True, exclude={"adapter": self.adapter.unused_keys})
+        values["callbacks"] = [{"name": entry.name, **guess_types(entry.options)} for entry in self.callbacks]
+        return values

@@ -1,0 +1,37 @@
+"""The errors that reach the user as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TunecliError(Exception):
+    """A run failed after it had started."""
+
+    exit_status = 1
+
+
+class UserError(TunecliError):
+    """Bad usage, config or data, found before anything was written."""
+
+    exit_status = 2
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a misspelling of."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that leads from a wrong name to the right ones."""
+    choices = list(choices)
+    if match := nearest(word, choices):
+        return f"Did you mean '{match}'?"
+    return f"Choose from: {', '.join(choices)}." if choices else "It takes none."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

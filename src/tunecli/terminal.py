@@ -1,0 +1,61 @@
+"""The screen. Results go to standard output, and everything else to standard error."""
+
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LIBRARIES = "accelerate bitsandbytes datasets huggingface_hub kernels peft torch.distributed transformers".split()  # noqa: SIM905
+
+
+def console(*, stderr: bool) -> Console:
+    """Markup is off, since what is printed holds users' text. Long lines are left for the terminal to wrap."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that users' text can't command the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Keeps other libraries' chatter off the screen, unless tunecli's logger is at DEBUG. Downloads still show."""
+    if logging.getLogger("tunecli").isEnabledFor(logging.DEBUG):
+        yield
+        return
+    from huggingface_hub.utils import enable_progress_bars  # type: ignore[attr-defined]
+    from transformers.utils import logging as transformers_logging
+
+    had_bars = transformers_logging.is_progress_bar_enabled()
+    levels = {logger: logger.level for logger in map(logging.getLogger, _LIBRARIES)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        transformers_logging.disable_progress_bar()
+        if sys.stderr.isatty():
+            enable_progress_bars()
+        for logger in levels:
+            logger.setLevel(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            for logger, level in levels.items():
+                logger.setLevel(level)
+            if had_bars:
+                transformers_logging.enable_progress_bar()
