@@ -1,0 +1,41 @@
+"""The objectives, and the registry that finds them by name. Nothing here imports torch."""
+
+import pkgutil
+from importlib.metadata import entry_points
+
+from tunecli.config import Config, validate_section
+from tunecli.errors import UserError, first_line, suggest
+from tunecli.methods.base import Mean, Method, Scores, logsigmoid, lower_is_better, per_example, per_token
+
+__all__ = ["Mean", "Method", "Scores", "logsigmoid", "lower_is_better", "per_example", "per_token"]
+
+ENTRY_POINT_GROUP = "tunecli.methods"
+BUILT_IN = {
+    "sft": "tunecli.methods.sft:SFT",
+    "dpo": "tunecli.methods.dpo:DPO",
+    "orpo": "tunecli.methods.orpo:ORPO",
+}
+
+
+def find_method(name: str, place: str = "method") -> type[Method]:
+    if name in BUILT_IN:
+        return pkgutil.resolve_name(BUILT_IN[name])
+    plug_ins = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in plug_ins.names:
+        raise UserError(f"{place}: there is no method '{name}'. {suggest(name, [*BUILT_IN, *plug_ins.names])}")
+    try:
+        method = plug_ins[name].load()
+    except (ImportError, AttributeError) as error:
+        raise UserError(f"{place}: the plug-in for '{name}' doesn't load: {first_line(error)}") from error
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise UserError(f"{place}: the plug-in {plug_ins[name].value} must subclass tunecli.methods.Method.")
+    return method
+
+
+def create_method(config: Config) -> Method:
+    """The config's method. Its options, defaults included, are written back to the config."""
+    chosen = config.method
+    schema = find_method(chosen.name, config.where("method", "name"))
+    method = validate_section(schema, chosen.options, config, "method")
+    config.method = type(chosen)(name=chosen.name, **method.model_dump(mode="json"))
+    return method

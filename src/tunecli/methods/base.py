@@ -1,0 +1,98 @@
+"""What a method is: a few lines of maths on one example's scores."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from tunecli.config import Section
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunecli.data.examples import Example
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What the model makes of one sequence's trained tokens."""
+
+    logprobs: Tensor  # [trained tokens], fp32
+    correct: Tensor  # [trained tokens], whether each was the model's first choice
+    reference: Tensor | None = None  # `total` under the starting weights, if the method asks for it
+
+    @property
+    def total(self) -> Tensor:
+        return self.logprobs.sum()
+
+    @property
+    def mean(self) -> Tensor:
+        return self.logprobs.mean()
+
+    @property
+    def log_ratio(self) -> Tensor:
+        """How much likelier the sequence has become than it was under the starting weights."""
+        if self.reference is None:
+            raise TypeError("A method that uses log_ratio must set needs_reference = True.")
+        return self.total - self.reference
+
+
+@dataclass(frozen=True)
+class Mean:
+    """One example's part in a mean over the step: for each count, the amount that is divided by it.
+
+    The counts are known before any forward pass, so a step's value doesn't depend on how it is cut up.
+    """
+
+    parts: Mapping[str, Tensor]
+
+    def __add__(self, other: Mean) -> Mean:
+        parts = dict(self.parts)
+        for count, amount in other.parts.items():
+            parts[count] = parts[count] + amount if count in parts else amount
+        return Mean(parts)
+
+
+def per_token(amount: Tensor) -> Mean:
+    return Mean({"tokens": amount})
+
+
+def per_example(amount: Tensor) -> Mean:
+    return Mean({"examples": amount})
+
+
+def logsigmoid(x: Tensor) -> Tensor:
+    """As torch's own, from tensor methods alone, so that a method's options can be checked without torch."""
+    return -(-x).logaddexp(x.new_zeros(()))
+
+
+def lower_is_better(figure: str) -> bool:
+    return figure.endswith(("loss", "perplexity", "nll", "error"))
+
+
+class Method(Section):
+    """An objective. Its fields are its options in the config."""
+
+    rows: ClassVar[Literal["answers", "pairs"]] = "answers"
+    needs_reference: ClassVar[bool] = False
+    allows_dropout: ClassVar[bool] = True
+    adapter_learning_rate: ClassVar[float] = 2e-4
+    full_learning_rate: ClassVar[float] = 2e-5
+
+    def prepare(self, example: Example) -> Example:
+        """The example as it is to be scored."""
+        return example
+
+    def counts(self, example: Example) -> dict[str, int]:
+        """What a prepared example adds to the step's counts."""
+        return {"examples": 1, "tokens": sum(sequence.trained_count for sequence in example.sequences)}
+
+    @abstractmethod
+    def measure(self, example: Example, scores: Sequence[Scores]) -> dict[str, Mean]:
+        """The example's "loss", and any other figures to report. There is one score for each sequence."""
+
+    def derive(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Further figures for an evaluation that follow from the means, such as perplexity."""
+        return {}
