@@ -1,0 +1,72 @@
+"""A batch as a forest of tokens: sequences that start alike share those tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Forest:
+    """Tokens in depth-first order. Token `i` attends to token `j` exactly when `j <= i < subtree_ends[j]`."""
+
+    ids: Indices  # [tokens]
+    positions: Indices  # [tokens], the depth of each
+    subtree_ends: Indices  # [tokens], one past each token's last descendant
+    paths: list[Indices]  # for each sequence, where its tokens lie
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @classmethod
+    def of(cls, sequences: Sequence[NDArray[np.integer]], *, share: bool = True) -> "Forest":
+        # In sorted order, a sequence shares the most with the one just before it.
+        order = sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index]))
+        paths = [np.empty(0, np.int64)] * len(sequences)
+        capacity = sum(map(len, sequences))
+        ids, positions, ends = (np.empty(capacity, np.int64) for _ in range(3))
+        size, previous = 0, np.empty(0, np.int64)
+        for index in order:
+            sequence = sequences[index]
+            shared = common_prefix(ids[previous], sequence) if share else 0
+            new = np.arange(size, size + len(sequence) - shared)
+            ids[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
+            size += len(new)
+            paths[index] = previous = np.concatenate([previous[:shared], new])
+            ends[previous] = size
+        return cls(ids[:size], positions[:size], ends[:size], paths)
+
+    def padded(self, multiple: int) -> "Forest":
+        """With lone, unscored tokens added, since the CPU's matmul kernels are prepared anew for each shape."""
+        extra = -len(self) % multiple
+        return Forest(
+            np.pad(self.ids, (0, extra), mode="edge"),
+            np.pad(self.positions, (0, extra)),
+            np.concatenate([self.subtree_ends, len(self) + 1 + np.arange(extra)]),
+            self.paths,
+        )
+
+    @property
+    def has_branches(self) -> bool:
+        follows_parent = self.positions[1:] == self.positions[:-1] + 1
+        return bool((~follows_parent & (self.positions[1:] > 0)).any())
+
+
+def sort_key(ids: NDArray[np.integer]) -> bytes:
+    """Sorts token sequences as a dictionary sorts words."""
+    return ids.astype(">u4").tobytes()
+
+
+def common_prefix(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def forest_size(sequences: Sequence[NDArray[np.integer]]) -> int:
+    """The number of tokens in the forest of these sequences."""
+    ordered = sorted(sequences, key=sort_key)
+    return sum(map(len, ordered)) - sum(map(common_prefix, ordered, ordered[1:]))
