@@ -1,0 +1,1 @@
+"""Files to rows, rows to records, records to tokens; steps and micro-batches."""

@@ -1,0 +1,101 @@
+"""Records to token sequences, in the model's own prompt format."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from datetime import date
+from typing import Any
+
+from tunecli.config.schema import DataSettings
+from tunecli.data.chat import ChatRenderer
+from tunecli.data.examples import TokenSequence
+from tunecli.data.records import Completion, Conversation, Document, Message, Sample
+from tunecli.data.rows import BadRow
+from tunecli.data.template import ChatTemplate
+from tunecli.data.vocabulary import Passage, Vocabulary
+from tunecli.errors import UserError
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, settings: DataSettings, stop_ids: Collection[int], today: date) -> None:
+        """`stop_ids` are the tokens that the base model already stops at."""
+        self.vocabulary = Vocabulary(tokenizer)
+        self.system = settings.system
+        if settings.chat is True and not tokenizer.chat_template:
+            raise UserError("data.chat is true, but the model has no chat template. Set model.chat_template.")
+        self.wraps_prompts = bool(tokenizer.chat_template) and settings.chat is not False
+        self._template_source = tokenizer.chat_template
+        self._stops = sorted(token for token, number in self.vocabulary.added.items() if number in stop_ids)
+        self._today = today
+        self._chat: ChatRenderer | None = None
+
+    @property
+    def chat(self) -> ChatRenderer:
+        """Built on first use, so that a template can't get in the way of data that doesn't need it."""
+        if self._chat is None:
+            self._chat = ChatRenderer(ChatTemplate(self._template_source, self.vocabulary, self._stops, self._today))
+        return self._chat
+
+    def fingerprint(self) -> str:
+        """Covers everything that decides the tokens."""
+        template = json.dumps(self._template_source)
+        today = str(self._today) if "strftime_now" in template else None
+        settings = [template, today, self.system, self.wraps_prompts, self._stops, self.vocabulary.named_tokens]
+        return hashlib.sha256((self.vocabulary.definition + json.dumps(settings, default=str)).encode()).hexdigest()
+
+    def passages(self, sample: Sample, notes: set[str]) -> list[Passage]:
+        if isinstance(sample, Document):
+            return [self._plain("", sample.text)]
+        if isinstance(sample, Completion):
+            if not self.wraps_prompts:
+                return [self._plain(self._plain_prompt(sample.prompt, sample.system), sample.answer)]
+            messages = [*_turns(sample.prompt, sample.system), {"role": "assistant", "content": sample.answer}]
+            sample = Conversation(messages, (len(messages) - 1,))
+        if not self._template_source:
+            notes.add("the model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'")
+            return [self._transcript(self._with_system(sample))]
+        return self.chat.passages(self._with_system(sample), notes)
+
+    def prompt(self, text: str) -> TokenSequence:
+        """The tokens to generate from, as training had them."""
+        if self.wraps_prompts:
+            passage = self.chat.prompt(_turns(text, self.system))
+        else:
+            passage = Passage(self._plain_prompt(text, None), [], templated=False)
+        return self.vocabulary.tokenize([passage])[0]
+
+    def _with_system(self, conversation: Conversation) -> Conversation:
+        if not self.system or conversation.messages[0]["role"] == "system":
+            return conversation
+        messages = [{"role": "system", "content": self.system}, *conversation.messages]
+        return Conversation(messages, tuple(turn + 1 for turn in conversation.trained), conversation.tools)
+
+    def _plain_prompt(self, prompt: str, system: str | None) -> str:
+        system = system or self.system
+        return f"{system}\n\n{prompt}" if system else prompt
+
+    @property
+    def _eos(self) -> str:
+        if not self.vocabulary.eos:
+            raise UserError("The tokenizer has no EOS token to end an answer with. Set model.tokenizer.")
+        return self.vocabulary.eos
+
+    def _plain(self, prompt: str, answer: str) -> Passage:
+        text = prompt + answer.removesuffix(self._eos) + self._eos
+        return Passage(text, [(len(prompt), len(text))], templated=False)
+
+    def _transcript(self, conversation: Conversation) -> Passage:
+        if conversation.tools or any("tool_calls" in turn for turn in conversation.messages):
+            raise BadRow("it has tools, and the model has no chat template; set model.chat_template")
+        text, spans = "", []
+        for index, turn in enumerate(conversation.messages[: conversation.trained[-1] + 1]):
+            text += ("\n\n" if index else "") + f"{turn['role'].title()}:"
+            start = len(text)
+            text += f" {turn['content']}" + (self._eos if turn["role"] == "assistant" else "")
+            if index in conversation.trained:
+                spans.append((start, len(text)))
+        return Passage(text, spans, templated=False)
+
+
+def _turns(prompt: str, system: str | None) -> list[Message]:
+    return [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": prompt}]

@@ -1,0 +1,39 @@
+"""What a row means, whatever shape it was written in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+# As chat templates take it: "role" and a string "content", and perhaps "reasoning_content", "tool_calls", "name" or
+# "tool_call_id". The roles are system, user, assistant and tool.
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: list[Message]
+    trained: tuple[int, ...]  # the indices of the assistant turns to learn
+    tools: list[dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """A plain prompt and its answer, which `data.chat` may wrap in the chat template."""
+
+    prompt: str
+    answer: str
+    system: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """Text that is trained whole."""
+
+    text: str
+
+
+Sample = Conversation | Completion | Document
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    samples: tuple[Sample, ...]  # one, or a pair's chosen and rejected sides

@@ -1,0 +1,61 @@
+"""Data files to rows that know where they came from."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunecli.errors import UserError
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    source: str
+    line: int
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Why a row isn't trained."""
+
+    source: str
+    line: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.source}, line {self.line}: {self.reason}"
+
+
+class BadRow(Exception):
+    """The row is faulty. That is an error unless `data.bad_rows` is `skip`."""
+
+
+class UnusableRow(Exception):
+    """The row is sound but has nothing to teach, so it is dropped and counted."""
+
+
+def read_rows(source: str) -> Iterator[Row | Problem]:
+    try:
+        text = Path(source).read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise UserError(f"The data file {source} does not exist.") from None
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"The data file {source} can't be read: {error}.") from None
+    if text.lstrip().startswith("["):
+        try:
+            yield from (_row(source, number, item) for number, item in enumerate(json.loads(text), start=1))
+        except json.JSONDecodeError as error:
+            raise UserError(f"{source}, line {error.lineno}: this is not valid JSON ({error.msg}).") from None
+        return
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.strip():
+            try:
+                yield _row(source, number, json.loads(line))
+            except json.JSONDecodeError as error:
+                yield Problem(source, number, f"this is not valid JSON ({error.msg})")
+
+
+def _row(source: str, line: int, item: Any) -> Row | Problem:
+    return Row(source, line, item) if isinstance(item, dict) else Problem(source, line, "a row must be a JSON object")

@@ -1,0 +1,64 @@
+"""The training and held-out sets."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tunecli.config.schema import DataSettings
+from tunecli.data.cache import tokenized
+from tunecli.data.encoder import Encoder
+from tunecli.data.store import ExampleSet
+from tunecli.errors import UserError
+from tunecli.events import Events
+
+_AUTO_SHARE, _AUTO_MOST, _AUTO_FROM = 0.05, 500, 100
+_SPLIT, _LIMIT = 1, 2  # separate random streams
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: ExampleSet
+    held_out: ExampleSet | None
+
+    @property
+    def sets(self) -> list[ExampleSet]:
+        return [self.train] if self.held_out is None else [self.train, self.held_out]
+
+    def fingerprints(self) -> dict[str, str | None]:
+        return {"train": self.train.fingerprint(), "eval": self.held_out.fingerprint() if self.held_out else None}
+
+
+def load_splits(settings: DataSettings, encoder: Encoder, kind: str, seed: int, events: Events) -> Splits:
+    train = ExampleSet.whole(tokenized(settings.train, encoder, settings, kind, events))
+    held_out = None
+    if isinstance(settings.eval, list):
+        held_out = ExampleSet.whole(tokenized(settings.eval, encoder, settings, kind, events))
+    elif isinstance(settings.eval, float):
+        train, held_out = split(train, max(1, round(settings.eval * len(train))), seed)
+        if held_out is None:
+            raise UserError("data.eval can't split rows that all have the same prompt. Set it to a file, or to none.")
+    elif settings.eval == "auto" and len(train) >= _AUTO_FROM:
+        train, held_out = split(train, min(round(_AUTO_SHARE * len(train)), _AUTO_MOST), seed)
+    return Splits(draw(train, settings.limit, seed), held_out)
+
+
+def split(examples: ExampleSet, count: int, seed: int) -> tuple[ExampleSet, ExampleSet | None]:
+    """Hold out about `count` rows at random. Rows with the same prompt stay together, or the test would be leaked."""
+    _, groups, sizes = np.unique(examples.column("prompt"), return_inverse=True, return_counts=True)
+    if len(sizes) == 1:
+        return examples, None
+    chosen, room = [], min(count, len(examples) - 1)
+    for group in np.random.default_rng([seed, _SPLIT]).permutation(len(sizes)):
+        if sizes[group] <= room:
+            chosen.append(group)
+            room -= sizes[group]
+        if not room:
+            break
+    is_held_out = np.isin(groups, chosen or [sizes.argmin()])
+    return examples.subset(np.flatnonzero(~is_held_out)), examples.subset(np.flatnonzero(is_held_out))
+
+
+def draw(examples: ExampleSet, limit: int | None, seed: int) -> ExampleSet:
+    if limit is None or limit >= len(examples):
+        return examples
+    return examples.subset(np.random.default_rng([seed, _LIMIT]).choice(len(examples), limit, replace=False))

@@ -1,0 +1,164 @@
+"""Streams rows into a token store, and accounts for each one that doesn't get there."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tunecli.config.schema import DataSettings
+from tunecli.data.encoder import Encoder
+from tunecli.data.examples import TokenSequence
+from tunecli.data.records import Record
+from tunecli.data.rows import BadRow, Problem, Row, UnusableRow, read_rows
+from tunecli.data.shapes import Shape, recognise
+from tunecli.data.store import Report, StoreWriter
+from tunecli.data.vocabulary import Passage
+from tunecli.errors import UserError
+from tunecli.events import Events, Progress
+
+_BATCH = 512
+_ERRORS_SHOWN = 10
+
+
+@dataclass(frozen=True, slots=True)
+class _Rendered:
+    line: int
+    passages: list[Passage]
+    notes: set[str]
+
+
+class Tokenizing:
+    """One pass over some sources. `kind` is what the method needs of a row: answers or pairs."""
+
+    def __init__(self, encoder: Encoder, settings: DataSettings, kind: str, events: Events) -> None:
+        self.encoder = encoder
+        self.settings = settings
+        self.kind = kind
+        self.events = events
+        self.report = Report()
+        self._errors: list[Problem] = []
+        self._stop_ids: set[int] = set()
+
+    def write(self, sources: Sequence[str], folder: Path) -> None:
+        with StoreWriter(folder) as writer:
+            for source in sources:
+                self._write_source(source, writer)
+            self.events.emit(Progress("Reading rows", self.report.rows, self.report.rows))
+            self._raise_errors()
+            if not writer.kept:
+                reasons = "".join(f"\n{problem}" for problem in self.report.dropped[:_ERRORS_SHOWN])
+                raise UserError(f"{', '.join(sources)}: no rows are left to train on.{reasons}")
+            self.report.stop_ids = sorted(self._stop_ids)
+            self.report.dropped.sort(key=lambda problem: (self.report.sources.index(problem.source), problem.line))
+            writer.finish(self.report)
+
+    def _write_source(self, source: str, writer: StoreWriter) -> None:
+        shape, rows_before = None, self.report.rows
+        self.report.sources.append(source)
+        for batch in _batches(read_rows(source)):
+            self.report.rows += len(batch)
+            rows = [row for row in batch if isinstance(row, Row)]
+            for problem in batch:
+                if isinstance(problem, Problem):
+                    self._reject(problem)
+            if rows:
+                shape = shape or self._recognise(rows)
+                self._store(source, [ready for row in rows if (ready := self._render(row, shape))], writer)
+            if len(self._errors) > _ERRORS_SHOWN:
+                return
+            self.events.emit(Progress("Reading rows", self.report.rows, None))
+        if self.report.rows == rows_before:
+            raise UserError(f"{source} has no rows.")
+
+    def _recognise(self, rows: list[Row]) -> Shape:
+        shape = recognise(rows, self.settings.columns)
+        if self.kind == "pairs" and shape.kind != "pairs":
+            raise UserError(
+                f"{rows[0].source}: this method needs rows with a chosen and a rejected answer, and the file has "
+                f"{', '.join(rows[0].values)}. Name them in data.columns, or use `method: sft`."
+            )
+        self.report.shapes.append({"source": rows[0].source, **asdict(shape)})
+        return shape
+
+    def _render(self, row: Row, shape: Shape) -> _Rendered | None:
+        notes: set[str] = set()
+        try:
+            record = shape.read(row.values)
+            if self.kind != shape.kind:
+                notes.add("the rows are preference pairs, of which this method trains the chosen answer only")
+                record = Record(record.samples[:1])
+            sides = [self.encoder.passages(sample, notes) for sample in record.samples]
+        except BadRow as error:
+            self._reject(Problem(row.source, row.line, str(error)))
+        except UnusableRow as error:
+            self.report.dropped.append(Problem(row.source, row.line, str(error)))
+        else:
+            # Of a pair's sides, only the final answer counts.
+            passages = sides[0] if len(sides) == 1 else [_final_answer(side[-1]) for side in sides]
+            return _Rendered(row.line, passages, notes)
+        return None
+
+    def _store(self, source: str, rows: list[_Rendered], writer: StoreWriter) -> None:
+        sequences = iter(self.encoder.vocabulary.tokenize([passage for row in rows for passage in row.passages]))
+        for row in rows:
+            whole = list(itertools.islice(sequences, len(row.passages)))
+            try:
+                kept = self._fit(whole)
+            except UnusableRow as error:
+                self.report.dropped.append(Problem(source, row.line, str(error)))
+                continue
+            except BadRow as error:
+                self._errors.append(Problem(source, row.line, str(error)))
+                continue
+            writer.add(len(self.report.sources) - 1, row.line, whole, kept)
+            for sequence in whole:
+                self._stop_ids.update(sequence.ids[sequence.trained & ~np.append(sequence.trained[1:], False)].tolist())
+            for note in row.notes:
+                count, first = self.report.notes.get(note) or (0, f"{source}, line {row.line}")
+                self.report.notes[note] = (count + 1, first)
+
+    def _fit(self, whole: list[TokenSequence]) -> list[TokenSequence]:
+        limit, longest = self.settings.max_length, max(map(len, whole))
+        is_pair = self.kind == "pairs"
+        if not all(sequence.trained.any() for sequence in whole):
+            raise UnusableRow("it has no token to train")
+        if is_pair and np.array_equal(whole[0].ids, whole[1].ids):
+            raise UnusableRow("the chosen and rejected answers are equal")
+        if longest <= limit:
+            return whole
+        too_long = f"it has {longest} tokens, over data.max_length ({limit})"
+        if self.settings.overlong == "error":
+            raise BadRow(f"{too_long}; raise that, or set data.overlong to truncate or drop")
+        if self.settings.overlong == "drop":
+            raise UnusableRow(too_long)
+        kept = [cut for sequence in whole if (cut := sequence.truncated(limit)).trained.any()]
+        if len(kept) < (2 if is_pair else 1):
+            raise UnusableRow(f"the prompt alone fills data.max_length ({limit})")
+        if is_pair and np.array_equal(kept[0].ids, kept[1].ids):
+            raise UnusableRow(f"the chosen and rejected answers differ only beyond data.max_length ({limit})")
+        return kept
+
+    def _reject(self, problem: Problem) -> None:
+        (self.report.dropped if self.settings.bad_rows == "skip" else self._errors).append(problem)
+
+    def _raise_errors(self) -> None:
+        if not self._errors:
+            return
+        errors = sorted(self._errors, key=lambda problem: (self.report.sources.index(problem.source), problem.line))
+        lines = [str(problem) for problem in errors[:_ERRORS_SHOWN]]
+        if len(errors) > _ERRORS_SHOWN:
+            lines.append("... and more.")
+        if any("data.overlong" not in problem.reason for problem in errors):
+            lines.append("Mend these rows, or set `data.bad_rows: skip` to leave them out.")
+        raise UserError("\n".join(lines))
+
+
+def _final_answer(passage: Passage) -> Passage:
+    return Passage(passage.text, passage.spans[-1:], passage.templated)
+
+
+def _batches(rows: Iterator[Row | Problem]) -> Iterator[list[Row | Problem]]:
+    while batch := list(itertools.islice(rows, _BATCH)):
+        yield batch

@@ -1,0 +1,122 @@
+"""Text with trained spans to tokens."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from tokenizers import AddedToken, Encoding, Tokenizer
+
+from tunecli.data.examples import TokenSequence
+
+# Unicode noncharacters, set aside for a program's own use, bracket the id of a control token.
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_STAND_IN = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    text: str
+    spans: list[tuple[int, int]]  # the characters to train
+    templated: bool = True  # a template writes its own BOS; other text gets the tokenizer's
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for any of the tokens, the longest first. Without tokens it matches nothing."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=lambda token: (-len(token), token)))) or "(?!)")
+
+
+class Vocabulary:
+    """A tokenizer that finds spans, and that can tell a template's control tokens from the same text in a row."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.definition: str = tokenizer.backend_tokenizer.to_str()
+        self._tokenizer = _bare(self.definition)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.added = {token.content: number for number, token in added.items() if token.content.strip()}
+        self.special = {token.content for token in added.values() if token.special and token.content.strip()}
+        self.eos: str | None = tokenizer.eos_token
+        self.named_tokens: dict[str, Any] = dict(tokenizer.special_tokens_map)
+        wrapped, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+        self._opening: list[int] = wrapped[: wrapped.index(bare[0])] if bare and bare[0] in wrapped else []
+        self._disarmed: set[str] = set()
+
+    def disarm(self, text: str, tokens: re.Pattern[str]) -> str:
+        """Hide these control tokens in a row's text from the template; `tokenize` spells them out as text."""
+        return tokens.sub(self._stand_in, text.replace(_OPEN, ""))
+
+    def protect(self, tokens: Iterable[str]) -> None:
+        """Declare, before tokenising, every token that `disarm` may be asked to hide."""
+        self._disarmed = set(tokens)
+
+    def tokenize(self, passages: Sequence[Passage]) -> list[TokenSequence]:
+        encodings = self._tokenizer.encode_batch([passage.text for passage in passages], add_special_tokens=False)
+        return [
+            self._tokenize_disarmed(passage)
+            if passage.templated and _OPEN in passage.text
+            else self._sequence(passage, encoding, encoding.ids)
+            for passage, encoding in zip(passages, encodings, strict=True)
+        ]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._tokenizer.decode([int(number) for number in ids], skip_special_tokens=False)
+
+    def _stand_in(self, match: re.Match[str]) -> str:
+        return f"{_OPEN}{self.added[match[0]]}{_CLOSE}"
+
+    def _sequence(self, passage: Passage, encoding: Encoding, ids: list[int]) -> TokenSequence:
+        opening = [] if passage.templated or ids[: len(self._opening)] == self._opening else self._opening
+        trained = np.zeros(len(opening) + len(ids), np.bool_)
+        for start, stop in passage.spans:
+            first, last = _token_range(encoding, start, stop)
+            trained[len(opening) + first : len(opening) + last] = True
+        trained[:1] = False
+        return TokenSequence(np.array(opening + ids, np.int32), trained)
+
+    def _tokenize_disarmed(self, passage: Passage) -> TokenSequence:
+        """Swap the two kinds, and use a tokenizer to which only the stand-ins are control tokens."""
+        tokenizer, real_ids, genuine = self._swapped
+        edges = [0, *(edge for span in passage.spans for edge in span), len(passage.text)]
+        text, new_edges = "", []
+        for start, stop in itertools.pairwise(edges):
+            pieces = _STAND_IN.split(passage.text[start:stop])
+            pieces[::2] = [genuine.sub(self._stand_in, piece) for piece in pieces[::2]]
+            pieces[1::2] = [self._tokenizer.id_to_token(int(number)) for number in pieces[1::2]]
+            text += "".join(pieces)
+            new_edges.append(len(text))
+        encoding = tokenizer.encode(text, add_special_tokens=False)
+        spans = list(zip(new_edges[:-1:2], new_edges[1::2], strict=True))
+        return self._sequence(Passage(text, spans), encoding, [real_ids.get(number, number) for number in encoding.ids])
+
+    @cached_property
+    def _swapped(self) -> tuple[Tokenizer, dict[int, int], re.Pattern[str]]:
+        tokenizer = _bare(json.dumps(json.loads(self.definition) | {"added_tokens": []}))
+        real_ids: dict[Any, int] = {}
+        for number, token in self._tokenizer.get_added_tokens_decoder().items():
+            content = f"{_OPEN}{number}{_CLOSE}" if token.content in self._disarmed else token.content
+            flags = {flag: getattr(token, flag) for flag in ("single_word", "lstrip", "rstrip", "normalized")}
+            tokenizer.add_tokens([AddedToken(content, **flags)])
+            real_ids[tokenizer.token_to_id(content)] = number
+        return tokenizer, real_ids, any_of(self._disarmed)
+
+
+def _bare(definition: str) -> Tokenizer:
+    """A copy that adds, cuts and trims nothing, so that its offsets cover the text."""
+    tokenizer = Tokenizer.from_str(definition)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.post_processor = None
+    return tokenizer
+
+
+def _token_range(encoding: Encoding, start: int, stop: int) -> tuple[int, int]:
+    """The tokens that overlap these characters. One across the border counts, or a character would be lost."""
+    first, last = encoding.char_to_token(start), encoding.char_to_token(stop - 1)
+    if first is not None and last is not None:
+        return first, last + 1
+    overlapping = [index for index, (left, right) in enumerate(encoding.offsets) if left < stop and right > start]
+    return (overlapping[0], overlapping[-1] + 1) if overlapping else (0, 0)
