@@ -1,0 +1,7 @@
+"""Fine-tune open models from one YAML file. These names, with `tunecli.events` and `tunecli.methods`, are the API."""
+
+from tunecli.api import evaluate, merge_adapter, train
+from tunecli.errors import TunecliError, UserError
+from tunecli.events import Callback, Stop
+
+__all__ = ["Callback", "Stop", "TunecliError", "UserError", "evaluate", "merge_adapter", "train"]

@@ -1,0 +1,69 @@
+"""`adapter.from`: the settings that a continued adapter brings with it."""
+
+from pathlib import Path
+from typing import Any
+
+from tunecli.config import Config
+from tunecli.errors import UserError
+from tunecli.runs import RunFolder
+
+
+def inherit_adapter(config: Config) -> None:
+    adapter = config.adapter
+    if adapter.start is None:
+        return
+    folder, place = _start_folder(config, Path(adapter.start)), config.where("adapter", "from")
+    adapter.start = str(folder.path.absolute())
+    saved = folder.read_adapter_config()
+    if saved.get("peft_type") != "LORA":
+        raise UserError(f"{place}: {folder.path} is a {saved.get('peft_type')} adapter; only LoRA and DoRA continue.")
+    targets = saved.get("target_modules") or saved.get("target_parameters") or []
+    shape: dict[str, Any] = {
+        "rank": saved.get("r", 8),
+        "alpha": saved.get("lora_alpha", 8),
+        "targets": [targets] if isinstance(targets, str) else sorted(targets),
+    }
+    defaults: dict[str, Any] = {"type": "dora" if saved.get("use_dora") else "lora"}
+    if folder.is_run:
+        folder.read_record()
+        earlier = folder.read_config()
+        shape["targets"] = earlier.adapter.targets
+        defaults = {"type": earlier.adapter.type, "bits": earlier.adapter.bits}
+        if earlier.model.name != config.model.name and not Path(config.model.name).exists():
+            raise UserError(f"{place}: that run tuned {earlier.model.name}, and model.name is {config.model.name}.")
+    given = set(adapter.model_fields_set)
+    for key, value in (shape | defaults).items():
+        if key not in given:
+            setattr(adapter, key, value)
+        elif key in shape and _unordered(getattr(adapter, key)) != _unordered(value) and not _is_default(config, key):
+            raise UserError(
+                f"{config.where('adapter', key)}: adapter.{key} is {getattr(adapter, key)}, but the adapter in "
+                f"{folder.path} has {value}. Remove the key: it is inherited."
+            )
+        elif key in shape:
+            setattr(adapter, key, value)
+    if adapter.uses_dora != bool(saved.get("use_dora")):
+        raise UserError(
+            f"{config.where('adapter', 'type')}: adapter.type is {adapter.type}, but the adapter in {folder.path} is "
+            f"{defaults['type']}. Remove the key: it is inherited."
+        )
+
+
+def _start_folder(config: Config, path: Path) -> RunFolder:
+    folder, place = RunFolder(path), config.where("adapter", "from")
+    if folder.has_model and not folder.has_adapter:
+        raise UserError(f"{place}: {path} holds a whole model, not an adapter. Name it in model.name instead.")
+    if not folder.has_adapter:
+        raise UserError(f"{place}: there is no adapter in {path}. Name a finished run or a PEFT adapter's folder.")
+    if path.resolve() == Path(config.output).resolve():
+        raise UserError(f"{place}: a run can't replace the adapter that it continues. Set another `output`.")
+    return folder
+
+
+def _is_default(config: Config, key: str) -> bool:
+    """A default that a template spelled out is no choice of the user's."""
+    return bool(getattr(config.adapter, key) == type(config.adapter).model_fields[key].default)
+
+
+def _unordered(value: Any) -> Any:
+    return sorted(value) if isinstance(value, list) else value

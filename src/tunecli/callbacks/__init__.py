@@ -1,0 +1,59 @@
+"""The listeners that come with tunecli, and the way from a config's `callbacks` to listeners."""
+
+import inspect
+import pkgutil
+import sys
+from pathlib import Path
+
+from tunecli.config import Config, Section, validate_section
+from tunecli.config.document import guess_types
+from tunecli.errors import UserError, first_line, suggest
+from tunecli.events import HOOKS
+
+BUILT_IN = {"early-stopping": "tunecli.callbacks.early_stopping:EarlyStopping"}
+
+
+def create_callbacks(config: Config) -> list[object]:
+    return [_create(config, index) for index in range(len(config.callbacks))]
+
+
+def check_hooks(callback: object, place: str) -> None:
+    """Refuse a listener that would never be called."""
+    name = type(callback).__name__
+    for attribute in dir(callback):
+        if attribute.startswith("on_") and attribute not in HOOKS and callable(getattr(callback, attribute)):
+            raise UserError(f"{place}: {name}.{attribute} is not a hook. {suggest(attribute, HOOKS)}")
+    if not any(hasattr(callback, hook) for hook in HOOKS):
+        raise UserError(f"{place}: {name} has none of the hooks: {', '.join(HOOKS)}.")
+
+
+def import_dotted(name: str, place: str) -> object:
+    """The user's own class or function, from an installed module or one in the working directory."""
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise UserError(f"{place}: '{name}' can't be imported: {first_line(error)}.") from error
+
+
+def _create(config: Config, index: int) -> object:
+    entry, place = config.callbacks[index], config.where("callbacks", index)
+    if entry.name not in BUILT_IN and not {":", "."} & set(entry.name):
+        raise UserError(
+            f"{place}: there is no callback '{entry.name}'. {suggest(entry.name, BUILT_IN)} "
+            "Your own is written my_package:MyCallback."
+        )
+    kind = import_dotted(BUILT_IN.get(entry.name, entry.name), place)
+    if isinstance(kind, type) and issubclass(kind, Section):
+        return validate_section(kind, entry.options, config, "callbacks", index)
+    if not callable(kind):
+        raise UserError(f"{place}: '{entry.name}' is not a class.")
+    options = guess_types(entry.options)
+    try:
+        inspect.signature(kind).bind(**options)
+    except TypeError as error:
+        raise UserError(f"{place}: {entry.name} can't take these options: {error}.") from None
+    callback = kind(**options)
+    check_hooks(callback, place)
+    return callback

@@ -1,0 +1,137 @@
+"""What the user sees of a run: a live bar on a terminal, and plain lines anywhere else."""
+
+import shlex
+import time
+from collections import deque
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from rich import progress
+from rich.table import Column
+
+from tunecli import terminal
+from tunecli.events import Callback, EpochEnd, Evaluation, Notice, Progress, RunEnd, RunStart, StepEnd
+from tunecli.terminal import duration, gibibytes
+
+_SECONDS_BETWEEN_LINES = 10
+_STEPS = "Step"
+
+
+class ConsoleReporter(Callback):
+    def __init__(self) -> None:
+        self._console = terminal.console(stderr=True)
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=4)),
+            progress.TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            transient=True,
+            expand=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._tasks: dict[str, progress.TaskID] = {}
+        self._last_line = time.monotonic()
+        self._total_steps = 0
+        self._is_full = False
+        self._recent: deque[StepEnd] = deque(maxlen=20)
+        self._epoch_losses: list[float] = []
+        self._epoch_seconds = 0.0
+
+    def close(self) -> None:
+        for task in list(self._tasks):
+            self._finish(task)
+
+    def on_notice(self, event: Notice) -> None:
+        self._print(f"Warning: {event.message}" if event.warning else event.message, "yellow" if event.warning else "")
+
+    def on_progress(self, event: Progress) -> None:
+        if event.done == event.total:
+            self._finish(event.task)
+        else:
+            self._show(event.task, event.done, event.total)
+
+    def on_run_start(self, event: RunStart) -> None:
+        self._total_steps = event.total_steps
+        config, train = event.config, event.config["train"]
+        self._is_full = config["adapter"]["type"] == "full"
+        self._print(
+            f"Training {event.trained_parameters:,} weights ({config['method']['name']}, {config['adapter']['type']}) "
+            f"for {event.total_steps:,} steps on {train['device']} in {train['precision']}."
+        )
+
+    def on_step_end(self, event: StepEnd) -> None:
+        self._recent.append(event)
+        self._epoch_losses.append(event.loss)
+        self._epoch_seconds += event.seconds
+        seconds = sum(step.seconds for step in self._recent)
+        rate = sum(step.tokens for step in self._recent) / seconds
+        left = seconds / len(self._recent) * (self._total_steps - event.step)
+        detail = (
+            f"loss {event.loss:.3f}  lr {event.learning_rate:.1e}  {rate:,.0f} tok/s  {duration(left)} left  "
+            f"{gibibytes(event.peak_memory_bytes)}"
+        )
+        is_edge = len(self._recent) == 1 or event.step == self._total_steps
+        self._show(_STEPS, event.step, self._total_steps, detail, always=is_edge)
+
+    def on_evaluation(self, event: Evaluation) -> None:
+        figures = ", ".join(f"{name} {value:.4g}" for name, value in event.metrics.items())
+        self._print(f"Held-out {f'at step {event.step}' if event.step else 'before training'}: {figures}")
+
+    def on_epoch_end(self, event: EpochEnd) -> None:
+        if losses := self._epoch_losses:
+            self._print(
+                f"Epoch {event.epoch}: mean loss {fmean(losses):.4f} over {len(losses):,} steps, "
+                f"in {duration(self._epoch_seconds)}."
+            )
+        self._epoch_losses, self._epoch_seconds = [], 0.0
+
+    def on_run_end(self, event: RunEnd) -> None:
+        self.close()
+        if event.summary["status"] == "finished":
+            self._print("")
+            for index, line in enumerate(_closing_lines(event.summary, self._is_full)):
+                self._print(line, "" if index else "bold green")
+
+    def _print(self, text: str, style: str = "") -> None:
+        self._console.print(terminal.printable(text), style=style)
+
+    def _show(self, task: str, done: int, total: int | None, detail: str = "", *, always: bool = False) -> None:
+        label = f"{task} {done:,}" + (f"/{total:,}" if total else "")
+        if self._console.is_terminal:
+            if task not in self._tasks:
+                self._tasks[task] = self._bars.add_task(label, total=total, detail=detail)
+                self._bars.start()
+            self._bars.update(self._tasks[task], description=label, completed=done, detail=detail)
+        elif always or (done and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
+            self._print(f"{label}  {detail}".rstrip())
+            self._last_line = time.monotonic()
+
+    def _finish(self, task: str) -> None:
+        if task in self._tasks:
+            self._bars.remove_task(self._tasks.pop(task))
+            if not self._tasks:
+                self._bars.stop()
+
+
+def _closing_lines(run: Mapping[str, Any], is_full: bool) -> list[str]:
+    early = f" of {run['total_steps']:,}, because {run['stop_reason']}" if run["stop_reason"] else ""
+    lines = [
+        f"Finished {run['steps']:,} steps{early}: {run['tokens']:,} tokens in {duration(run['train_seconds'])}, "
+        f"peak memory {gibibytes(run['peak_memory_bytes'])}."
+    ]
+    if (saved := 1 - run["computed_tokens"] / max(run["tokens"], 1)) >= 0.01:
+        lines.append(f"Shared prefixes saved {saved:.0%} of the tokens from being computed.")
+    if run["eval_before"] and run["eval_after"]:
+        before, after = run["eval_before"]["loss"], run["eval_after"]["loss"]
+        change = f" ({after / before - 1:+.0%})" if before > 0 else ""
+        lines.append(f"Held-out loss: {before:.4f} before, {after:.4f} after{change}.")
+    else:
+        lines.append("No rows were held out, so the result is unmeasured: set data.eval, or give `eval` a --data file.")
+    output = shlex.quote(run["output"])
+    lines.append(f"The {'model' if is_full else 'adapter'} is in {run['output']}. Next:")
+    lines.append(f"  tunecli eval {output}" + ("" if run["eval_after"] else " --data FILE"))
+    if not is_full:
+        lines.append(f"  tunecli merge-adapter {output} --output {shlex.quote(run['output'].rstrip('/') + '-merged')}")
+    return lines

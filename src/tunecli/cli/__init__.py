@@ -1,0 +1,25 @@
+"""The command line: parse, call the API, print."""
+
+import logging
+import sys
+
+from tunecli import terminal
+from tunecli.cli.commands import app
+from tunecli.errors import TunecliError, first_line
+
+
+def main() -> None:
+    # Taken out here, so that it may stand before or after the command.
+    arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
+    debug = len(arguments) < len(sys.argv) - 1
+    if debug:
+        logging.getLogger("tunecli").setLevel(logging.DEBUG)
+    try:
+        app(arguments, prog_name="tunecli")
+    except Exception as error:
+        if debug:
+            raise
+        is_ours = isinstance(error, TunecliError)
+        message = str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}\n--debug shows where."
+        terminal.console(stderr=True).print(f"Error: {terminal.printable(message)}", style="red")
+        sys.exit(error.exit_status if isinstance(error, TunecliError) else 1)

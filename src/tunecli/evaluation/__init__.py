@@ -1,0 +1,1 @@
+"""Measures a model on a set of examples, and compares two."""

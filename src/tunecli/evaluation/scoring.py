@@ -1,0 +1,28 @@
+"""A method's figures over a whole set."""
+
+from collections.abc import Sequence
+
+from tunecli.data.store import ExampleSet
+from tunecli.events import Events, Progress
+from tunecli.methods import Method
+from tunecli.models.objective import Measurement, Objective, References, means
+
+_EXAMPLES_AT_ONCE = 64
+
+
+def measure_set(
+    objective: Objective, examples: ExampleSet, references: References, events: Events, task: str = "Evaluating"
+) -> list[Measurement]:
+    """One measurement for each example, in the set's order."""
+    measurements: list[Measurement] = []
+    for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
+        events.emit(Progress(task, start, len(examples)))
+        indices = range(start, min(start + _EXAMPLES_AT_ONCE, len(examples)))
+        measurements += objective.evaluate([examples[index] for index in indices], references)
+    events.emit(Progress(task, len(examples), len(examples)))
+    return sorted(measurements, key=lambda measurement: measurement.index)
+
+
+def summarise(method: Method, measurements: Sequence[Measurement]) -> dict[str, float]:
+    figures = means(measurements)
+    return {"loss": figures["loss"], **method.derive(figures), **figures}

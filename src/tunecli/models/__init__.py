@@ -1,0 +1,1 @@
+"""Loading, quantisation and adapters, and the modules that turn examples into scores."""

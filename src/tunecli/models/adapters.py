@@ -1,0 +1,159 @@
+"""Puts a new or saved peft adapter on a model."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from tunecli.config.schema import AdapterSettings
+from tunecli.errors import UserError, first_line, nearest
+from tunecli.fast.linear import ADAPTER
+from tunecli.fast.weights import dense_weight, is_frozen_linear
+from tunecli.models.loading import bypassed_modules
+
+
+def add_adapter(model: Any, settings: AdapterSettings) -> Any:
+    """The model with a new adapter, or itself with every weight trainable."""
+    if settings.type == "full":
+        return model.requires_grad_(True)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=int(settings.alpha) if float(settings.alpha).is_integer() else settings.alpha,
+        lora_dropout=settings.dropout,
+        target_modules=_targets(model, settings),
+        use_dora=settings.uses_dora,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    try:
+        adapted = get_peft_model(model, config)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"adapter.targets can't be adapted: {first_line(error)}") from error
+    _prepare_dora(adapted, is_new=True)
+    return _with_fp32_training(adapted)
+
+
+def add_adapter_like(skeleton: Any, folder: Path) -> Any:
+    """The weightless model with an adapter of a saved one's shape."""
+    with _fitting(skeleton, folder):
+        config = PeftConfig.from_pretrained(str(folder))
+        config.init_lora_weights, config.inference_mode = True, False
+        return get_peft_model(skeleton, config)
+
+
+def load_adapter(model: Any, folder: Path, *, dropout: float | None = None) -> Any:
+    """The model with a saved adapter. Giving its `dropout` makes it trainable."""
+    with _fitting(model, folder):
+        config = PeftConfig.from_pretrained(str(folder))
+        if dropout is not None:
+            config.lora_dropout = dropout
+        adapted = PeftModel.from_pretrained(
+            model, str(folder), config=config, is_trainable=dropout is not None, strict_adapter_check="error"
+        )
+    _prepare_dora(adapted, is_new=False)
+    return _with_fp32_training(adapted)
+
+
+@contextmanager
+def _fitting(model: Any, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError, OSError, TypeError, KeyError, SafetensorError) as error:
+        detail = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"The adapter in {folder} doesn't fit {model.name_or_path}: it is damaged, or was made for another base. "
+            f"({detail})"
+        ) from error
+
+
+def set_dropout(model: nn.Module, active: bool) -> None:
+    """Put the model in the one mode that it trains and evaluates in, with adapter dropout on or off."""
+    model.eval()
+    for module in model.modules():
+        if isinstance(module, LoraLayer):
+            module.training = active
+            module.lora_dropout.train(active)
+        elif hasattr(module, "init_8bit_state"):
+            module.train()  # in eval mode, 8-bit layers round their inputs too, which would shift a reference
+
+
+def adapter_warnings(model: Any) -> Iterator[str]:
+    """What a mixture of experts does differently from what its user may expect."""
+    experts = [parameter for name, parameter in model.named_parameters() if _is_stacked_experts(name, parameter)]
+    adapted = any(getattr(module, "num_experts", 0) > 1 for module in _lora_layers(model))
+    if experts and not adapted and not any(parameter.requires_grad for parameter in experts):
+        yield "The experts stay frozen: they are stacked tensors, which these adapter settings don't reach."
+    config = model.config.get_text_config()
+    if any(getattr(config, name, None) for name in ("router_aux_loss_coef", "aux_loss_alpha", "moe_aux_loss_coef")):
+        yield "The router's load-balancing loss in the model's config is not applied: only the method's loss is."
+
+
+def _is_stacked_experts(name: str, parameter: torch.Tensor) -> bool:
+    return parameter.ndim == 3 and any(word in name for word in ("expert", "moe"))
+
+
+def _lora_layers(model: nn.Module) -> Iterator[Any]:
+    return (module for module in model.modules() if isinstance(module, LoraLayer))
+
+
+def _targets(model: Any, settings: AdapterSettings) -> str | list[str]:
+    head = model.get_output_embeddings()
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    if isinstance(settings.targets, list):
+        names = [name for name, _ in model.named_modules()]
+        for target in settings.targets:
+            if not any(name == target or name.endswith(f".{target}") for name in names):
+                choices = list(dict.fromkeys(name.rpartition(".")[2] for name in linear))
+                hint = f" Did you mean '{match}'?" if (match := nearest(target, choices)) else ""
+                raise UserError(
+                    f"adapter.targets: the model has no module '{target}'.{hint} It has: {', '.join(choices)}."
+                )
+        return list(settings.targets)
+    has_experts = any(_is_stacked_experts(*item) for item in model.named_parameters())
+    bypassed = bypassed_modules(model.config)
+    if bypassed or (has_experts and (settings.uses_dora or settings.dropout)):  # peft gives experts plain LoRA only
+        return [name for name, module in linear.items() if module is not head and not name.endswith(bypassed)]
+    return "all-linear"
+
+
+def _with_fp32_training(model: Any) -> Any:
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return model
+
+
+@torch.no_grad()
+def _prepare_dora(model: Any, *, is_new: bool) -> None:
+    for layer in _lora_layers(model):
+        if ADAPTER not in layer.lora_magnitude_vector or not is_frozen_linear(layer.base_layer):
+            continue
+        magnitude, b = layer.lora_magnitude_vector[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+        if magnitude.is_meta:
+            continue
+        norms = dense_weight(layer.base_layer, torch.float32).norm(dim=1)
+        if is_new:
+            magnitude.data = norms  # peft's own are rounded to the base's precision
+        # DoRA divides by each row's norm. An all-zero row gets a direction and keeps its magnitude of zero, which
+        # leaves its output alone and keeps the adapter finite in stock peft too.
+        dead = (norms == 0) & (b == 0).all(dim=1)
+        if dead.any():
+            b[dead] = 1 / (layer.scaling[ADAPTER] * layer.lora_A[ADAPTER].weight.sum(0).norm()).to(b.dtype)
+
+
+def sorted_config(model: Any) -> Any:
+    """The adapter's config with its sets in order, so that equal runs write equal files."""
+    config = copy.copy(model.peft_config[ADAPTER])
+    for name, value in vars(config).items():
+        if isinstance(value, set):
+            setattr(config, name, sorted(value))
+    config.inference_mode = True
+    return config

@@ -1,0 +1,127 @@
+"""The one module that maps token sequences to scores, by the plain path or the fast ones."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tunecli.data.examples import TokenSequence
+from tunecli.fast.attention import IMPLEMENTATION, ForestAttention, Kernel
+from tunecli.fast.forest import Forest
+from tunecli.fast.layers import FusedLayers
+from tunecli.fast.logprobs import LogitTransform, chunked_logprobs, plain_logprobs
+from tunecli.fast.tiled_attention import BLOCK
+from tunecli.methods import Scores
+from tunecli.models.adapters import set_dropout
+
+
+class Scorer(nn.Module):
+    """It starts on the plain path: the model's own forward pass, one sequence at a time."""
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model = model
+        self.dtype = dtype
+        self.device: torch.device = model.device
+        self.transform: LogitTransform | None = None  # when known, the head runs in chunks on trained tokens only
+        self.kernel: Kernel | None = None  # when set, sequences are packed into a forest
+        self.checkpoints_activations = False
+        self.computed_tokens = 0
+        self._fused: FusedLayers | None = None
+        self._plain_attention = self.causal_lm.config._attn_implementation
+        # Adapters cast for themselves; whole fp32 modules in a half-precision pass need autocast.
+        self.autocasts = dtype != torch.float32 and any(
+            parameter.dtype == torch.float32 and (parameter.requires_grad or "modules_to_save" in name)
+            for name, parameter in model.named_parameters()
+            if "lora_" not in name and "trainable_tokens" not in name
+        )
+        self._dropout = False
+        set_dropout(model, False)
+
+    @property
+    def causal_lm(self) -> Any:
+        """The transformers model, with any adapter's layers inside it."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
+    @property
+    def fast_paths(self) -> list[str]:
+        paths = {"chunked head": self.transform, "packing": self.kernel, "fused layers": self._fused}
+        return [name for name, is_on in paths.items() if is_on]
+
+    def use(self, kernel: Kernel | None, *, fused: bool) -> None:
+        if self._fused:
+            self._fused.detach()
+        if kernel or self.kernel:
+            self.causal_lm.set_attn_implementation(IMPLEMENTATION if kernel else self._plain_attention)
+        self.kernel = kernel
+        self._fused = FusedLayers(self.causal_lm, attention=kernel is not None) if fused else None
+
+    def layers(self) -> list[nn.Module]:
+        """The repeated blocks: the units of recomputation."""
+        names = self.causal_lm._no_split_modules or ()
+        return [
+            module
+            for module in self.causal_lm.modules()
+            if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in names
+        ]
+
+    def checkpoint_activations(self) -> None:
+        self.checkpoints_activations = True
+        for layer in self.layers():
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def set_dropout(self, active: bool) -> None:
+        if active != self._dropout:
+            set_dropout(self.model, active)
+            self._dropout = active
+
+    def weights_changed(self) -> None:
+        if self._fused:
+            self._fused.forget_weights()
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype if self.autocasts else None, enabled=self.autocasts)
+
+    def forward(self, sequences: Sequence[TokenSequence]) -> list[Scores]:
+        positions = [np.flatnonzero(sequence.trained) for sequence in sequences]
+        targets = [sequence.ids[where] for sequence, where in zip(sequences, positions, strict=True)]
+        with self.autocast():
+            if self.transform is None:
+                return list(map(self._plain_scores, sequences, positions, targets))
+            hidden = self.hidden_states(sequences, [where - 1 for where in positions])
+            head = self.causal_lm.get_output_embeddings()
+            logprobs, correct = chunked_logprobs(hidden, self.tensor(np.concatenate(targets)), head, self.transform)
+        sizes = list(map(len, positions))
+        return list(map(Scores, logprobs.split(sizes), correct.split(sizes)))
+
+    def hidden_states(self, sequences: Sequence[TokenSequence], positions: Sequence[Any]) -> Tensor:
+        """[all positions, width]: what the head reads at these positions of each sequence."""
+        backbone = self.causal_lm.base_model
+        if self.kernel is None:
+            self.computed_tokens += sum(map(len, sequences))
+            states = (backbone(input_ids=self.tensor(each.ids)[None], use_cache=False)[0][0] for each in sequences)
+            return torch.cat([state[self.tensor(where)] for state, where in zip(states, positions, strict=True)])
+        forest = Forest.of([sequence.inputs for sequence in sequences])
+        self.computed_tokens += len(forest)
+        forest = forest.padded(BLOCK)
+        hidden = backbone(
+            input_ids=self.tensor(forest.ids)[None],
+            position_ids=self.tensor(forest.positions)[None],
+            use_cache=False,
+            forest=ForestAttention(forest, self.kernel),
+        )[0][0]
+        nodes = np.concatenate([path[where] for path, where in zip(forest.paths, positions, strict=True)])
+        return hidden.index_select(0, self.tensor(nodes))
+
+    def tensor(self, integers: Any) -> Tensor:
+        return torch.from_numpy(integers.astype(np.int64)).to(self.device)
+
+    def _plain_scores(self, sequence: TokenSequence, positions: Any, targets: Any) -> Scores:
+        self.computed_tokens += len(sequence)
+        logits = self.model(input_ids=self.tensor(sequence.ids)[None], use_cache=False).logits[0]
+        return Scores(*plain_logprobs(logits[self.tensor(positions - 1)], self.tensor(targets)))

@@ -1,0 +1,67 @@
+import functools
+import itertools
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+
+if "real_model" not in sys.argv:  # read when huggingface_hub is imported
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and test processes run side by side
+
+import tunecli
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    os.environ["TUNECLI_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a tiny model, shared between tests, so not to be changed."""
+    return functools.cache(lambda name: tiny.make_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def model(model_of):
+    return model_of("llama")
+
+
+@pytest.fixture
+def make_config(tmp_path, model):
+    """A config mapping for a short run on the CPU in fp32. `train__seed=1` sets train.seed."""
+    numbers = itertools.count()
+
+    def make(rows=None, method="sft", **keys):
+        number = next(numbers)
+        rows = rows or (tiny.answer_rows(8) if method == "sft" else tiny.pair_rows(8))
+        config = {
+            "model": {"name": str(keys.pop("model", model))},
+            "method": {"name": method},
+            "adapter": {},
+            "data": {"train": str(tiny.write_rows(tmp_path / f"rows-{number}.jsonl", rows))},
+            "train": {"batch_size": 4, "precision": "fp32", "device": "cpu"},
+            "output": str(tmp_path / f"run-{number}"),
+        }
+        for key, value in keys.items():
+            section, _, name = key.partition("__")
+            (config[section] if name else config)[name or section] = value
+        return config
+
+    return make
+
+
+@pytest.fixture
+def train(make_config):
+    """Trains with `make_config`'s arguments, and returns run.json; its "output" is the run folder."""
+
+    def run(*arguments, listeners=(), **keys):
+        return tunecli.train(make_config(*arguments, **keys), listeners, quiet=True)
+
+    return run
