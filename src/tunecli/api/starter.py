@@ -12,7 +12,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SAMPLES = {"answers": "tickets.jsonl", "pairs": "ticket-pairs.jsonl"}
 
 _TEMPLATE = """\
-# Train with `tunecli train {config}`. Any key can be overridden there, as in train.epochs=3.
+# Train with `tunecli train {config}`. Any key can be overridden there, as in train.epochs=5.
 model: {model}  # a Hub id or a folder
 method: {method}  # sft learns from answers; dpo and orpo from a chosen and a rejected one
 
@@ -25,7 +25,7 @@ data:
   eval: 0.15  # held out, to measure whether the tuning helped
 
 train:
-  epochs: 2
+  epochs: 3
   batch_size: 8  # examples per optimizer step; memory is planned apart from this
   learning_rate: auto
 

@@ -1,0 +1,9 @@
+# ORPO with DoRA, on the bundled model-written sample. It runs on a CPU.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+method: orpo
+adapter: dora
+data:
+  train: ../src/tunecli/samples/ticket-pairs.jsonl
+  eval: 0.15
+train:
+  epochs: 3

@@ -1,0 +1,9 @@
+# ORPO with every weight trained, on the bundled model-written sample. It runs on a CPU.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+method: orpo
+adapter: full
+data:
+  train: ../src/tunecli/samples/ticket-pairs.jsonl
+  eval: 0.15
+train:
+  epochs: 3

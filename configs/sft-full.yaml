@@ -1,0 +1,9 @@
+# SFT with every weight trained, on the bundled model-written sample. It runs on a CPU.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+method: sft
+adapter: full
+data:
+  train: ../src/tunecli/samples/tickets.jsonl
+  eval: 0.15
+train:
+  epochs: 3
