@@ -1,5 +1,6 @@
 """`adapter.from`: the settings that a continued adapter brings with it."""
 
+import filecmp
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,11 @@ def inherit_adapter(config: Config) -> None:
     saved = folder.read_adapter_config()
     if saved.get("peft_type") != "LORA":
         raise UserError(f"{place}: {folder.path} is a {saved.get('peft_type')} adapter; only LoRA and DoRA continue.")
+    if _are_different_models(its_base := saved.get("base_model_name_or_path") or "", config.model.name):
+        raise UserError(
+            f"{place}: the adapter in {folder.path} was made for another base, {its_base}, and model.name is "
+            f"{config.model.name}. If they are the same model, change base_model_name_or_path in the adapter's config."
+        )
     targets = saved.get("target_modules") or saved.get("target_parameters") or []
     shape: dict[str, Any] = {
         "rank": saved.get("r", 8),
@@ -29,8 +35,6 @@ def inherit_adapter(config: Config) -> None:
         earlier = folder.read_config()
         shape["targets"] = earlier.adapter.targets
         defaults = {"type": earlier.adapter.type, "bits": earlier.adapter.bits}
-        if earlier.model.name != config.model.name and not Path(config.model.name).exists():
-            raise UserError(f"{place}: that run tuned {earlier.model.name}, and model.name is {config.model.name}.")
     given = set(adapter.model_fields_set)
     for key, value in (shape | defaults).items():
         if key not in given:
@@ -58,6 +62,16 @@ def _start_folder(config: Config, path: Path) -> RunFolder:
     if path.resolve() == Path(config.output).resolve():
         raise UserError(f"{place}: a run can't replace the adapter that it continues. Set another `output`.")
     return folder
+
+
+def _are_different_models(first: str, second: str) -> bool:
+    """As far as can be told here. A folder may be a copy of a Hub model or of one that is gone; shapes decide then."""
+    folders = [Path(name) for name in (first, second)]
+    if all(folder.is_dir() for folder in folders):
+        ours, theirs = (sorted(folder.glob("*.safetensors")) for folder in folders)
+        return len(ours) == len(theirs) and not all(map(filecmp.cmp, ours, theirs))
+    are_hub_ids = first and not any(folder.is_absolute() or folder.exists() for folder in folders)
+    return bool(are_hub_ids) and folders[0].name.lower() != folders[1].name.lower()
 
 
 def _is_default(config: Config, key: str) -> bool:

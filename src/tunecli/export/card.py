@@ -7,6 +7,17 @@ import yaml
 from tunecli.config import Config
 from tunecli.runs import RunRecord
 
+_USAGE = """\
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+folder = "."  # this folder, or its id on the Hub
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = AutoModelForCausalLM.from_pretrained(folder)
+model.generation_config = GenerationConfig.from_pretrained(folder)  # the stop tokens as trained
+```
+"""
+
 
 def model_card(config: Config, record: RunRecord) -> str:
     is_full, base = config.adapter.type == "full", config.model.name
@@ -28,6 +39,5 @@ def model_card(config: Config, record: RunRecord) -> str:
         lines.append("")
     if bits := config.adapter.quantized_bits:
         lines.append(f"It was trained on the base in {bits} bits; `tunecli merge-adapter` merges into those weights.\n")
-    loader = "transformers import AutoModelForCausalLM" if is_full else "peft import AutoPeftModelForCausalLM"
-    lines += ["```python", f"from {loader}\n", f'model = {loader.split()[-1]}.from_pretrained("this folder")', "```\n"]
+    lines.append(_USAGE)
     return "\n".join(lines)

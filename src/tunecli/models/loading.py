@@ -62,4 +62,7 @@ def load_weights(base: BaseModel, dtype: torch.dtype, device: torch.device, bits
         # form whose backward pass is wrong.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+        # Left to the first forward pass, this would find the scales gone: peft's DoRA drops them when it dequantises.
+        if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
+            module.init_8bit_state()
     return model
