@@ -87,3 +87,30 @@ def write_rows(path, rows):
 
 def read_rows(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def step_lines(run):
+    """The optimizer steps in a run's metrics.jsonl."""
+    return [line for line in read_rows(Path(run["output"]) / "metrics.jsonl") if "loss" in line]
+
+
+class Notices(list):
+    """A callback that collects what the user is told."""
+
+    def on_notice(self, event):
+        self.append(event.message)
+
+    def mention(self, text):
+        return any(text in message for message in self)
+
+
+# Plain SGD in file order: unlike Adam, it shows a gradient of the wrong scale.
+PLAIN_SGD = {
+    "train__optimizer": "sgd",
+    "train__learning_rate": 0.05,
+    "train__schedule": "constant",
+    "train__warmup": 0,
+    "train__weight_decay": 0,
+    "train__max_grad_norm": 0,
+    "train__shuffle": False,
+}

@@ -1,0 +1,81 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+import tunecli
+from tests import oracle, tiny
+
+IDS = torch.arange(10, 40)[None]
+
+
+def assert_same_logits(merged, unmerged):
+    torch.testing.assert_close(oracle.load_base(merged).eval()(IDS).logits, unmerged(IDS).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("llama", {"lora_alpha": 37}),
+        ("llama", {"use_rslora": True}),
+        ("llama", {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"up_proj": 20}}),
+        ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["norm"]}),
+        ("qwen2", {"use_dora": True}),
+        ("gpt2", {}),
+        ("gpt2", {"use_dora": True}),
+        ("gemma2", {"target_modules": ["q_proj", "lm_head"]}),
+        ("gemma2", {"target_modules": ["q_proj", "embed_tokens"]}),
+        ("mixtral", {}),
+    ],
+)
+def test_merged_logits_equal_unmerged_ones(model_of, tmp_path, architecture, options):
+    base = model_of(architecture)
+    adapter = oracle.make_adapter(base, tmp_path / "adapter", **options)
+    tunecli.merge_adapter(adapter, tmp_path / "merged", quiet=True)
+    assert_same_logits(tmp_path / "merged", oracle.load_tuned(base, adapter))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "bits"),
+    [("llama", "qlora", 4), ("llama", "qlora", 8), ("qwen2", "qdora", 4), ("gpt2", "qdora", 8)],
+)
+def test_a_quantised_run_merges_into_the_weights_that_it_was_trained_on(
+    train, model_of, tmp_path, architecture, kind, bits
+):
+    base = model_of(architecture)
+    run = train(model=base, adapter__type=kind, adapter__bits=bits, train__learning_rate=0.01)
+    result = tunecli.merge_adapter(run["output"], tmp_path / "merged", quiet=True)
+    assert_same_logits(tmp_path / "merged", oracle.load_tuned(base, run["output"], bits))
+    assert result["gap"]["kl_divergence"] < 1e-6
+
+
+def test_the_dtype_is_stored_and_its_rounding_is_reported(train, tmp_path):
+    result = tunecli.merge_adapter(train()["output"], tmp_path / "merged", dtype="bf16", quiet=True)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "merged").dtype == torch.bfloat16
+    assert 1e-7 < result["gap"]["kl_divergence"] < 1e-2
+
+
+def test_the_output_alone_gives_the_trained_prompt_and_stops(train, tmp_path):
+    base = tiny.make_model(tmp_path / "base", tokenizer=tiny.make_tokenizer(None, eos_token="<|endoftext|>"))
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        tiny.CHATML.replace("\n{{ message['content']", ":\n{{ message['content']").replace("t\n{", "t:\n{")
+    )
+    rows = [{"prompt": row["prompt"], "completion": "yes"} for row in tiny.answer_rows(8)]
+    run = train(rows, model=base, model__chat_template=template, train__epochs=20, train__learning_rate=0.01)
+    template.unlink()
+    tunecli.merge_adapter(run["output"], tmp_path / "merged", quiet=True)
+    for folder in (run["output"], tmp_path / "merged"):
+        tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+        if folder == run["output"]:  # transformers looks for an adapter's generation config beside its base
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+        turns = [{"role": "user", "content": rows[0]["prompt"]}]
+        prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        assert tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0]).endswith("assistant:\nyes<|im_end|>")
+
+
+def test_a_folder_with_files_in_it_is_left_alone(train, tmp_path):
+    (tmp_path / "merged").mkdir()
+    (tmp_path / "merged" / "notes.txt").write_text("mine")
+    with pytest.raises(tunecli.UserError, match="merged"):
+        tunecli.merge_adapter(train()["output"], tmp_path / "merged")
+    assert [path.name for path in (tmp_path / "merged").iterdir()] == ["notes.txt"]
