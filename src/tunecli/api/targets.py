@@ -31,7 +31,7 @@ class Target:
 
 def find_target(run: str | os.PathLike[str]) -> Target:
     path = Path(run).expanduser()
-    if path.is_file():
+    if path.is_file() or (path.suffix in (".yaml", ".yml") and not path.exists()):
         output = load_config(path).output
         if not RunFolder(output).is_run:
             raise UserError(f"There is no run in {output}, the output of {path}. Run `tunecli train {path}` first.")
@@ -48,7 +48,8 @@ def find_target(run: str | os.PathLike[str]) -> Target:
         adapter = folder.read_adapter_config()
         if not (base := adapter.get("base_model_name_or_path")):
             raise UserError(f"The adapter in {path} doesn't name its base: set base_model_name_or_path in its config.")
-        return Target(str(path), _defaults(base, adapter.get("revision")), folder)
+        revision = None if Path(base).is_dir() else adapter.get("revision")
+        return Target(str(path), _defaults(base, revision), folder)
     may_be_hub_id = _HUB_ID.fullmatch(os.fspath(run)) and not Path(path.parts[0]).exists()
     if folder.has_model or may_be_hub_id:
         return Target(str(path), _defaults(os.fspath(run), None))

@@ -1,5 +1,6 @@
 """The way from a wrong key to the right one."""
 
+from tunecli.config.optimizers import OPTIMIZERS
 from tunecli.config.schema import Config, Section
 from tunecli.errors import nearest, suggest
 
@@ -12,6 +13,7 @@ _OTHER_NAMES = {
     "model.chat_template": "template chat_template_path chat_template_jinja",
     "method.name": "stage rl trainer task loss_type",
     "method.beta": "pref_beta dpo_beta orpo_alpha rl_beta lambda",
+    "adapter": "lora peft lora_config peft_config lora_parameters",
     "adapter.type": "finetuning_type fine_tune_type peft_type use_peft",
     "adapter.type: dora": "use_dora peft_use_dora",
     "adapter.type: qlora": "load_in_4bit quantization quantize bnb_4bit_quant_type",
@@ -45,6 +47,10 @@ _OTHER_NAMES = {
 }
 _OUR_NAME = {theirs: ours for ours, names in _OTHER_NAMES.items() for theirs in names.split()}
 
+# These mean "which one" in any section, though each is also a key of one section in particular.
+_WHICH = ("name", "type", "path")
+_CHOICES = {"model": "name", "method": "name", "adapter": "type", "data": "train", "train.optimizer": "name"}
+
 
 def section_at(key: str) -> type[Section] | None:
     """The schema of a top-level section."""
@@ -56,6 +62,7 @@ def section_at(key: str) -> type[Section] | None:
 def _homes() -> dict[str, str]:
     """Each key's full name."""
     homes = {"beta": "method.beta"}
+    homes |= {key: f"train.optimizer.{key}" for options in OPTIMIZERS.values() for key in options.model_fields}
     for name in Config.model_fields:
         if section := section_at(name):
             homes |= {key: f"{name}.{key}" for key in section.keys() if key not in homes}  # noqa: SIM118
@@ -65,6 +72,10 @@ def _homes() -> dict[str, str]:
 def advise(key: str, siblings: list[str], dotted: str) -> str:
     """What to write instead of the unknown `key`, whose full name is `dotted`."""
     homes = {name: home for name, home in _homes().items() if home != dotted}
+    section = dotted.removesuffix(f".{key}")
+    if key in _WHICH and section in _CHOICES:
+        ours = "adapter.from" if dotted == "adapter.path" else f"{section}.{_CHOICES[section]}"
+        return f"In tunecli that is {ours}."
     if key in _OUR_NAME:
         return f"In tunecli that is {_OUR_NAME[key]}."
     if key in homes:

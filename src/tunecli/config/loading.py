@@ -30,9 +30,9 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
         (values, origins), folder, name = read_document(path), path.parent, path.stem
     if not isinstance(values, dict):
         raise UserError(f"{origins.source}: a config needs at least `model:` and `data:`; `tunecli init` writes one.")
-    values = {key: value for key, value in values.items() if value is not None or key not in Config.model_fields}
     for override in overrides:
         _apply_override(values, override, origins)
+    values = {key: value for key, value in values.items() if value is not None or key not in Config.model_fields}
     values.setdefault("output", f"runs/{name}")
     config = _validate(Config, values, (), origins)
     config._origins = origins

@@ -51,6 +51,8 @@ class BaseModel:
 
 def open_base(settings: ModelSettings, trained_in: Path | None = None) -> BaseModel:
     """`trained_in` is a run or adapter folder; its tokenizer and stop tokens go before the base's own."""
+    if settings.revision and Path(settings.name).is_dir():
+        raise UserError(f"model.revision has no effect, since {settings.name} is a folder; remove it.")
     options = _hub_options(settings)
     with explained(settings.name, "model"):
         if (Path(settings.name) / "adapter_config.json").exists():

@@ -1,0 +1,178 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+import tunecli
+from tunecli import UserError
+from tunecli.config import load_config
+
+HEAD = "model: some/model\ndata: rows.jsonl\n"
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(text, name="tune.yaml", encoding="utf-8"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_bytes(text.encode(encoding))
+        return name
+
+    return write
+
+
+def refusal(*arguments, overrides=()):
+    with pytest.raises(UserError) as caught:
+        tunecli.train(*arguments, overrides=overrides)
+    assert not Path("runs").exists()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "advice"),
+    [
+        ("train:\n  epochs: 2\n  lerning_rate: 0.1", 5, "Did you mean 'learning_rate'?"),
+        ("adaptor: lora", 3, "Did you mean 'adapter'?"),
+        ("adapter: qlorra", 3, "Did you mean 'qlora'?"),
+        ("train:\n  schedule: cosin", 4, "Did you mean 'cosine'?"),
+        ("train:\n  batch_size: 0", 4, "greater than 0"),
+        ("train:\n  learning_rate: nan", 4, "train.learning_rate can't be 'nan'"),
+        ("train: 3", 3, "'train' is a section"),
+        ("train:\n\tepochs: 3", 4, "not valid YAML"),
+        ("adapter:\n  bits: 8", 3, "'bits' has no effect with type lora"),
+        # Misplaced
+        ("epochs: 3", 3, "train.epochs"),
+        ("optimizer: sgd", 3, "train.optimizer"),
+        ("train:\n  rank: 4", 4, "adapter.rank"),
+        ("train:\n  momentum: 0.9", 4, "train.optimizer.momentum"),
+        ("train:\n  output: here", 4, "output, at the top level"),
+        ("train.epochs: 3", 3, "'epochs' indented under 'train:'"),
+        ("adapter:\n  name: qlora", 4, "that is adapter.type"),
+        ("method:\n  type: dpo", 4, "that is method.name"),
+        # Repeated
+        ("train:\n  epochs: 1\n  epochs: 2", 5, "repeated (first at tune.yaml, line 4)"),
+        ("model: other", 3, "repeated (first at tune.yaml, line 1)"),
+        # From other tools
+        ("lora_r: 8", 3, "adapter.rank"),
+        ("lora:\n  r: 8", 3, "that is adapter."),
+        ("load_in_4bit: true", 3, "adapter.type: qlora"),
+        ("train:\n  num_train_epochs: 2", 4, "train.epochs"),
+        ("train:\n  gradient_accumulation_steps: 2", 4, "train.batch_size"),
+        # The options of a method, an optimizer or a callback
+        ("method: dop", 3, "Did you mean 'dpo'?"),
+        ("method:\n  name: dpo\n  betta: 0.2", 5, "Did you mean 'beta'?"),
+        ("method:\n  name: dpo\n  beta: -1", 5, "greater than 0"),
+        ("method:\n  name: sft\n  beta: 0.2", 5, "unknown key 'method.beta'"),
+        ("train:\n  optimizer: adamww", 4, "Did you mean 'adamw'?"),
+        ("train:\n  optimizer:\n    name: sgd\n    momentun: 0.9", 6, "Did you mean 'momentum'?"),
+        ("train:\n  optimizer:\n    momentum: 0.9", 5, "Choose from: betas"),
+        ("train:\n  optimizer: {name: sgd, nesterov: true}", 4, "needs a momentum"),
+        ("callbacks:\n  - early-stoping", 4, "Did you mean 'early-stopping'?"),
+        ("callbacks:\n  - name: early-stopping\n    patients: 2", 5, "Did you mean 'patience'?"),
+    ],
+)
+def test_a_mistake_gets_its_line_and_the_way_on(write, text, line, advice):
+    message = refusal(write(HEAD + text))
+    assert message.startswith(f"tune.yaml, line {line}: ")
+    assert advice in message
+
+
+def test_every_mistake_is_listed_but_a_misspelt_key_is_not_also_missing(write):
+    lines = refusal(write("modle: a\ndata: b\ntrain:\n  epoch: 2")).splitlines()
+    assert sorted(re.search(r"line (\d)", line)[1] for line in lines) == ["1", "4"]
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"), [("", "needs at least"), ("- a", "needs at least"), ("model: a", "'data'")]
+)
+def test_an_incomplete_config_is_refused(write, text, advice):
+    assert advice in refusal(write(text))
+
+
+def test_shorthands_equal_the_long_form(write):
+    short = load_config(write(HEAD + "method: dpo\nadapter: qlora\ntrain:\n  optimizer: sgd"))
+    long = {
+        "model": {"name": "some/model"},
+        "data": {"train": ["rows.jsonl"]},
+        "method": {"name": "dpo"},
+        "adapter": {"type": "qlora"},
+        "train": {"optimizer": {"name": "sgd"}},
+        "output": "runs/tune",
+    }
+    assert short.to_dict() == load_config(long).to_dict()
+
+
+def test_the_schema_decides_the_type_of_a_bare_value(write):
+    text = "model: {name: a, revision: 007}\ndata: {train: b, system: no}\ntrain: {learning_rate: 1e-4, shuffle: no}"
+    config = load_config(write(text))
+    assert (config.train.learning_rate, config.train.shuffle) == (0.0001, False)
+    assert (config.model.revision, config.data.system) == ("007", "no")
+    again = load_config(write(yaml.safe_dump(config.to_dict())))
+    assert again.to_dict() == config.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("override", "section", "expected"),
+    [
+        ("train.epochs=3", "train", {"epochs": 3}),
+        ("train.learning_rate=1e-4", "train", {"learning_rate": 0.0001}),
+        ("train.max_steps=null", "train", {"max_steps": None}),
+        ("train.optimizer=adam", "train", {"optimizer": {"name": "adam"}}),
+        ("train.optimizer.momentum=0.9", "train", {"optimizer": {"name": "sgd", "momentum": 0.9}}),
+        ("adapter=qlora", "adapter", {"type": "qlora", "rank": 4}),
+        ("adapter.targets=[q_proj, v_proj]", "adapter", {"targets": ["q_proj", "v_proj"]}),
+        ("adapter.targets=q_proj,v_proj", "adapter", {"targets": ["q_proj", "v_proj"]}),
+        ("data.eval=0.1", "data", {"eval": 0.1, "train": ["rows.jsonl"]}),
+        ("data.eval=none", "data", {"eval": "none"}),
+        ("data.eval=test.jsonl", "data", {"eval": ["test.jsonl"]}),
+        ("data=[a.jsonl, b.jsonl]", "data", {"train": ["a.jsonl", "b.jsonl"]}),
+        ("data.columns.prompt=question", "data", {"columns": {"prompt": "question"}}),
+        ("data.system=Rule: a=b # always", "data", {"system": "Rule: a=b # always"}),
+        ("callbacks=", None, {"callbacks": []}),
+        ("output=", None, {"output": "runs/tune"}),
+    ],
+)
+def test_overrides(write, override, section, expected):
+    text = HEAD + "adapter: {rank: 4}\ntrain: {optimizer: sgd, max_steps: 5}\ncallbacks: early-stopping\noutput: here"
+    values = load_config(write(text), [override]).to_dict()
+    assert {key: (values[section] if section else values)[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("optimizer=sgd", "train.optimizer"),
+        ("lr=0.1", "train.learning_rate"),
+        ("train.epoch=2", "Did you mean 'epochs'?"),
+        ("trian.epochs=2", "Did you mean 'train'?"),
+        ("train.epochs", "Write KEY=VALUE"),
+        ("data.eval=1.5", "less than 1"),
+        ("adapter.targets=[q_proj", "not valid YAML"),
+    ],
+)
+def test_a_wrong_override_is_quoted(write, override, advice):
+    message = refusal(write(HEAD), overrides=[override])
+    assert override in message
+    assert advice in message
+
+
+def test_inputs_are_sought_in_the_working_directory_and_then_beside_the_config(write, tmp_path):
+    for name in ("both.jsonl", "sub/both.jsonl", "sub/beside.jsonl"):
+        write("", name)
+    config = load_config(write("model: a/b\ndata: {train: both.jsonl, eval: beside.jsonl}", "sub/job.yaml"))
+    assert config.data.train == [str(tmp_path / "both.jsonl")]
+    assert config.data.eval == [str(tmp_path / "sub/beside.jsonl")]
+    assert (config.model.name, config.output) == ("a/b", "runs/job")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_configs_written_on_windows(write, encoding):
+    text = "model: a\r\ndata:\r\n  train: b\r\n  system: Grüß dich\r\n"
+    assert load_config(write(text, encoding=encoding)).data.system == "Grüß dich"
+    assert "line 5" in refusal(write(text + "  limt: 3\r\n", encoding=encoding))
+
+
+def test_another_encoding_is_refused(write):
+    assert "UTF-8" in refusal(write(HEAD + "output: Grüße", encoding="latin-1"))
