@@ -19,12 +19,20 @@ def create_callbacks(config: Config) -> list[object]:
 
 def check_hooks(callback: object, place: str) -> None:
     """Refuse a listener that would never be called."""
+    if isinstance(callback, type):
+        raise UserError(f"{place}: {callback.__name__} is a class; pass an instance, {callback.__name__}().")
     name = type(callback).__name__
     for attribute in dir(callback):
         if attribute.startswith("on_") and attribute not in HOOKS and callable(getattr(callback, attribute)):
             raise UserError(f"{place}: {name}.{attribute} is not a hook. {suggest(attribute, HOOKS)}")
-    if not any(hasattr(callback, hook) for hook in HOOKS):
+    hooks = [hook for hook in HOOKS if hasattr(callback, hook)]
+    if not hooks:
         raise UserError(f"{place}: {name} has none of the hooks: {', '.join(HOOKS)}.")
+    for hook in hooks:  # or a mistake in on_run_end would show only after all the training
+        try:
+            inspect.signature(getattr(callback, hook)).bind(None)
+        except TypeError:
+            raise UserError(f"{place}: {name}.{hook} must take one argument, the event.") from None
 
 
 def import_dotted(name: str, place: str) -> object:
@@ -46,14 +54,15 @@ def _create(config: Config, index: int) -> object:
         )
     kind = import_dotted(BUILT_IN.get(entry.name, entry.name), place)
     if isinstance(kind, type) and issubclass(kind, Section):
-        return validate_section(kind, entry.options, config, "callbacks", index)
+        section = validate_section(kind, entry.options, config, "callbacks", index)
+        check_hooks(section, place)
+        return section
     if not callable(kind):
         raise UserError(f"{place}: '{entry.name}' is not a class.")
     options = guess_types(entry.options)
     try:
-        inspect.signature(kind).bind(**options)
-    except TypeError as error:
-        raise UserError(f"{place}: {entry.name} can't take these options: {error}.") from None
-    callback = kind(**options)
+        callback = kind(**options)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{place}: {entry.name} can't take these options: {first_line(error)}") from error
     check_hooks(callback, place)
     return callback

@@ -32,7 +32,7 @@ class ConsoleReporter(Callback):
             redirect_stdout=False,
         )
         self._tasks: dict[str, progress.TaskID] = {}
-        self._last_line = time.monotonic()
+        self._silent_since: dict[str, float] = {}  # for each task, so that quick ones print nothing
         self._total_steps = 0
         self._is_full = False
         self._recent: deque[StepEnd] = deque(maxlen=20)
@@ -104,11 +104,14 @@ class ConsoleReporter(Callback):
                 self._tasks[task] = self._bars.add_task(label, total=total, detail=detail)
                 self._bars.start()
             self._bars.update(self._tasks[task], description=label, completed=done, detail=detail)
-        elif always or (done and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
+            return
+        now = time.monotonic()
+        if always or now - self._silent_since.setdefault(task, now) > _SECONDS_BETWEEN_LINES:
             self._print(f"{label}  {detail}".rstrip())
-            self._last_line = time.monotonic()
+            self._silent_since[task] = now
 
     def _finish(self, task: str) -> None:
+        self._silent_since.pop(task, None)
         if task in self._tasks:
             self._bars.remove_task(self._tasks.pop(task))
             if not self._tasks:

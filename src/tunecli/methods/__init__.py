@@ -1,5 +1,6 @@
 """The objectives, and the registry that finds them by name. Nothing here imports torch."""
 
+import inspect
 import pkgutil
 from importlib.metadata import entry_points
 
@@ -29,6 +30,8 @@ def find_method(name: str, place: str = "method") -> type[Method]:
         raise UserError(f"{place}: the plug-in for '{name}' doesn't load: {first_line(error)}") from error
     if not (isinstance(method, type) and issubclass(method, Method)):
         raise UserError(f"{place}: the plug-in {plug_ins[name].value} must subclass tunecli.methods.Method.")
+    if inspect.isabstract(method):
+        raise UserError(f"{place}: the plug-in {plug_ins[name].value} must define measure().")
     return method
 
 
@@ -37,5 +40,5 @@ def create_method(config: Config) -> Method:
     chosen = config.method
     schema = find_method(chosen.name, config.where("method", "name"))
     method = validate_section(schema, chosen.options, config, "method")
-    config.method = type(chosen)(name=chosen.name, **method.model_dump(mode="json"))
+    config.method = type(chosen)(name=chosen.name, **method.model_dump(mode="json", by_alias=True))
     return method
