@@ -14,6 +14,7 @@ from tunecli.api.targets import find_target
 from tunecli.callbacks import check_hooks, create_callbacks
 from tunecli.callbacks.console import ConsoleReporter
 from tunecli.config import ConfigSource, load_config
+from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.methods import create_method
 from tunecli.runs import RunFolder
@@ -49,6 +50,8 @@ def evaluate(
     run: PathLike, *, data: PathLike | None = None, limit: int | None = None, quiet: bool = False
 ) -> dict[str, Any]:
     """Measure the base and the tuned model on the run's held-out set, or on `data`."""
+    if limit is not None and limit < 1:
+        raise UserError(f"limit can't be {limit}; expected at least 1.")
     target = find_target(run)
     with _reporting(quiet) as events:
         from tunecli.api.evaluation import run_evaluation
