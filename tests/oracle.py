@@ -22,7 +22,8 @@ def load_base(folder, bits=None):
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
         if hasattr(module, "init_8bit_state"):
-            module.init_8bit_state()
+            # Without this, peft's DoRA loses an 8-bit layer's scales after one pass on the CPU.
+            module.register_forward_hook(lambda layer, *_: setattr(layer.weight, "SCB", layer.state.SCB))
     return model
 
 

@@ -20,7 +20,7 @@ def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
 
         return dequantize_4bit(weight.data, weight.quant_state).to(dtype)
     if kind == "Linear8bitLt":
-        row_maxima = layer.state.SCB if weight.SCB is None else weight.SCB  # init_8bit_state moves them
+        row_maxima = layer.state.SCB if weight.SCB is None else weight.SCB  # a forward pass moves them
         return weight.data.to(dtype).mul_(row_maxima[:, None] * (1 / 127))
     return (weight.T if isinstance(layer, Conv1D) else weight).detach().to(dtype)
 

@@ -62,7 +62,12 @@ def load_weights(base: BaseModel, dtype: torch.dtype, device: torch.device, bits
         # form whose backward pass is wrong.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-        # Left to the first forward pass, this would find the scales gone: peft's DoRA drops them when it dequantises.
-        if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
-            module.init_8bit_state()
+        if hasattr(module, "init_8bit_state"):
+            module.register_forward_pre_hook(_keep_8bit_scales)
     return model
+
+
+def _keep_8bit_scales(layer: Any, _: Any) -> None:
+    """On the CPU, peft's DoRA rebuilds the weight without its scales, and the next pass would adopt their absence."""
+    if layer.weight.SCB is None:
+        layer.weight.SCB = layer.state.SCB
