@@ -26,6 +26,8 @@ class TargetModels:
             self.device = find_device("auto")
         # As it was trained, unless that would crawl here.
         fastest, precision = fastest_precision(self.device), config.train.precision
+        if precision == "auto" and self.base.config.dtype in (torch.float32, None):
+            precision = "fp32"  # not a run: measure it as it is stored
         is_slow_here = self.device.type == "cpu" and precision not in ("fp32", fastest)
         self.dtype: torch.dtype = DTYPES[fastest if precision == "auto" or is_slow_here else precision]
 
