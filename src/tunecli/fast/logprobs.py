@@ -1,5 +1,6 @@
 """Log-probabilities of target tokens from hidden states, without ever holding the full logits."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 # Logits alive at once: what stays in a CPU's cache, or what keeps a GPU busy.
 _CPU_LOGITS, _GPU_LOGITS = 2**20, 2**26
+_LOG2_E = math.log2(math.e)
 _ROWS = 2048
 _ROW_MULTIPLE = 32
 
@@ -93,7 +95,7 @@ class _FrozenHead(torch.autograd.Function):
 
             best = torch.maximum(best_rival, logits.amax(1, keepdim=True))
             shrink, best_rival = (best_rival - best).exp_(), best
-            factors = logits.sub_(best).exp_()
+            factors = logits.sub_(best).mul_(_LOG2_E).exp2_()  # on AMD CPUs, a third of the time of exp_
             rival_mass.mul_(shrink).add_(factors.sum(1, keepdim=True))
             if needs_gradient:
                 factors = factors if slope is None else factors.mul_(slope)

@@ -10,6 +10,7 @@ from torch import Tensor
 from tunecli.data.examples import TokenSequence
 from tunecli.errors import first_line
 from tunecli.events import Events
+from tunecli.fast.allocator import keep_freed_memory
 from tunecli.fast.attention import Kernel
 from tunecli.fast.forest import Forest
 from tunecli.fast.logprobs import LogitTransform
@@ -24,6 +25,8 @@ class _Misfit(Exception):
 
 def enable_fast_paths(scorer: Scorer, longest: int, events: Events) -> None:
     """`longest` is the length of the longest sequence that will be scored."""
+    if scorer.device.type == "cpu":
+        keep_freed_memory()
     trial = _trial_sequences(scorer.causal_lm.config.get_text_config().vocab_size)
     try:
         expected, transform = _observe_plain_pass(scorer, trial[-1])
