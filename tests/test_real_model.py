@@ -54,3 +54,18 @@ def test_margins_rise_with_qlora(data, tmp_path, method):
     config = {"model": MODEL, "method": method, "adapter": "qlora", "data": settings, "train": {"epochs": 3}}
     first, *_, last = tiny.step_lines(tunecli.train(config | {"output": tmp_path / "run"}))
     assert last["margin"] > first["margin"]
+
+
+def test_fifty_steps_in_bf16_give_the_plain_loss_curve(data, tmp_path):
+    with (data / "banking77" / "test.csv").open(encoding="utf-8", newline="") as file:
+        rows = [{"prompt": row["text"], "completion": row["category"]} for row in csv.DictReader(file)]
+    settings = {"train": tiny.write_rows(tmp_path / "rows.jsonl", rows), "eval": "none"}
+    curves = []
+    for fast in (True, False):
+        train = {"max_steps": 50, "batch_size": 2, "learning_rate": 1e-4, "precision": "bf16", "fast": fast}
+        run = tunecli.train({"model": MODEL, "data": settings, "train": train, "output": tmp_path / str(fast)})
+        curves.append(torch.tensor([line["loss"] for line in tiny.step_lines(run)]))
+    # bf16 keeps three digits, and a step's loss here is the mean of about fifteen tokens.
+    error = (curves[0] - curves[1]).abs() / curves[1]
+    assert error.mean() < 0.015
+    assert error.max() < 0.06

@@ -3,7 +3,7 @@
 import platform
 import time
 from datetime import date
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -72,8 +72,12 @@ def _new_record(prepared: Preparation, today: date) -> RunRecord:
         total_steps=prepared.steps.total_steps,
         base_model={"name": prepared.config.model.name, "revision": prepared.base.revision},
         data_fingerprints=prepared.splits.fingerprints(),
-        versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
+        versions={"python": platform.python_version(), **_library_versions()},
     )
+
+
+def _library_versions() -> dict[str, str]:
+    return {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
 
 
 def _load_model(prepared: Preparation) -> Any:

@@ -1,7 +1,9 @@
 """The device: which one, in what precision, and with how much memory."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -30,7 +32,10 @@ def fastest_precision(device: torch.device) -> str:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     if device.type == "mps":
         return "bf16" if torch.backends.mps.is_macos_or_newer(14, 0) else "fp32"
-    capabilities = torch.cpu.get_capabilities()
+    return cpu_precision(torch.cpu.get_capabilities())
+
+
+def cpu_precision(capabilities: Mapping[str, Any]) -> str:
     has_instructions = any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
     is_used = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return "bf16" if has_instructions and is_used else "fp32"

@@ -1,6 +1,6 @@
 """Turns on the fast paths that this model passes a comparison with its own forward pass on."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,8 @@ class _Misfit(Exception):
     pass
 
 
-def enable_fast_paths(scorer: Scorer, longest: int, events: Events) -> None:
-    """`longest` is the length of the longest sequence that will be scored."""
+def enable_fast_paths(scorer: Scorer, longest: int, events: Events, kernels: Sequence[Kernel] = ()) -> None:
+    """`longest` is the length of the longest sequence that will be scored; `kernels` are by default the device's."""
     if scorer.device.type == "cpu":
         keep_freed_memory()
     trial = _trial_sequences(scorer.causal_lm.config.get_text_config().vocab_size)
@@ -34,7 +34,10 @@ def enable_fast_paths(scorer: Scorer, longest: int, events: Events) -> None:
         events.say(f"Packing is off, and the plain path runs instead, because {misfit}.")
         return
     reasons: dict[Kernel | None, str] = {}
-    for kernel in _kernels(scorer, longest, reasons):
+    kernels = kernels or (("cuda", "tiled") if scorer.device.type == "cuda" else ("tiled",))
+    if _rotary_follows_length(scorer.causal_lm.config.get_text_config(), longest):
+        kernels, reasons["tiled"] = (), "its rotary scaling follows the longest sequence of a batch"
+    for kernel in (*kernels, None):
         # Autocast would reach into the fused functions, which choose their own types.
         for fused in (False,) if scorer.autocasts else (True, False):
             try:
@@ -56,14 +59,6 @@ def enable_fast_paths(scorer: Scorer, longest: int, events: Events) -> None:
     scorer.use(None, fused=False)
     scorer.computed_tokens = 0
     events.say(f"Packing is off, and the plain path runs instead: {reasons[None]}.")
-
-
-def _kernels(scorer: Scorer, longest: int, reasons: dict[Kernel | None, str]) -> Iterator[Kernel | None]:
-    if _rotary_follows_length(scorer.causal_lm.config.get_text_config(), longest):
-        reasons["tiled"] = "its rotary scaling follows the longest sequence of a batch"
-    else:
-        yield from ("cuda", "tiled") if scorer.device.type == "cuda" else ("tiled",)
-    yield None
 
 
 def _rotary_follows_length(config: Any, longest: int) -> bool:

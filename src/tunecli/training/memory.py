@@ -15,7 +15,7 @@ from tunecli.terminal import gibibytes
 _USABLE = 0.85  # of the free memory; the rest is for fragmentation and for this estimate's error
 _WORKSPACE = 2**28  # the head's blocks of logits, attention's tiles, the libraries' buffers
 _MOST_TOKENS = 16_384  # more gains no speed on any device
-_FEWEST_CPU_TOKENS = 1024  # a CPU's matmuls are at full speed by here
+_FEWEST_CPU_TOKENS = 768  # a CPU's matmuls are at full speed by here
 _SAMPLED_STEPS = 8
 
 

@@ -1,0 +1,171 @@
+"""One timed epoch by one tool, in a process of its own: `python -m benchmarking.contestants TOOL CASE RESULT`."""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarking.workloads import read_rows
+from tunecli.models.devices import DTYPES, fastest_precision, find_device, peak_memory
+
+BATCH_SIZE, RANK, MAX_LENGTH, BETA = 8, 16, 1024, 0.1
+DEVICE = find_device("auto")
+DTYPE = DTYPES[fastest_precision(DEVICE)]
+
+
+def now() -> float:
+    if DEVICE.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def run_tunecli(case: dict, folder: str) -> dict:
+    import tunecli
+
+    config = {
+        "model": case["model"],
+        "method": case["method"],
+        "adapter": {"type": case["adapter"], "rank": RANK},
+        "data": {"train": case["data"], "eval": "none", "max_length": MAX_LENGTH},
+        "train": {"batch_size": BATCH_SIZE},
+        "output": folder,
+    }
+    run = tunecli.train(config)
+    flops = useful_flops(case, run["computed_tokens"], run["steps"])
+    return {"seconds": run["train_seconds"], "flops": flops, "fast_paths": run["fast_paths"]}
+
+
+def useful_flops(case: dict, tokens: int, steps: int) -> float:
+    """Two per frozen weight of the layers, per computed token and pass. Attention, head and adapter are left out."""
+    from accelerate import init_empty_weights
+    from transformers import AutoConfig, AutoModel
+
+    with init_empty_weights():
+        backbone = AutoModel.from_config(AutoConfig.from_pretrained(case["model"]))
+    weights = backbone.num_parameters(exclude_embeddings=True)
+    passes = 2 + ((steps - 1) / steps if case["method"] == "dpo" else 0)
+    return 2 * weights * tokens * passes
+
+
+def load_peer(case: dict) -> tuple:
+    from peft import LoraConfig
+    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+    quantization = None
+    if case["adapter"].startswith("q"):
+        quantization = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=DTYPE
+        )
+    model = AutoModelForCausalLM.from_pretrained(
+        case["model"], dtype=DTYPE, quantization_config=quantization, device_map={"": DEVICE}
+    )
+    adapter = LoraConfig(
+        task_type="CAUSAL_LM", r=RANK, lora_alpha=32, target_modules="all-linear", use_dora="dora" in case["adapter"]
+    )
+    return model, AutoTokenizer.from_pretrained(case["model"]), adapter
+
+
+def run_trl(case: dict, folder: str) -> dict:
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+    trainers = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig)}
+    trainer_class, config_class = trainers[case["method"]]
+    at_once = 1 if DEVICE.type == "cpu" else BATCH_SIZE  # on a CPU, padding costs more than batching gains
+    settings = {
+        "use_cpu": DEVICE.type == "cpu",
+        "bf16": torch.bfloat16 == DTYPE,
+        "gradient_checkpointing": False,
+        "per_device_train_batch_size": at_once,
+        "gradient_accumulation_steps": BATCH_SIZE // at_once,
+    } | case["trl"]
+    config = config_class(
+        output_dir=folder, num_train_epochs=1, max_length=MAX_LENGTH, save_strategy="no", report_to=[], **settings
+    )
+    model, tokenizer, adapter = load_peer(case)
+    rows = Dataset.from_list(read_rows(case["data"]))
+    trainer = trainer_class(
+        model=model, args=config, train_dataset=rows, processing_class=tokenizer, peft_config=adapter
+    )
+    start = now()
+    trainer.train()
+    return {"seconds": now() - start}
+
+
+def run_plain(case: dict, folder: str) -> dict:
+    """A loop of transformers and peft alone, over padded batches."""
+    from peft import get_peft_model
+    from torch.nn.functional import cross_entropy, logsigmoid
+    from torch.nn.utils.rnn import pad_sequence
+
+    model, tokenizer, adapter = load_peer(case)
+    model = get_peft_model(model, adapter).train()
+    sides = ["completion"] if case["method"] == "sft" else ["chosen", "rejected"]
+
+    def encode(row: dict, side: str) -> tuple:
+        ids = torch.tensor(tokenizer.apply_chat_template(row["prompt"] + row[side])["input_ids"][:MAX_LENGTH])
+        context = len(tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"])
+        return ids, torch.ones_like(ids), ids.masked_fill(torch.arange(len(ids)) < context, -100)
+
+    def score(examples: list) -> tuple:
+        """The summed log-probability and the token count of each [example, side]."""
+        columns = zip(*(sequence for example in examples for sequence in example), strict=True)
+        ids, mask, labels = (
+            pad_sequence(list(column), True, fill).to(DEVICE)
+            for column, fill in zip(columns, (0, 0, -100), strict=True)
+        )
+        with torch.autocast(DEVICE.type, DTYPE, enabled=torch.float32 != DTYPE):
+            logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, :-1]
+        losses = cross_entropy(logits.float().flatten(0, 1), labels[:, 1:].flatten(), reduction="none")
+        counts = (labels != -100).sum(1).clamp(min=1)
+        return -losses.view(len(ids), -1).sum(1).view(-1, len(sides)), counts.view(-1, len(sides))
+
+    def loss_of(examples: list) -> torch.Tensor:
+        totals, counts = score(examples)
+        if case["method"] == "dpo":
+            with torch.no_grad(), model.disable_adapter():
+                reference, _ = score(examples)
+            return -logsigmoid(-BETA * (totals - reference).diff()).mean()
+        loss = -totals[:, 0].sum() / counts[:, 0].sum()
+        if case["method"] == "orpo":
+            loss -= BETA * logsigmoid(-(totals / counts).exp().logit(1e-7).diff()).mean()
+        return loss
+
+    examples = [[encode(row, side) for side in sides] for row in read_rows(case["data"])]
+    at_once = 1 if DEVICE.type == "cpu" else BATCH_SIZE // len(sides)
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], 1e-4)
+    start = now()
+    for first in range(0, len(examples), at_once):
+        (loss_of(examples[first : first + at_once]) * at_once / BATCH_SIZE).backward()
+        if (first + at_once) % BATCH_SIZE == 0 or first + at_once >= len(examples):
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    return {"seconds": now() - start}
+
+
+def run_matmul(case: dict, folder: str) -> dict:
+    """The best of many large matmuls, in the precision that training uses."""
+    size = 1024 if DEVICE.type == "cpu" else 8192
+    matrix, times = torch.randn(size, size, dtype=DTYPE, device=DEVICE), []
+    for _ in range(100):
+        start = now()
+        matrix @ matrix.T
+        times.append(now() - start)
+    capabilities = torch.cpu.get_capabilities()
+    features = ", ".join(name for name in ("amx_bf16", "avx512_bf16") if capabilities.get(name)) or "no x86 bf16"
+    name = f"{capabilities.get('cpu_name', 'CPU')} ({torch.get_num_threads()} threads; {features})"
+    device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else name
+    return {"flops": 2 * size**3, "seconds": min(times), "device": device, "dtype": str(DTYPE).removeprefix("torch.")}
+
+
+if __name__ == "__main__":
+    tool, description, destination = sys.argv[1:]
+    runner = {"tunecli": run_tunecli, "trl": run_trl, "plain": run_plain, "matmul": run_matmul}[tool]
+    with tempfile.TemporaryDirectory() as scratch:
+        result = runner(json.loads(description), scratch)
+    Path(destination).write_text(json.dumps(result | {"bytes": peak_memory(DEVICE)}))

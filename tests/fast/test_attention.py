@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import torch
+
+from tests import oracle, tiny
+from tunecli.events import Events
+from tunecli.fast.attention import ForestAttention, Window, sequence_starts
+from tunecli.fast.forest import Forest, forest_size
+from tunecli.fast.tiled_attention import plan_tiles
+from tunecli.models.probe import enable_fast_paths
+from tunecli.models.scorer import Scorer
+
+NESTED = [np.array(ids) for ids in ([1, 2, 3, 4], [9], [1, 2, 5], [1, 2, 3, 6], [1, 2], [1, 2, 5])]
+
+
+def test_every_distinct_prefix_is_one_token():
+    forest = Forest.of(NESTED)
+    assert len(forest) == forest_size(NESTED) == len({tuple(ids[: n + 1]) for ids in NESTED for n in range(len(ids))})
+    for ids, path in zip(NESTED, forest.paths, strict=True):
+        assert forest.ids[path].tolist() == ids.tolist()
+        assert [j for j in range(len(forest)) if j <= path[-1] < forest.subtree_ends[j]] == path.tolist()
+
+
+def test_flash_attention_gets_only_forests_without_branches():
+    assert Forest.of(NESTED).has_branches
+    chains = Forest.of([np.array([1, 2, 3]), np.array([1, 2]), np.array([4, 2])]).padded(8)
+    assert not chains.has_branches
+    assert sequence_starts(chains).tolist() == [0, 3, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (2, None), (None, 0.5)])
+def test_flex_attention_sees_the_same_forest(window, softcap):
+    forest = Forest.of(NESTED).padded(32)
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(32, heads, 16) for heads in (4, 2, 2))
+    flex, tiled = (
+        ForestAttention(forest, kernel)(query, key, value, Window(window), 0.3, softcap) for kernel in ("cuda", "tiled")
+    )
+    torch.testing.assert_close(flex, tiled)
+
+
+def test_a_failing_gpu_kernel_gives_way_to_the_tiled_one(model):
+    scorer, notices = Scorer(oracle.load_base(model).requires_grad_(False), torch.float32), tiny.Notices()
+    enable_fast_paths(scorer, 100, Events([notices]), kernels=("cuda", "tiled"))  # FlexAttention has no CPU backward
+    assert scorer.kernel == "tiled"
+    assert notices.mention("kernels are off")
+
+
+def test_the_masks_of_a_long_sequence_grow_linearly():
+    sizes = [
+        sum(tile.mask.numel() for tile in plan_tiles(Forest.of([np.arange(length)]), None, torch.zeros(1)))
+        for length in (1024, 4096)
+    ]
+    assert sizes[1] == 4 * sizes[0]
