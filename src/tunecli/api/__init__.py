@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tunecli.api.inheritance import inherit_adapter
+from tunecli.api.reporting import reporting
 from tunecli.api.targets import find_target
 from tunecli.callbacks import check_hooks, create_callbacks
 from tunecli.callbacks.console import ConsoleReporter
@@ -40,7 +41,7 @@ def train(
         check_hooks(callback, "callbacks")
     listeners = [*create_callbacks(settings), *own]
     RunFolder(settings.output).check_free(overwrite)
-    with _reporting(quiet, listeners) as events:
+    with reporting(quiet, listeners) as events:
         from tunecli.api.training import run_training
 
         return run_training(settings, method, events)
@@ -53,7 +54,7 @@ def evaluate(
     if limit is not None and limit < 1:
         raise UserError(f"limit can't be {limit}; expected at least 1.")
     target = find_target(run)
-    with _reporting(quiet) as events:
+    with reporting(quiet) as events:
         from tunecli.api.evaluation import run_evaluation
 
         return run_evaluation(target, None if data is None else os.fspath(data), limit, events)
@@ -62,17 +63,7 @@ def evaluate(
 def merge_adapter(run: PathLike, output: PathLike, *, dtype: str | None = None, quiet: bool = False) -> dict[str, Any]:
     """Write the base with the adapter folded in, as a folder that plain transformers loads."""
     target = find_target(run)
-    with _reporting(quiet) as events:
+    with reporting(quiet) as events:
         from tunecli.api.merging import run_merge
 
         return run_merge(target, Path(output), dtype, events)
-
-
-@contextmanager
-def _reporting(quiet: bool, listeners: Sequence[object] = ()) -> Iterator[Events]:
-    screen = ConsoleReporter()
-    try:
-        with quiet_libraries():
-            yield Events(listeners if quiet else [screen, *listeners])
-    finally:
-        screen.close()

@@ -1,11 +1,16 @@
 """The command line: parse, call the API, print."""
 
+import importlib
 import logging
 import sys
 
 from tunecli import terminal
-from tunecli.cli.commands import app
+from tunecli.cli.app import app
 from tunecli.errors import TunecliError, first_line
+
+# Each registers its commands, which --help lists in this order.
+for _topic in ("data", "training", "evaluation", "prediction", "export"):
+    importlib.import_module(f"tunecli.cli.{_topic}")
 
 
 def main() -> None:

@@ -15,6 +15,20 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _sources(value: Any) -> Any:
+    return list(map(_source, value if isinstance(value, list) else [value]))
+
+
+def _source(value: Any) -> Any:
+    """A Hub data set may be spelled out by its parts."""
+    if not isinstance(value, dict):
+        return value
+    if "name" not in value or not value.keys() <= {"name", "config", "split"}:
+        raise ValueError("a Hub data set has a `name`, and may have a `config` and a `split`")
+    marks = {"name": "", "config": ":", "split": "@"}
+    return "".join(f"{mark}{value[key]}" for key, mark in marks.items() if value.get(key) is not None)
+
+
 def _target_list(value: Any) -> Any:
     if isinstance(value, str) and value != "all-linear":
         return [name.strip() for name in value.split(",")]
@@ -25,7 +39,7 @@ def _held_out(value: Any) -> Any:
     value = guess_types(value)
     if value is None or value is False or value == 0 or value in ("none", "None"):
         return "none"
-    return value if value == "auto" else _listed(value)
+    return value if value == "auto" or isinstance(value, int | float) else _sources(value)
 
 
 Sources = Annotated[list[Text], Field(min_length=1)]
@@ -74,6 +88,8 @@ class ModelSettings(Shorthand):
     """Another tokenizer's id or folder."""
     chat_template: Text | None = None
     """A Jinja file that replaces the tokenizer's own template."""
+    add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
+    """Tokens to add to the tokenizer. Their embeddings are trained, also for a token that it has already."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
 
@@ -132,8 +148,8 @@ class AdapterSettings(Shorthand):
 class DataSettings(Shorthand):
     """The examples."""
 
-    train: Annotated[Sources, BeforeValidator(_listed)]
-    """A file, or a list of files."""
+    train: Annotated[Sources, BeforeValidator(_sources)]
+    """A file, folder, glob or Hub data set (`NAME:CONFIG@SPLIT`), or a list of these."""
     eval: Annotated[
         Literal["auto", "none"] | Annotated[float, Field(gt=0, lt=1)] | Sources, BeforeValidator(_held_out)
     ] = "auto"

@@ -41,12 +41,17 @@ class Shape:
         return Record(tuple(_answered(cells["prompt"], answer) for answer in answers))
 
 
-def recognise(rows: Sequence[Row], columns: Mapping[str, str]) -> Shape:
+def recognise(rows: Sequence[Row], columns: Mapping[str, str], kind: str) -> Shape:
     """The shape of a file, from its first rows and `data.columns`."""
     found = list(dict.fromkeys(column for row in rows for column in row.values))
     available = {column: column for column in found if column not in columns.values()} | dict(columns)
     for name, roles in _LAYOUTS.items():
         if all(role in available for role in roles) and set(columns) <= set(roles):
+            if kind == "pairs" and "chosen" not in roles:
+                raise UserError(
+                    f"{rows[0].source}: this method needs rows with a chosen and a rejected answer, and the file has "
+                    f"{', '.join(rows[0].values)}. Name them in data.columns, or use `method: sft`."
+                )
             used = {role: available[role] for role in roles}
             return Shape(name, used, [column for column in found if column not in used.values()])
     raise UserError(f"{rows[0].source}: it is unclear what to train among {', '.join(found)}. Set data.columns.")

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from tunecli.config.schema import DataSettings
+from tunecli.data.containers import read_rows
 from tunecli.data.encoder import Encoder
 from tunecli.data.examples import TokenSequence
 from tunecli.data.records import Record
-from tunecli.data.rows import BadRow, Problem, Row, UnusableRow, read_rows
+from tunecli.data.rows import BadRow, Problem, Row, UnusableRow
 from tunecli.data.shapes import Shape, recognise
 from tunecli.data.store import Report, StoreWriter
 from tunecli.data.vocabulary import Passage
@@ -73,13 +74,10 @@ class Tokenizing:
             raise UserError(f"{source} has no rows.")
 
     def _recognise(self, rows: list[Row]) -> Shape:
-        shape = recognise(rows, self.settings.columns)
-        if self.kind == "pairs" and shape.kind != "pairs":
-            raise UserError(
-                f"{rows[0].source}: this method needs rows with a chosen and a rejected answer, and the file has "
-                f"{', '.join(rows[0].values)}. Name them in data.columns, or use `method: sft`."
-            )
-        self.report.shapes.append({"source": rows[0].source, **asdict(shape)})
+        shape = recognise(rows, self.settings.columns, self.kind)
+        self.report.shapes.append(
+            {"source": rows[0].source, "name": shape.name, "columns": shape.columns, "unused": shape.unused}
+        )
         return shape
 
     def _render(self, row: Row, shape: Shape) -> _Rendered | None:

@@ -1,0 +1,21 @@
+"""`train`."""
+
+from typing import Annotated
+
+import typer
+
+from tunecli import api
+from tunecli.cli import results
+from tunecli.cli.app import ConfigFile, Json, Overrides, app
+
+
+@app.command()
+def train(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in the output folder.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train an adapter, or a whole model."""
+    with results.printing(as_json) as show:
+        show(api.train(config, overrides=overrides or (), overwrite=overwrite))
