@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tunecli import api
+from tunecli.api.entry import evaluation as api
 from tunecli.cli import results
 from tunecli.cli.app import Json, Run, app
 from tunecli.cli.results import Result

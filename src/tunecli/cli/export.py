@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 import typer
 from rich.console import Console
 
-from tunecli import api, terminal
+from tunecli import terminal
+from tunecli.api.entry import export as api
 from tunecli.cli import results
 from tunecli.cli.app import Json, Run, app
 from tunecli.cli.results import Result

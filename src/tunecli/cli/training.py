@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tunecli import api
+from tunecli.api.entry import training as api
 from tunecli.cli import results
 from tunecli.cli.app import ConfigFile, Json, Overrides, app
 
