@@ -22,6 +22,7 @@ class Completion:
     prompt: str
     answer: str
     system: str | None = None
+    raw: bool = False  # the two are one text, cut where a pair's sides part, so no template may come between them
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,3 +38,13 @@ Sample = Conversation | Completion | Document
 @dataclass(frozen=True, slots=True)
 class Record:
     samples: tuple[Sample, ...]  # one, or a pair's chosen and rejected sides
+    notes: tuple[str, ...] = ()  # what the user should hear about the row, worded to follow "In 3 rows, "
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """What to generate from."""
+
+    input: str | list[Message]  # turns hold their own system prompt
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None

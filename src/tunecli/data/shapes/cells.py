@@ -1,0 +1,93 @@
+"""A row's cells by role, and the values that a cell may hold."""
+
+import ast
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from tunecli.data.rows import BadRow
+
+_MAX_NESTING = 100
+_AS_JSON = "a list or an object stands where text is expected, and is written as JSON"
+
+
+class Cells:
+    __slots__ = ("columns", "notes", "values")
+
+    def __init__(self, values: Mapping[str, Any], columns: Mapping[str, str]) -> None:
+        self.values = values
+        self.columns = columns
+        self.notes: list[str] = []
+
+    def get(self, role: str) -> Any:
+        """None if the row lacks the cell, or leaves it empty."""
+        if role not in self.columns:
+            return None
+        cell = self.values[self.columns[role]]
+        return None if is_empty(cell) else cell
+
+    def need(self, role: str) -> Any:
+        if (cell := self.get(role)) is None:
+            raise self.fault(role, "is empty")
+        return cell
+
+    def fault(self, role: str, reason: str) -> BadRow:
+        return BadRow(f"the column '{self.columns[role]}' {reason}")
+
+
+def is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell or cell.isspace()
+    if isinstance(cell, list | dict):
+        return not cell
+    return cell is None or cell != cell  # NaN is how pandas writes a gap
+
+
+def as_text(value: Any, notes: list[str]) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | dict):
+        notes.append(_AS_JSON)
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def unpacked(cell: Any) -> Any:
+    """The list or object that a string spells, as JSON or as Python prints it. Any other cell comes back as it is."""
+    if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{")):
+        return cell
+    try:
+        value = _parse(text)
+        if "\\ud" in text or "\\uD" in text:  # half of a surrogate pair is no text
+            json.dumps(value, ensure_ascii=False).encode()
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
+        return cell
+    if text.count("[") + text.count("{") > _MAX_NESTING and _is_too_deep(value):
+        return cell
+    return value
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except ValueError:
+        with warnings.catch_warnings(action="ignore"):
+            # pandas prints an array's items on lines of their own, without commas.
+            literal = ast.literal_eval(text.replace("}\n {", "}, {"))
+        return json.loads(json.dumps(literal))
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_NESTING):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in children for child in group if isinstance(child, list | dict)]
+        if not level:
+            return False
+    return True
+
+
+def as_verdict(cell: Any) -> bool | None:
+    """True or false, however a table spells them."""
+    word = str(cell).strip().lower()
+    return True if word in ("true", "1", "1.0") else False if word in ("false", "0", "0.0") else None

@@ -1,0 +1,91 @@
+"""A best guess at the roles of columns whose names don't settle them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tunecli.data.rows import Row
+from tunecli.data.shapes import names
+from tunecli.data.shapes.cells import is_empty
+from tunecli.data.shapes.shape import Shape
+from tunecli.data.shapes.turns import as_turns
+from tunecli.errors import nearest
+
+_ROWS_SEEN = 200
+_WANTED = {"answers": ("prompt", "completion"), "pairs": ("prompt", "chosen", "rejected"), "prompts": ("prompt",)}
+_HINTS = {
+    **names.USUAL,
+    "prompt": (*names.PROMPT, *names.TEXT, "sentence", "review", "message"),
+    "completion": (*names.COMPLETION, *names.LABEL),
+    "chosen": (*names.CHOSEN, "good", "better", "best", "winner", "positive"),
+    "rejected": (*names.REJECTED, "bad", "worse", "worst", "loser", "negative"),
+}
+
+
+def guess_columns(rows: Sequence[Row], kind: str = "answers") -> dict[str, str]:
+    """A value for data.columns: the roles as recognised, or else a guess. Empty if the rows have too few columns."""
+    shape = Shape(rows, {}, kind)
+    if shape.name and not possible_labels(shape):
+        return shape.columns
+    return guess_rest(rows, {}, kind)
+
+
+def possible_labels(shape: Shape) -> list[str]:
+    """The columns beside a text that may be what the user wants predicted from it."""
+    return list(
+        dict.fromkeys(
+            column
+            for row, reading in shape.first_rows
+            if reading.layout.name == "text"
+            for column in reading.unused
+            if not (is_empty(row.values[column]) or isinstance(row.values[column], dict) or _is_aside(column))
+        )
+    )
+
+
+def guess_rest(rows: Sequence[Row], named: Mapping[str, str], kind: str) -> dict[str, str]:
+    """Adds to `named` the roles that it lacks: by likeness of name first, then in the table's order."""
+    cells: dict[str, list[Any]] = {}
+    for row in rows[:_ROWS_SEEN]:
+        for column, cell in row.values.items():
+            if not is_empty(cell) and column not in named.values():
+                cells.setdefault(column, []).append(cell)
+    guess = dict(named)
+    wanted = [role for role in _WANTED[kind] if role not in guess]
+    free = [column for column in cells if not _is_aside(column) and not _is_counter(cells[column])]
+    if len(free) < len(wanted) and not (kind == "answers" and len(free) == 1):
+        free += [column for column in cells if column not in free]
+    if kind != "pairs" and not guess:
+        chats = [column for column in free if as_turns(cells[column][0])]
+        if len(chats) == 1 and (kind == "prompts" or len(as_turns(cells[chats[0]][0]) or ()) > 1):
+            return {"messages": chats[0]}
+        if kind == "answers" and len(free) == 1:
+            return {"text": free[0]}
+    if kind == "pairs" and "prompt" in wanted and len(free) < len(wanted):
+        wanted.remove("prompt")
+    for is_like in (_is_named, _is_nearly_named):
+        for role in wanted:
+            if role not in guess and (match := next((column for column in free if is_like(column, role)), None)):
+                guess[role] = match
+                free.remove(match)
+    # A column of few distinct values is more likely an answer than a prompt.
+    free.sort(key=lambda column: 2 * len(set(map(str, cells[column]))) <= len(cells[column]))
+    guess |= dict(zip([role for role in wanted if role not in guess], free, strict=False))
+    return {role: guess[role] for role in (*named, *wanted)} if guess.keys() >= set(wanted) else {}
+
+
+def _is_aside(column: str) -> bool:
+    return names.is_metadata(column) and not _is_named(column, "completion")
+
+
+def _is_counter(cells: list[Any]) -> bool:
+    return len(cells) > 1 and [str(cell) for cell in cells] in (
+        [str(number) for number in range(start, start + len(cells))] for start in (0, 1)
+    )
+
+
+def _is_named(column: str, role: str) -> bool:
+    return any(word in _HINTS[role] for word in names.normal(column).split("_"))
+
+
+def _is_nearly_named(column: str, role: str) -> bool:
+    return len(column) > 4 and nearest(column, _HINTS[role][:5]) is not None

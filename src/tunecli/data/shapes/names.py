@@ -1,0 +1,70 @@
+"""What people call their columns. In each list, an earlier name wins over a later one."""
+
+import re
+
+NONE = "none"  # in data.columns: no column plays this role, whatever it is called
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+MESSAGES = _words("messages conversations conversation chat dialog dialogue turns contents")
+PROMPT = _words("prompt instruction question query problem input inputs request user human user_message input_text")
+COMPLETION = _words(
+    "completion response output solution answer reply assistant target targets outputs bot gpt assistant_message "
+    "assistant_response output_text target_text expected_output"
+)
+CHOSEN = _words("chosen chosen_response response_chosen chosen_answer preferred preferred_output accepted")
+REJECTED = _words("rejected rejected_response response_rejected rejected_answer dispreferred non_preferred_output")
+TEXT = _words("text content")
+SYSTEM = _words("system system_prompt system_message system_instruction systeminstruction")
+HISTORY = _words("history chat_history")
+TOOLS = _words("tools functions")
+VERDICT = _words("label kto_tag desirable thumbs_up")
+LABEL = _words("label labels category class intent sentiment target tag tags topic rating")
+
+# By the prompt's column, those that hold the rest of the prompt. A column called "prompt" is taken to be whole.
+INPUT_BESIDE = {
+    "instruction": _words("input context question query"),
+    "input": _words("context"),
+    **dict.fromkeys(_words("question query problem"), _words("input context")),
+}
+
+# Names that say nothing alone: a "source" is as often a URL as a sentence to translate.
+COUPLES = (
+    (_words("source src source_text"), _words("target tgt target_text translation")),
+    (_words("context"), _words("response")),
+    (_words("q"), _words("a")),
+    (_words("article document text"), _words("summary highlights")),
+)
+
+USUAL = {
+    "messages": MESSAGES,
+    "prompt": PROMPT,
+    "completion": COMPLETION,
+    "chosen": CHOSEN,
+    "rejected": REJECTED,
+    "text": TEXT,
+    "system": SYSTEM,
+    "history": HISTORY,
+    "tools": TOOLS,
+    "input": _words("context"),
+    "reasoning": _words("reasoning_content thinking"),
+}
+
+_METADATA = re.compile(
+    r"|unnamed.*|(.*_)?(id|uid|uuid|idx|index|url|uri|link|path|file|filename|name|hash|date|time|timestamp|at|year"
+    r"|count|length|size|tokens|words|source|title|author|license|meta|metadata|lang|language|language_score|split"
+    r"|dump|domain|page|chapter|section|version)"
+)
+
+
+def normal(name: str) -> str:
+    """A header, key or role, without the differences that mean nothing."""
+    return "_".join(str(name).replace("\ufeff", "").replace("-", " ").casefold().split())
+
+
+def is_metadata(column: str) -> bool:
+    """Whether the name says that the column describes a row, rather than being a part of it."""
+    return bool(_METADATA.fullmatch(normal(column).strip("_")))
