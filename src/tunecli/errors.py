@@ -16,6 +16,15 @@ class UserError(TunecliError):
     exit_status = 2
 
 
+class Interrupted(TunecliError):
+    """A signal stopped the run, after a checkpoint."""
+
+    def __init__(self, signal: int, message: str = "") -> None:
+        super().__init__(message)
+        self.signal = signal
+        self.exit_status = 128 + signal
+
+
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` is most likely a misspelling of."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -1,6 +1,6 @@
 """What a run tells its callbacks. All reporting goes through these events."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -38,6 +38,7 @@ class RunStart(Event):
     step: int  # steps already done
     total_steps: int
     trained_parameters: int
+    evaluations: Sequence["Evaluation"] = ()  # those before a resumed run stopped
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class StepEnd(Event):
     tokens: int
     seconds: float
     peak_memory_bytes: int
+    skipped: bool = False  # the gradient wasn't finite, so the weights are as they were
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class EpochEnd(Event):
 
 @dataclass(frozen=True)
 class Save(Event):
+    """Of a checkpoint, or of the run's result; `path` is then the run folder."""
+
     hook = "on_save"
     step: int
     path: Path

@@ -40,7 +40,7 @@ def publish(stage: Path, folder: Path) -> list[str]:
     names = sorted(path.name for path in stage.iterdir())
     for name in names:
         if (folder / name).is_dir():
-            shutil.rmtree(folder / name)
+            remove(folder / name)
         (stage / name).replace(folder / name)
     sync(folder)
     return names
@@ -54,9 +54,20 @@ def write_text(path: Path, text: str) -> None:
 
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        with staging(path.parent) as stage:  # renamed first, so that a kill can't leave half of it
+            path.replace(stage / path.name)
     else:
         path.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """What a killed process had staged. Only for a folder that no other process is writing to."""
+    for path in folder.glob(f"{STAGING_PREFIX}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def free_space(path: Path) -> int:
+    return shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if place.exists())).free
 
 
 def check_writable(path: Path) -> None:

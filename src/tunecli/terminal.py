@@ -1,6 +1,7 @@
 """The screen. Results go to standard output, and everything else to standard error."""
 
 import logging
+import os
 import re
 import sys
 import warnings
@@ -13,9 +14,16 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 _LIBRARIES = "accelerate bitsandbytes datasets huggingface_hub kernels peft torch.distributed transformers".split()  # noqa: SIM905
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Carry on unseen: a reader that has gone is no reason to end a run."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def console(*, stderr: bool) -> Console:
     """Markup is off, since what is printed holds users' text. Long lines are left for the terminal to wrap."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:

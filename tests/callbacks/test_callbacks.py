@@ -25,8 +25,8 @@ class Recorder:
 def test_the_order_of_events(train):
     recorder = Recorder()
     run = train(tiny.answer_rows(10), listeners=[recorder], train__epochs=2, data__eval=0.2)
-    epoch = "EpochStart StepEnd StepEnd Evaluation EpochEnd"
-    assert recorder.names == f"RunStart Evaluation {epoch} {epoch} Save RunEnd"
+    epoch = "EpochStart StepEnd StepEnd Evaluation"
+    assert recorder.names == f"RunStart Evaluation {epoch} Save EpochEnd {epoch} EpochEnd Save RunEnd"
     assert recorder.events[-1].summary == run == json.loads(Path(run["output"], "run.json").read_text())
 
 

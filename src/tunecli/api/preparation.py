@@ -1,12 +1,13 @@
 """Everything that can be checked and decided before weights are loaded or anything is written."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tunecli import launch
 from tunecli.config import Config
 from tunecli.data.encoder import Encoder
 from tunecli.data.findings import split_warnings
@@ -19,6 +20,7 @@ from tunecli.models.adapters import adapter_warnings, add_adapter, add_adapter_l
 from tunecli.models.base import BaseModel, open_base
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
 from tunecli.models.loading import build_skeleton
+from tunecli.models.processes import Processes
 from tunecli.training.memory import Footprint, MemoryPlan, plan_memory
 
 
@@ -31,15 +33,21 @@ class Preparation:
     steps: StepPlan
     device: torch.device
     memory: MemoryPlan
+    trained: int  # how many weights
 
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.config.train.precision]
 
 
-def prepare(config: Config, method: Method, today: date, events: Events) -> Preparation:
+def prepare(
+    config: Config, method: Method, today: date, events: Events, processes: Processes | None = None
+) -> Preparation:
+    processes = processes or Processes()
     train, start = config.train, Path(config.adapter.start) if config.adapter.start else None
     device = find_device(train.device)
+    train.device, device = str(device), processes.take(device)
+    _check_sharding(config, processes, events)
     base = open_base(config.model, trained_in=start)
     skeleton = build_skeleton(base)
     encoder = create_encoder(config, base, today)
@@ -53,14 +61,20 @@ def prepare(config: Config, method: Method, today: date, events: Events) -> Prep
     for warning in (*split_warnings(splits), *adapter_warnings(skeleton)):
         events.warn(warning)
 
-    train.device = str(device)
+    if len({str(each) for each in processes.gather(splits.fingerprints())}) > 1:
+        raise UserError("The processes have read different data. Give every machine the same files.")
+
     if train.precision == "auto":
         train.precision = fastest_precision(device)  # type: ignore[assignment]
+    if train.loss_scale != "dynamic" and train.precision != "fp16":
+        place = config.where("train", "loss_scale")
+        raise UserError(f"{place}: train.loss_scale is for fp16, and the precision is {train.precision}. Remove it.")
     if train.learning_rate == "auto":
         is_full = config.adapter.type == "full"
         train.learning_rate = method.full_learning_rate if is_full else method.adapter_learning_rate
-    memory = _plan_memory(config, skeleton, steps, device)
-    return Preparation(config, base, encoder, splits, steps, device, memory)
+    memory = _plan_memory(config, skeleton, steps, device, processes)
+    trained = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
+    return Preparation(config, base, encoder, splits, steps, device, memory, trained)
 
 
 def create_encoder(config: Config, base: BaseModel, today: date) -> Encoder:
@@ -72,12 +86,27 @@ def create_encoder(config: Config, base: BaseModel, today: date) -> Encoder:
     return encoder
 
 
-def _plan_memory(config: Config, skeleton: Any, steps: StepPlan, device: torch.device) -> MemoryPlan:
+def _plan_memory(
+    config: Config, skeleton: Any, steps: StepPlan, device: torch.device, processes: Processes
+) -> MemoryPlan:
     train = config.train
     footprint = Footprint.of(skeleton, config.adapter, DTYPES[train.precision], fast=train.fast)
-    memory = plan_memory(footprint, steps, train, device, free_memory(device))
+    if train.shard:
+        footprint = replace(footprint, shards=processes.size)
+    neighbours = launch.local_size() if device.type == "cpu" else 1
+    memory = plan_memory(footprint, steps, train, device, min(processes.gather(free_memory(device) // neighbours)))
     train.micro_batch_tokens, train.activation_checkpointing = memory.micro_batch_tokens, memory.checkpointing
     return memory
+
+
+def _check_sharding(config: Config, processes: Processes, events: Events) -> None:
+    if config.train.shard and config.adapter.quantized_bits:
+        raise UserError(
+            f"{config.where('train', 'shard')}: a quantised base can't be sharded. Remove train.shard, so that each "
+            "process holds the whole quantised model, or use adapter.type: lora or dora."
+        )
+    if config.train.shard and processes.size == 1:
+        events.say("train.shard has nothing to do with one process; torchrun starts several.")
 
 
 def _check_held_out_set(config: Config, splits: Splits) -> None:

@@ -1,105 +1,151 @@
-"""`train`: prepare, load, run the loop, save."""
+"""`train`: prepare, claim the folder, run the loop, save, and leave a true status however it ends."""
 
 import platform
-import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import date
 from importlib.metadata import distributions
-from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate.utils import set_seed
+from safetensors import SafetensorError
 
+from tunecli import files
+from tunecli.api.assembly import build_loop, save_result
 from tunecli.api.preparation import Preparation, prepare
+from tunecli.api.resuming import automatic_keys, check_same_run, find_earlier, reuse_resolved, weights_fingerprint
 from tunecli.callbacks.metrics_file import MetricsFile
 from tunecli.config import Config
-from tunecli.config.loading import optimizer_options
 from tunecli.data.findings import plural
-from tunecli.events import Events, RunEnd, RunStart, Save
+from tunecli.errors import Interrupted, TunecliError, UserError, first_line
+from tunecli.events import Evaluation, Events, RunEnd, RunStart, Save
 from tunecli.export.card import model_card
 from tunecli.methods import Method
-from tunecli.models.adapters import add_adapter, load_adapter
-from tunecli.models.loading import load_weights
-from tunecli.models.objective import Objective
-from tunecli.models.probe import enable_fast_paths
-from tunecli.models.saving import save_prompt_format, save_weights
-from tunecli.models.scorer import Scorer
+from tunecli.models.processes import Processes, join_processes
+from tunecli.models.sharding import gathered
 from tunecli.runs import RunFolder, RunRecord
+from tunecli.terminal import gibibytes
+from tunecli.training.keeper import MOST_ON_DISK
 from tunecli.training.loop import Loop
-from tunecli.training.optimizers import create_optimizer, trained_parameters
-from tunecli.training.step import Stepper
+from tunecli.training.signals import deferred_signals
 
 _LIBRARIES = ("tunecli", "torch", "transformers", "peft", "bitsandbytes", "accelerate", "tokenizers")
+_TOKENIZER_BYTES = 2**24
 
 
-def run_training(config: Config, method: Method, events: Events) -> dict[str, Any]:
-    today = date.today()
-    prepared = prepare(config, method, today, events)
-    splits = prepared.splits
-    events.say(f"{plural(len(splits.train), 'row')} to train on, {len(splits.held_out or ()):,} held out.")
-    record = _new_record(prepared, today)
-    loop = _build_loop(prepared, _load_model(prepared), method, record, events)
+def run_training(config: Config, method: Method, events: Events, *, resume: bool, overwrite: bool) -> dict[str, Any]:
+    processes, folder = join_processes(), RunFolder(config.output)
+    with ExitStack() as stack:
+        # A run that is there is claimed before it is read; a new folder is made only once every check has passed.
+        was_there = processes.from_main(lambda: folder.is_run)
+        if was_there:
+            processes.from_main(lambda: stack.enter_context(folder.claimed(resume or overwrite)))
+        earlier = processes.from_main(lambda: find_earlier(folder, events)) if resume and was_there else None
+        automatic, asked_revision = automatic_keys(config), config.model.revision
+        if earlier:
+            reuse_resolved(config, earlier)
+        today = processes.from_main(lambda: date.fromisoformat(earlier.record.date) if earlier else date.today())
+        prepared = prepare(config, method, today, events, processes)
+        record = _new_record(prepared, today, automatic, asked_revision)
+        config.model.revision = prepared.base.revision
+        if earlier:
+            check_same_run(config, record, earlier)
+            if earlier.state is None:
+                events.say(f"The run in {folder.path} has already finished.")
+                return earlier.record.model_dump()
+            record = earlier.record.model_copy(update={"output": config.output})
+            events.warnings += [warning for warning in record.warnings if warning not in events.warnings]
+        record.processes = processes.size
+        processes.from_main(lambda: _check_disk(prepared, folder, events))
+        splits = prepared.splits
+        events.say(f"{plural(len(splits.train), 'row')} to train on, {len(splits.held_out or ()):,} held out.")
 
-    folder = RunFolder(config.output)
-    config.model.revision = prepared.base.revision
-    folder.create(config, record)
-    events.callbacks.insert(0, MetricsFile(folder))
-    model = loop.objective.scorer.model
-    try:
-        weights = sum(parameter.numel() for parameter in trained_parameters(model).values())
-        events.emit(RunStart(folder.path, config.to_dict(), record.steps, record.total_steps, weights))
-        loop.run()
-        with folder.adding(record) as stage:
-            save_weights(model, prepared.base, stage)
-            save_prompt_format(prepared.base, splits.train.store.report.stop_ids, stage)
-        folder.write_card(model_card(config, record), record)
-        events.emit(Save(record.steps, folder.path))
-        record.status = "finished"
-    except BaseException as error:
-        record.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
-        raise
-    finally:
-        record.warnings = events.warnings
-        folder.write_record(record)
-        events.emit(RunEnd(record.model_dump()))
+        loop = build_loop(prepared, method, record, processes, events)
+        if earlier and earlier.state:
+            loop.restore(earlier.state)
+        stack.enter_context(deferred_signals(processes))
+        if not was_there:
+            processes.from_main(lambda: stack.enter_context(folder.claimed(may_hold_run=False)))
+        with _status_kept(folder, record, processes, events):
+            if processes.is_main:
+                events.callbacks.insert(0, MetricsFile(folder))
+            if processes.is_main and earlier:
+                folder.rewind(config, record, loop.evaluations)
+            elif processes.is_main:
+                folder.create(config, record)
+            _train_and_save(prepared, loop, folder, processes, events)
     return record.model_dump()
 
 
-def _new_record(prepared: Preparation, today: date) -> RunRecord:
+def _train_and_save(prepared: Preparation, loop: Loop, folder: RunFolder, processes: Processes, events: Events) -> None:
+    config, record = prepared.config, loop.record
+    history = [Evaluation(step, metrics) for step, metrics in loop.evaluations.items()]
+    events.emit(RunStart(folder.path, config.to_dict(), record.steps, record.total_steps, prepared.trained, history))
+    loop.run()
+    model = gathered(loop.objective.scorer.model, processes) if loop.state.is_sharded else loop.objective.scorer.model
+    if processes.is_main:
+        with folder.adding(record) as stage:
+            save_result(prepared, model, stage)
+        folder.write_card(model_card(config, record), record)
+    record.status = "finished"
+    events.emit(Save(record.steps, folder.path))
+
+
+@contextmanager
+def _status_kept(folder: RunFolder, record: RunRecord, processes: Processes, events: Events) -> Iterator[None]:
+    failure: BaseException | None = None
+    try:
+        yield
+    except BaseException as error:
+        failure = error
+    if isinstance(failure, Interrupted | KeyboardInterrupt):
+        record.status = "stopped"
+    elif failure and record.status != "finished":
+        record.status, record.error = "failed", first_line(failure)
+    record.warnings = events.warnings
+    try:
+        if processes.is_main:
+            folder.close(record)
+        events.emit(RunEnd(record.model_dump()))
+    except Exception as error:
+        failure = failure or error
+    if failure is None or isinstance(failure, Interrupted):
+        processes.gather(None)  # a launcher kills the rest once one has left, so none leaves before all is written
+    if isinstance(failure, Interrupted):
+        raise Interrupted(failure.signal, f"Stopped after step {record.steps:,} of {record.total_steps:,}.")
+    if isinstance(failure, OSError | SafetensorError) and not isinstance(failure, BrokenPipeError):
+        raise TunecliError(
+            f"The run in {folder.path} failed at step {record.steps:,}: {first_line(failure)}. If the disk is full, "
+            "make room; --resume then goes on from the last checkpoint."
+        ) from failure
+    if failure:
+        raise failure
+
+
+def _new_record(prepared: Preparation, today: date, automatic: list[str], asked_revision: str | None) -> RunRecord:
+    name = prepared.config.model.name
+    base = {"name": name, "revision": prepared.base.revision, "asked": asked_revision}
+    libraries = {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
     return RunRecord(
         output=prepared.config.output,
         date=today.isoformat(),
         total_steps=prepared.steps.total_steps,
-        base_model={"name": prepared.config.model.name, "revision": prepared.base.revision},
+        automatic=automatic,
+        base_model=base | {"weights": weights_fingerprint(name)},
         data_fingerprints=prepared.splits.fingerprints(),
-        versions={"python": platform.python_version(), **_library_versions()},
+        versions={"python": platform.python_version(), **libraries},
     )
 
 
-def _library_versions() -> dict[str, str]:
-    return {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
-
-
-def _load_model(prepared: Preparation) -> Any:
-    adapter = prepared.config.adapter
-    dtype = torch.float32 if adapter.type == "full" else prepared.dtype
-    model = load_weights(prepared.base, dtype, prepared.device, adapter.quantized_bits)
-    if adapter.start:
-        return load_adapter(model, Path(adapter.start), dropout=adapter.dropout)
-    set_seed(prepared.config.train.seed)
-    return add_adapter(model, adapter)
-
-
-def _build_loop(prepared: Preparation, model: Any, method: Method, record: RunRecord, events: Events) -> Loop:
-    start, settings = time.perf_counter(), prepared.config.train
-    scorer = Scorer(model, prepared.dtype)
-    if settings.fast:
-        longest = max(int(examples.column("length").max()) for examples in prepared.splits.sets)
-        enable_fast_paths(scorer, min(longest, prepared.config.data.max_length), events)
-    if prepared.memory.checkpointing:
-        scorer.checkpoint_activations()
-    objective = Objective(method, scorer, prepared.memory.micro_batch_tokens)
-    optimizer = create_optimizer(model, optimizer_options(prepared.config), settings.weight_decay)
-    record.fast_paths = scorer.fast_paths
-    record.train_seconds += time.perf_counter() - start
-    return Loop(Stepper(objective, optimizer, settings, events), prepared.steps, prepared.splits, record)
+def _check_disk(prepared: Preparation, folder: RunFolder, events: Events) -> None:
+    result = 4 * prepared.trained + _TOKENIZER_BYTES
+    checkpoint = 12 * prepared.trained + (0 if prepared.config.adapter.type == "full" else result)
+    every = prepared.config.train.save_every
+    certain = min(MOST_ON_DISK, max(1, prepared.steps.total_steps // every)) if every else 1
+    free = files.free_space(folder.path) + folder.checkpoints.size()
+    if free < (needed := result + certain * checkpoint):
+        raise UserError(
+            f"The disk of {folder.path} has {gibibytes(free)} free, and the result and its checkpoints need about "
+            f"{gibibytes(needed)}. Make room, or set `output` to a folder on another disk."
+        )
+    if free < (most := result + MOST_ON_DISK * checkpoint):
+        events.warn(f"The disk has {gibibytes(free)} free, and a long run's checkpoints need up to {gibibytes(most)}.")

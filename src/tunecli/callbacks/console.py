@@ -38,12 +38,15 @@ class ConsoleReporter(Callback):
         self._recent: deque[StepEnd] = deque(maxlen=20)
         self._epoch_losses: list[float] = []
         self._epoch_seconds = 0.0
+        self._early_warnings: set[str] = set()  # those about the data and settings, which the summary leaves out
 
     def close(self) -> None:
         for task in list(self._tasks):
             self._finish(task)
 
     def on_notice(self, event: Notice) -> None:
+        if not self._total_steps:
+            self._early_warnings.add(event.message)
         self._print(f"Warning: {event.message}" if event.warning else event.message, "yellow" if event.warning else "")
 
     def on_progress(self, event: Progress) -> None:
@@ -58,12 +61,15 @@ class ConsoleReporter(Callback):
         self._is_full = config["adapter"]["type"] == "full"
         self._print(
             f"Training {event.trained_parameters:,} weights ({config['method']['name']}, {config['adapter']['type']}) "
-            f"for {event.total_steps:,} steps on {train['device']} in {train['precision']}."
+            f"for {_steps(event.total_steps)} on {train['device']} in {train['precision']}."
         )
+        if event.step:
+            self._print(f"Resuming after step {event.step:,}.")
 
     def on_step_end(self, event: StepEnd) -> None:
         self._recent.append(event)
-        self._epoch_losses.append(event.loss)
+        if not event.skipped:
+            self._epoch_losses.append(event.loss)
         self._epoch_seconds += event.seconds
         seconds = sum(step.seconds for step in self._recent)
         rate = sum(step.tokens for step in self._recent) / seconds
@@ -82,7 +88,7 @@ class ConsoleReporter(Callback):
     def on_epoch_end(self, event: EpochEnd) -> None:
         if losses := self._epoch_losses:
             self._print(
-                f"Epoch {event.epoch}: mean loss {fmean(losses):.4f} over {len(losses):,} steps, "
+                f"Epoch {event.epoch}: mean loss {fmean(losses):.4f} over {_steps(len(losses))}, "
                 f"in {duration(self._epoch_seconds)}."
             )
         self._epoch_losses, self._epoch_seconds = [], 0.0
@@ -91,6 +97,9 @@ class ConsoleReporter(Callback):
         self.close()
         if event.summary["status"] == "finished":
             self._print("")
+            for warning in event.summary["warnings"]:
+                if warning not in self._early_warnings:
+                    self._print(f"Warning: {warning}", "yellow")
             for index, line in enumerate(_closing_lines(event.summary, self._is_full)):
                 self._print(line, "" if index else "bold green")
 
@@ -118,14 +127,22 @@ class ConsoleReporter(Callback):
                 self._bars.stop()
 
 
+def _steps(count: int) -> str:
+    return f"{count:,} step{'' if count == 1 else 's'}"
+
+
 def _closing_lines(run: Mapping[str, Any], is_full: bool) -> list[str]:
     early = f" of {run['total_steps']:,}, because {run['stop_reason']}" if run["stop_reason"] else ""
     lines = [
-        f"Finished {run['steps']:,} steps{early}: {run['tokens']:,} tokens in {duration(run['train_seconds'])}, "
+        f"Finished {_steps(run['steps'])}{early}: {run['tokens']:,} tokens in {duration(run['train_seconds'])}, "
         f"peak memory {gibibytes(run['peak_memory_bytes'])}."
     ]
     if (saved := 1 - run["computed_tokens"] / max(run["tokens"], 1)) >= 0.01:
         lines.append(f"Shared prefixes saved {saved:.0%} of the tokens from being computed.")
+    if run["skipped_steps"]:
+        lines.append(f"Skipped {_steps(run['skipped_steps'])} whose gradient was not finite.")
+    if run["best_step"] is not None:
+        lines.append(f"The result has the weights of step {run['best_step']:,}, the best on the held-out rows.")
     if run["eval_before"] and run["eval_after"]:
         before, after = run["eval_before"]["loss"], run["eval_after"]["loss"]
         change = f" ({after / before - 1:+.0%})" if before > 0 else ""

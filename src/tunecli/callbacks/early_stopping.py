@@ -3,13 +3,12 @@
 from pydantic import Field
 
 from tunecli.config import Section
-from tunecli.errors import TunecliError, suggest
-from tunecli.events import Evaluation, Stop
+from tunecli.events import Evaluation, RunStart, Stop
 from tunecli.methods import lower_is_better
 
 
 class EarlyStopping(Section):
-    """Stops when the held-out figure has not improved for some evaluations in a row."""
+    """Stops when the held-out figure has not improved for some evaluations in a row, and keeps the best weights."""
 
     patience: int = Field(3, gt=0)
     """How many evaluations without an improvement end the run."""
@@ -21,9 +20,11 @@ class EarlyStopping(Section):
     _best: float | None = None
     _waited: int = 0
 
+    def on_run_start(self, event: RunStart) -> Stop | None:
+        """A resumed run picks up the count where it was."""
+        return [None, *map(self.on_evaluation, event.evaluations)][-1]
+
     def on_evaluation(self, event: Evaluation) -> Stop | None:
-        if self.metric not in event.metrics:
-            raise TunecliError(f"early-stopping: there is no '{self.metric}'. {suggest(self.metric, event.metrics)}")
         cost = event.metrics[self.metric] * (1 if lower_is_better(self.metric) else -1)
         if self._best is None or cost < self._best - self.min_delta:
             self._best, self._waited = cost, 0

@@ -13,7 +13,8 @@ class MetricsFile(Callback):
 
     def on_step_end(self, event: StepEnd) -> None:
         figures = {"loss": event.loss, "learning_rate": event.learning_rate, "grad_norm": event.grad_norm}
-        self._folder.append_metrics({"step": event.step, "epoch": event.epoch, **_valid({**figures, **event.figures})})
+        line = {"step": event.step, "epoch": event.epoch, **_valid({**figures, **event.figures})}
+        self._folder.append_metrics(line | {"skipped": True} if event.skipped else line)
 
     def on_evaluation(self, event: Evaluation) -> None:
         self._folder.append_metrics({"step": event.step, "eval": _valid(event.metrics)})

@@ -2,15 +2,25 @@
 
 import importlib
 import logging
+import shlex
 import sys
 
-from tunecli import terminal
+from tunecli import launch, terminal
 from tunecli.cli.app import app
-from tunecli.errors import TunecliError, first_line
+from tunecli.errors import Interrupted, TunecliError, first_line
 
 # Each registers its commands, which --help lists in this order.
 for _topic in ("data", "training", "evaluation", "prediction", "export"):
     importlib.import_module(f"tunecli.cli.{_topic}")
+
+
+def _resuming(arguments: list[str]) -> str:
+    program = ["tunecli"]
+    if launch.size() > 1:
+        if launch.size() > launch.local_size():
+            return "the same command on each machine, with --resume and without --overwrite"
+        program = ["torchrun", f"--nproc-per-node={launch.size()}", "-m", "tunecli"]
+    return shlex.join([*program, *(word for word in arguments if word not in ("--resume", "--overwrite")), "--resume"])
 
 
 def main() -> None:
@@ -21,6 +31,10 @@ def main() -> None:
         logging.getLogger("tunecli").setLevel(logging.DEBUG)
     try:
         app(arguments, prog_name="tunecli")
+    except Interrupted as stop:
+        if launch.rank() == 0:
+            terminal.console(stderr=True).print(terminal.printable(f"{stop} To go on:\n  {_resuming(arguments)}"))
+        sys.exit(stop.exit_status)
     except Exception as error:
         if debug:
             raise

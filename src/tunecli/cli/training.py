@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from tunecli import launch
 from tunecli.api.entry import training as api
 from tunecli.cli import results
 from tunecli.cli.app import ConfigFile, Json, Overrides, app
@@ -13,9 +14,10 @@ from tunecli.cli.app import ConfigFile, Json, Overrides, app
 def train(
     config: ConfigFile,
     overrides: Overrides = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint, if there is one.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in the output folder.")] = False,
     as_json: Json = False,
 ) -> None:
     """Train an adapter, or a whole model."""
-    with results.printing(as_json) as show:
-        show(api.train(config, overrides=overrides or (), overwrite=overwrite))
+    with results.printing(as_json and launch.rank() == 0) as show:
+        show(api.train(config, overrides=overrides or (), resume=resume, overwrite=overwrite))

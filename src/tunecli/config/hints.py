@@ -42,6 +42,9 @@ _OTHER_NAMES = {
     "train.activation_checkpointing": "gradient_checkpointing grad_checkpoint",
     "train.fast (packing is on by default)": "packing sample_packing padding_free flash_attention",
     "train.eval_every": "eval_steps steps_per_eval eval_strategy evaluation_strategy",
+    "train.save_every": "save_steps save_strategy checkpointing_steps",
+    "train.shard": "fsdp fsdp_config deepspeed",
+    "the flag --resume": "resume resume_from_checkpoint auto_resume_from_checkpoints",
     "callbacks": "report_to early_stopping_patience",
     "output": "output_dir adapter_path save_dir out_dir",
 }

@@ -35,6 +35,10 @@ def _target_list(value: Any) -> Any:
     return "all-linear" if value == ["all-linear"] else value
 
 
+def _off(value: Any) -> Any:
+    return "off" if guess_types(value) is False else value
+
+
 def _held_out(value: Any) -> Any:
     value = guess_types(value)
     if value is None or value is False or value == 0 or value in ("none", "None"):
@@ -199,8 +203,10 @@ class TrainSettings(Section):
     """Never applied to biases, norms or DoRA magnitudes."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """Of frozen weights and activations; trained weights are always fp32. `auto` is the device's fastest."""
+    loss_scale: Annotated[Literal["dynamic", "off"] | Annotated[float, Field(gt=0)], BeforeValidator(_off)] = "dynamic"
+    """For fp16: `off`, a fixed number, or `dynamic` (65536, halved on overflow, doubled after 2,000 good steps)."""
     activation_checkpointing: Auto | bool = "auto"
     """Recompute each layer in the backward pass. `auto` does only when memory is short."""
     fast: bool = True
@@ -211,8 +217,12 @@ class TrainSettings(Section):
     """Decides the held-out split, the order, the adapter's start and dropout."""
     device: Text = "auto"
     """`cpu`, `cuda`, `cuda:1` or `mps`. `auto` takes CUDA, then MPS, then the CPU."""
+    shard: bool = False
+    """With several processes, each holds a part of the base model's layers instead of all."""
     eval_every: Count | None = None
     """Also evaluate every so many steps, beside before the first step and after each epoch."""
+    save_every: Count | None = None
+    """Write a checkpoint every so many steps, instead of every ten minutes."""
 
 
 class Config(Section):
@@ -227,6 +237,10 @@ class Config(Section):
     """The run folder. By default, `runs/` and the config file's name."""
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    @property
+    def early_stopping(self) -> Named | None:
+        return next((entry for entry in self.callbacks if entry.name == "early-stopping"), None)
 
     def where(self, *path: str | int) -> str:
         """The file and line, or the override, that set this key."""

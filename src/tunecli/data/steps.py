@@ -47,6 +47,17 @@ def by_prefix(examples: Iterable[Example]) -> list[Example]:
     return sorted(examples, key=lambda example: sort_key(example.sequences[0].ids))
 
 
+def deal(examples: Sequence[Example], hands: int) -> list[list[Example]]:
+    """Shares of about equal tokens: the longest example first, each to the hand that holds the fewest."""
+    shares: list[list[Example]] = [[] for _ in range(hands)]
+    tokens = [0] * hands
+    for example in sorted(examples, key=lambda example: -example.tokens) if hands > 1 else examples:
+        hand = tokens.index(min(tokens))
+        shares[hand].append(example)
+        tokens[hand] += example.tokens
+    return shares
+
+
 def micro_batches(examples: Sequence[Example], budget: int, *, shared: bool) -> list[list[Example]]:
     """Groups of at most `budget` computed tokens. An example that is larger than that goes alone."""
     groups: list[list[Example]] = []

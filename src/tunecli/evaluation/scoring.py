@@ -15,9 +15,10 @@ def measure_set(
 ) -> list[Measurement]:
     """One measurement for each example, in the set's order."""
     measurements: list[Measurement] = []
-    for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
+    at_once = _EXAMPLES_AT_ONCE * objective.processes.size
+    for start in range(0, len(examples), at_once):
         events.emit(Progress(task, start, len(examples)))
-        indices = range(start, min(start + _EXAMPLES_AT_ONCE, len(examples)))
+        indices = range(start, min(start + at_once, len(examples)))
         measurements += objective.evaluate([examples[index] for index in indices], references)
     events.emit(Progress(task, len(examples), len(examples)))
     return sorted(measurements, key=lambda measurement: measurement.index)

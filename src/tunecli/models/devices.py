@@ -29,7 +29,7 @@ def find_device(name: str) -> torch.device:
 def fastest_precision(device: torch.device) -> str:
     """bf16 where the hardware multiplies in it. Elsewhere it is emulated, many times slower than fp32."""
     if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if device.type == "mps":
         return "bf16" if torch.backends.mps.is_macos_or_newer(14, 0) else "fp32"
     return cpu_precision(torch.cpu.get_capabilities())

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tunecli.data.examples import TokenSequence
 from tunecli.fast.attention import IMPLEMENTATION, ForestAttention, Kernel
@@ -18,6 +17,7 @@ from tunecli.fast.logprobs import LogitTransform, chunked_logprobs, plain_logpro
 from tunecli.fast.tiled_attention import BLOCK
 from tunecli.methods import Scores
 from tunecli.models.adapters import set_dropout
+from tunecli.models.structure import repeated_layers, unwrapped
 
 
 class Scorer(nn.Module):
@@ -45,8 +45,7 @@ class Scorer(nn.Module):
 
     @property
     def causal_lm(self) -> Any:
-        """The transformers model, with any adapter's layers inside it."""
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        return unwrapped(self.model)
 
     @property
     def fast_paths(self) -> list[str]:
@@ -62,13 +61,7 @@ class Scorer(nn.Module):
         self._fused = FusedLayers(self.causal_lm, attention=kernel is not None) if fused else None
 
     def layers(self) -> list[nn.Module]:
-        """The repeated blocks: the units of recomputation."""
-        names = self.causal_lm._no_split_modules or ()
-        return [
-            module
-            for module in self.causal_lm.modules()
-            if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in names
-        ]
+        return repeated_layers(self.causal_lm)
 
     def checkpoint_activations(self) -> None:
         self.checkpoints_activations = True

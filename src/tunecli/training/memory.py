@@ -26,6 +26,7 @@ class Footprint:
     linear_weights: int  # those that can be quantised
     other_weights: int
     trained_weights: int
+    embedding_weights: int  # which are never sharded
     layers: int
     hidden: int
     layer_width: int  # numbers that a layer keeps for each token
@@ -33,6 +34,7 @@ class Footprint:
     bytes_per_number: int
     bits: int | None
     is_full: bool
+    shards: int = 1
 
     @classmethod
     def of(cls, skeleton: Any, adapter: AdapterSettings, dtype: torch.dtype, *, fast: bool) -> "Footprint":
@@ -58,6 +60,7 @@ class Footprint:
             linear_weights=quantisable,
             other_weights=weights - trained - quantisable,
             trained_weights=trained,
+            embedding_weights=2 * getattr(config, "vocab_size", 0) * hidden,
             layers=layers,
             hidden=hidden,
             layer_width=width * copies,
@@ -71,8 +74,10 @@ class Footprint:
     def fixed_bytes(self) -> int:
         """Frozen weights, and trained ones in fp32 with their gradients and two moments."""
         per_linear = {4: 0.52, 8: 1.0, None: self.bytes_per_number}[self.bits]
-        frozen = self.linear_weights * per_linear + self.other_weights * self.bytes_per_number
-        return int(frozen) + 16 * self.trained_weights + _WORKSPACE
+        held = min(1, 1 / self.shards + 2 / self.layers)  # its own part, the running layer and the next
+        frozen = self.linear_weights * per_linear * held + self.other_weights * self.bytes_per_number
+        elsewhere = (1 - held) * max(0, self.trained_weights - self.embedding_weights) if self.is_full else 0
+        return int(frozen + 16 * (self.trained_weights - elsewhere)) + _WORKSPACE
 
     def bytes_per_token(self, checkpointing: bool) -> int:
         kept = self.layers * self.hidden + self.layer_width if checkpointing else self.layers * self.layer_width

@@ -9,6 +9,7 @@ from torch import nn
 
 from tunecli.config.optimizers import OptimizerOptions
 from tunecli.config.schema import TrainSettings
+from tunecli.models.sharding import is_part
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -16,17 +17,18 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def create_optimizer(model: nn.Module, options: OptimizerOptions, weight_decay: float) -> torch.optim.Optimizer:
-    decayed: list[nn.Parameter] = []
-    kept: list[nn.Parameter] = []
+    members: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for name, parameter in trained_parameters(model).items():
         is_matrix = parameter.ndim > 1 and not name.endswith("bias") and "magnitude" not in name
-        (decayed if is_matrix and "norm" not in name.lower() else kept).append(parameter)
-    groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": kept, "weight_decay": 0.0}]
+        decay = weight_decay if is_matrix and "norm" not in name.lower() else 0.0
+        # An optimizer's kernels take sharded and whole tensors only in separate groups.
+        members.setdefault((decay, 1.0, is_part(parameter)), []).append(parameter)
+    groups = [{"params": params, "weight_decay": key[0], "rate_ratio": key[1]} for key, params in members.items()]
     kind = pkgutil.resolve_name(options.implementation)
     fused = (
         {"fused": True} if "fused" in inspect.signature(kind).parameters and issubclass(kind, torch.optim.Adam) else {}
     )
-    return kind([group for group in groups if group["params"]], **options.given(), **fused)
+    return kind(groups, **options.given(), **fused)
 
 
 def rate_factor(step: int, total_steps: int, settings: TrainSettings) -> float:

@@ -1,5 +1,6 @@
-"""One optimizer step: count, run, clip, update."""
+"""One optimizer step: count, run, reduce, clip, update."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,11 @@ from accelerate.utils.memory import should_reduce_batch_size
 
 from tunecli.config.schema import TrainSettings
 from tunecli.data.examples import Example
-from tunecli.errors import TunecliError
 from tunecli.events import Events
-from tunecli.models.objective import Measurement, Objective, References, means, total_counts
+from tunecli.models.devices import peak_memory
+from tunecli.models.objective import Measurement, Objective, References, means
+from tunecli.models.sharding import is_part, own_part
+from tunecli.training.loss_scale import LossScale
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,19 @@ class StepResult:
     figures: dict[str, float]
     grad_norm: float
     computed_tokens: int
+    peak_memory_bytes: int
+    skipped: bool
+    scale_was_too_high: bool  # a skip that dynamic loss scaling expects, and mends
+
+
+@dataclass(frozen=True)
+class _Share:
+    """What one process tells the others of its part of a step."""
+
+    measurements: list[Measurement]
+    has_gradient: list[bool]
+    computed_tokens: int
+    peak_memory_bytes: int
 
 
 class Stepper:
@@ -30,31 +46,41 @@ class Stepper:
         self.optimizer = optimizer
         self.settings = settings
         self.events = events
+        self.loss_scale = LossScale.of(settings)
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
     def run(self, step: int, examples: Sequence[Example], references: References, learning_rate: float) -> StepResult:
-        method, scorer = self.objective.method, self.objective.scorer
+        """A signal abandons the step before it has changed any weight."""
+        method, scorer, scale = self.objective.method, self.objective.scorer, self.loss_scale
         prepared = [method.prepare(example) for example in examples]
         scorer.set_dropout(method.allows_dropout)
         measurements = self._gradient_within_memory(step, prepared, references)
+        has_gradient = [parameter.grad is not None for parameter in self._parameters]
+        own = _Share(measurements, has_gradient, scorer.computed_tokens, peak_memory(scorer.device))
+        shares = self.objective.processes.gather_or_stop(own)
 
-        grad_norm = torch.nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
-        if not grad_norm.isfinite():
-            raise TunecliError(f"The gradient at step {step} is not finite. Try a lower train.learning_rate.")
-        if self.settings.max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(self._parameters, self.settings.max_grad_norm, grad_norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
-        self.optimizer.step()
+        figures = means([measurement for share in shares for measurement in share.measurements])
+        if scale.value != 1 or scale.is_dynamic:
+            figures["loss_scale"] = scale.value
+        grad_norm = self._reduce(shares) / scale.value
+        skipped = not (math.isfinite(grad_norm) and math.isfinite(figures["loss"]))
+        scale_was_too_high = skipped and scale.can_shrink and math.isfinite(figures["loss"])
+        if not skipped:
+            self._update(grad_norm, learning_rate)
         self.optimizer.zero_grad()
-        scorer.weights_changed()
-        return StepResult(means(measurements), grad_norm.item(), scorer.computed_tokens)
+        scale.update(overflowed=skipped)
+        tokens, memory = sum(each.computed_tokens for each in shares), max(each.peak_memory_bytes for each in shares)
+        return StepResult(figures, grad_norm, tokens, memory, skipped, scale_was_too_high)
 
     def _gradient_within_memory(self, step: int, prepared: list[Example], references: References) -> list[Measurement]:
         """Out of memory, start the step again in smaller pieces, which gives the same gradient."""
         while True:
+            # Dropout's draws follow from the step, so there is no random state to carry from one to the next.
+            entropy = [self.settings.seed, step, self.objective.processes.rank]
+            torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+            self.objective.scorer.computed_tokens = 0
             try:
-                return self._gradient(step, prepared, references)
+                return self.objective.backward(prepared, references, self.loss_scale.value)
             except RuntimeError as error:
                 if not (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)):
                     raise
@@ -63,16 +89,25 @@ class Stepper:
             release_memory()
             self.events.warn(f"Memory ran out at step {step}; it is retried with {self.objective.shrink(prepared)}.")
 
-    def _gradient(self, step: int, prepared: list[Example], references: References) -> list[Measurement]:
-        objective = self.objective
-        counts = total_counts(map(objective.method.counts, prepared))
-        # Dropout's draws follow from the step, so there is no random state to carry from one to the next.
-        torch.manual_seed(int(np.random.SeedSequence([self.settings.seed, step]).generate_state(1)[0]))
-        objective.scorer.computed_tokens = 0
-        measurements = []
-        for group in objective.micro_batches(prepared):
-            measures = objective.measure(group, references)
-            terms = [amount / counts[count] for each in measures for count, amount in each["loss"].parts.items()]
-            torch.stack(terms).sum().backward()
-            measurements += objective.as_numbers(group, measures)
-        return measurements
+    def _reduce(self, shares: Sequence[_Share]) -> float:
+        """Add up the processes' gradients, and return their norm. FSDP has added up those of sharded weights."""
+        whole, parts = [], []
+        for parameter, *found in zip(self._parameters, *(share.has_gradient for share in shares), strict=True):
+            if any(found):
+                if parameter.grad is None:  # the step had no example for this process
+                    parameter.grad = torch.zeros_like(parameter)
+                (parts if is_part(parameter) else whole).append(own_part(parameter.grad))
+        processes = self.objective.processes
+        processes.add_up(whole)
+        part_norms = processes.gather(torch.nn.utils.get_total_norm(parts).item()) if parts else []
+        return math.hypot(torch.nn.utils.get_total_norm(whole).item(), *part_norms)
+
+    def _update(self, grad_norm: float, learning_rate: float) -> None:
+        most = self.settings.max_grad_norm or math.inf
+        factor = min(1.0, most / (grad_norm + 1e-6)) / self.loss_scale.value
+        if factor != 1:
+            torch._foreach_mul_([own_part(each.grad) for each in self._parameters if each.grad is not None], factor)
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate * group["rate_ratio"]
+        self.optimizer.step()
+        self.objective.scorer.weights_changed()

@@ -1,0 +1,78 @@
+"""From a prepared run to a loop that is ready to go: the model, its adapter, the fast paths, the optimizer."""
+
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import set_seed
+
+from tunecli.api.preparation import Preparation
+from tunecli.config.loading import optimizer_options
+from tunecli.events import Events
+from tunecli.methods import Method
+from tunecli.models.adapters import add_adapter, load_adapter
+from tunecli.models.loading import load_weights
+from tunecli.models.objective import Objective
+from tunecli.models.probe import enable_fast_paths
+from tunecli.models.processes import Processes
+from tunecli.models.saving import save_prompt_format, save_weights
+from tunecli.models.scorer import Scorer
+from tunecli.models.sharding import shard
+from tunecli.runs import RunFolder, RunRecord
+from tunecli.training.keeper import Keeper
+from tunecli.training.loop import Loop
+from tunecli.training.optimizers import create_optimizer
+from tunecli.training.step import Stepper
+
+
+def build_loop(prepared: Preparation, method: Method, record: RunRecord, processes: Processes, events: Events) -> Loop:
+    config, settings = prepared.config, prepared.config.train
+    model = _load_model(prepared, processes)
+    start = time.perf_counter()
+    scorer = Scorer(model, prepared.dtype)
+    if settings.fast:
+        longest = max(int(examples.column("length").max()) for examples in prepared.splits.sets)
+        enable_fast_paths(scorer, min(longest, config.data.max_length), events)
+    if prepared.memory.checkpointing:
+        scorer.checkpoint_activations()
+    objective = Objective(method, scorer, prepared.memory.micro_batch_tokens, processes)
+    optimizer = create_optimizer(model, optimizer_options(config), settings.weight_decay)
+    record.fast_paths = scorer.fast_paths
+    record.train_seconds += time.perf_counter() - start
+
+    keeper = Keeper(
+        RunFolder(config.output),
+        processes,
+        events,
+        every=settings.save_every,
+        metric=config.early_stopping.options.get("metric", "loss") if config.early_stopping else "loss",
+        add_adapter=None if config.adapter.type == "full" else partial(save_result, prepared, model),
+    )
+    return Loop(
+        config, Stepper(objective, optimizer, settings, events), prepared.steps, prepared.splits, record, keeper
+    )
+
+
+def save_result(prepared: Preparation, model: Any, folder: Path) -> None:
+    save_weights(model, prepared.base, folder)
+    save_prompt_format(prepared.base, prepared.splits.train.store.report.stop_ids, folder)
+
+
+def _load_model(prepared: Preparation, processes: Processes) -> Any:
+    adapter = prepared.config.adapter
+    dtype = torch.float32 if adapter.type == "full" else prepared.dtype
+    is_sharded = prepared.config.train.shard and processes.size > 1
+    if is_sharded:  # in the type that it is stored in, on the CPU, a model is only mapped from its files
+        model = load_weights(prepared.base, prepared.base.config.dtype or torch.float32, torch.device("cpu"))
+    else:
+        model = load_weights(prepared.base, dtype, prepared.device, adapter.quantized_bits)
+    if adapter.start:
+        model = load_adapter(model, Path(adapter.start), dropout=adapter.dropout)
+    else:
+        set_seed(prepared.config.train.seed)
+        model = add_adapter(model, adapter)
+    if is_sharded:
+        shard(model, dtype, prepared.device, processes)
+    return model

@@ -1,0 +1,188 @@
+"""A run's files: reading them, and writing them without ever losing any."""
+
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from tunecli import files
+from tunecli.config import Config, load_config
+from tunecli.errors import UserError
+from tunecli.runs.checkpoints import Checkpoints
+from tunecli.runs.record import RunRecord, check_version
+
+_RECORD = "run.json"
+_CONFIG = "config.yaml"
+_METRICS = "metrics.jsonl"
+_CARD = "README.md"
+_LOCK = ".lock"
+_RESERVE = ".reserve"
+_RESERVE_BYTES = 2**18
+_START = "start"
+_ADAPTER_CONFIG = "adapter_config.json"
+_MODEL_CONFIG = "config.json"
+
+
+class RunFolder:
+    """Also reads the folder of an adapter or a model that another tool wrote."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @property
+    def is_run(self) -> bool:
+        return (self.path / _RECORD).is_file()
+
+    @property
+    def has_adapter(self) -> bool:
+        return (self.path / _ADAPTER_CONFIG).is_file()
+
+    @property
+    def has_model(self) -> bool:
+        return (self.path / _MODEL_CONFIG).is_file()
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / _METRICS
+
+    @property
+    def start(self) -> Path | None:
+        """A copy of the adapter that the run continued, if it did."""
+        return self.path / _START if (self.path / _START / _ADAPTER_CONFIG).is_file() else None
+
+    def read_record(self) -> RunRecord:
+        values = self._read_json(_RECORD)
+        check_version(values, self.path)
+        try:
+            return RunRecord.model_validate(values)
+        except ValidationError as error:
+            raise UserError(f"{self.path / _RECORD} is damaged, or tunecli didn't write it.") from error
+
+    def read_config(self) -> Config:
+        return load_config(self.path / _CONFIG)
+
+    def read_adapter_config(self) -> dict[str, Any]:
+        return self._read_json(_ADAPTER_CONFIG)
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.path / name).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"{self.path / name} is damaged: {error}.") from error
+
+    def check_free(self, may_hold_run: bool) -> None:
+        """Refuse a folder in which a new run would destroy something."""
+        files.check_writable(self.path)
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"The output {self.path} is a file. Set `output` to a folder.")
+        if (self.path / _LOCK).exists():
+            self._lock().release()
+        self._check_content(may_hold_run)
+
+    def _check_content(self, may_hold_run: bool) -> None:
+        if self.is_run and not may_hold_run:
+            raise UserError(
+                f"{self.path} already holds a run. Set another `output`, or pass --resume to continue it or "
+                "--overwrite to replace it."
+            )
+        if self.is_run:
+            self.read_record()
+        elif any(not path.name.startswith((_LOCK, _RESERVE, files.STAGING_PREFIX)) for path in self.path.glob("*")):
+            raise UserError(
+                f"{self.path} holds files that tunecli didn't write. Set `output` to a new or empty folder."
+            )
+
+    @contextmanager
+    def claimed(self, may_hold_run: bool) -> Iterator[None]:
+        """Keeps every other run out of the folder. The system lifts the lock if this process dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = self._lock()
+        try:
+            self._check_content(may_hold_run)  # again, since another run may have come and gone
+            files.remove_leftovers(self.path)
+            yield
+        finally:
+            files.remove(self.path / _RESERVE)
+            lock.release()
+
+    def _lock(self) -> FileLock:
+        lock = FileLock(self.path / _LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}. Wait for it, or set another `output`.") from None
+        return lock
+
+    def create(self, config: Config, record: RunRecord) -> None:
+        """Start a run here, removing what tunecli wrote for an earlier one and nothing else."""
+        self.checkpoints.keep_only(())  # first, so that a kill can't leave them to be taken for the new run's
+        record.files = self.read_record().files if self.is_run else []
+        self.write_record(record)
+        for path in self.path.iterdir():
+            if path.name in (*record.files, _METRICS, _START):
+                files.remove(path)
+        record.files = []
+        self._begin(config, record)
+        if config.adapter.start:
+            with self.adding(record) as stage:
+                (stage / _START).mkdir()
+                for path in Path(config.adapter.start).glob("adapter_*"):
+                    shutil.copyfile(path, stage / _START / path.name)
+
+    def rewind(self, config: Config, record: RunRecord, evaluated: Collection[int]) -> None:
+        """Go back to a checkpoint: forget the steps after `record`, and the evaluations that it doesn't have."""
+        kept = []
+        for line in self.read_metrics():
+            if line["step"] in evaluated if "eval" in line else line["step"] <= record.steps:
+                kept.append(json.dumps(line) + "\n")
+        files.write_text(self.metrics, "".join(kept))
+        self.checkpoints.keep_only([step for step in self.checkpoints.steps() if step <= record.steps])
+        record.files = self.read_record().files
+        self._begin(config, record)
+
+    def _begin(self, config: Config, record: RunRecord) -> None:
+        self.write_record(record)
+        files.write_text(self.path / _CONFIG, yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True))
+        self.metrics.touch()
+        (self.path / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
+
+    def close(self, record: RunRecord) -> None:
+        """Write the last status, in space that was set aside so that even a full disk has room for it."""
+        files.remove(self.path / _RESERVE)
+        self.write_record(record)
+
+    def write_record(self, record: RunRecord) -> None:
+        files.write_text(self.path / _RECORD, record.model_dump_json(indent=2) + "\n")
+
+    @contextmanager
+    def adding(self, record: RunRecord) -> Iterator[Path]:
+        """A folder whose content joins the run once all of it is written."""
+        with files.staging(self.path) as stage:
+            yield stage
+            record.files = sorted({*record.files, *(path.name for path in stage.iterdir())})
+            self.write_record(record)
+            files.publish(stage, self.path)
+
+    def write_card(self, text: str, record: RunRecord) -> None:
+        with self.adding(record) as stage:
+            (stage / _CARD).write_text(text, encoding="utf-8")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Without a line that a kill cut short."""
+        lines = []
+        for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+            with suppress(ValueError):
+                lines.append(json.loads(text))
+        return [line for line in lines if isinstance(line, dict) and isinstance(line.get("step"), int)]
+
+    def append_metrics(self, line: Mapping[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")

@@ -1,0 +1,51 @@
+"""run.json, and the version of the run folder's format."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from tunecli.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+class RunRecord(BaseModel):
+    model_config = ConfigDict(defer_build=True, ser_json_inf_nan="null")
+
+    format_version: int = FORMAT_VERSION
+    status: Literal["running", "stopped", "failed", "finished"] = "running"
+    output: str
+    date: str  # of the start; a template that prints today's date is always given this one
+    steps: int = 0
+    total_steps: int = 0
+    skipped_steps: int = 0  # for a gradient that wasn't finite
+    best_step: int | None = None  # with early stopping, the step whose weights the run ends with
+    examples: int = 0
+    tokens: int = 0
+    computed_tokens: int = 0  # what was left of them after sharing
+    train_seconds: float = 0.0
+    peak_memory_bytes: int = 0  # of the process that needed the most
+    processes: int = 1
+    eval_before: dict[str, float] | None = None
+    eval_after: dict[str, float] | None = None
+    stop_reason: str | None = None
+    error: str | None = None
+    warnings: list[str] = []
+    fast_paths: list[str] = []
+    automatic: list[str] = []  # the keys that were `auto`, whose values a resumed run reuses
+    base_model: dict[str, str | None] = {}
+    data_fingerprints: dict[str, str | None] = {}
+    labels: list[str] | None = None  # the training answers, if they are a closed set
+    system: str | None = None  # the system prompt that all training rows share
+    versions: dict[str, str] = {}
+    files: list[str] = []  # what tunecli wrote under names that it doesn't choose, such as the tokenizer's
+
+
+def check_version(values: dict[str, Any], place: Path) -> None:
+    version = values.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"{place} has format_version {version}, from a newer tunecli; this one reads up to {FORMAT_VERSION}. "
+            "Upgrade tunecli."
+        )
