@@ -35,6 +35,8 @@ def inherit_adapter(config: Config) -> None:
         earlier = folder.read_config()
         shape["targets"] = earlier.adapter.targets
         defaults = {"type": earlier.adapter.type, "bits": earlier.adapter.bits}
+        # In the earlier order, which gave them their ids.
+        config.model.add_tokens = list(dict.fromkeys([*earlier.model.add_tokens, *config.model.add_tokens]))
     given = set(adapter.model_fields_set)
     for key, value in (shape | defaults).items():
         if key not in given:

@@ -17,6 +17,7 @@ from tunecli.config.schema import AdapterSettings
 from tunecli.errors import UserError, first_line, nearest
 from tunecli.fast.linear import ADAPTER
 from tunecli.fast.weights import dense_weight, is_frozen_linear
+from tunecli.models.embeddings import check_continued_rows, rows_to_train
 from tunecli.models.loading import bypassed_modules
 
 
@@ -32,6 +33,7 @@ def add_adapter(model: Any, settings: AdapterSettings) -> Any:
         target_modules=_targets(model, settings),
         use_dora=settings.uses_dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=rows_to_train(model),
     )
     try:
         adapted = get_peft_model(model, config)
@@ -46,7 +48,9 @@ def add_adapter_like(skeleton: Any, folder: Path) -> Any:
     with _fitting(skeleton, folder):
         config = PeftConfig.from_pretrained(str(folder))
         config.init_lora_weights, config.inference_mode = True, False
-        return get_peft_model(skeleton, config)
+        adapted = get_peft_model(skeleton, config)
+    check_continued_rows(adapted, folder)
+    return adapted
 
 
 def load_adapter(model: Any, folder: Path, *, dropout: float | None = None) -> Any:

@@ -12,14 +12,16 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from tunecli.config.schema import ModelSettings
 from tunecli.errors import UserError, first_line
+from tunecli.models.tokens import add_tokens, saved_row_count
 
 
 @dataclass(frozen=True)
 class BaseModel:
     settings: ModelSettings
-    config: Any
+    config: Any  # its vocab_size has room for the added tokens
     tokenizer: Any
     generation: Any
+    added_ids: tuple[int, ...] = ()  # the tokens whose embeddings a new adapter trains
 
     @property
     def hub_options(self) -> dict[str, Any]:
@@ -67,6 +69,7 @@ def open_base(settings: ModelSettings, trained_in: Path | None = None) -> BaseMo
         raise UserError(f"{name} has no tokenizer.json. Set model.tokenizer to an id or folder that has one.")
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
+    added_ids = _fit_vocabulary(settings, config.get_text_config(), tokenizer, trained_in)
     has_stops = trained_in is not None and (trained_in / "generation_config.json").exists()
     try:
         generation = GenerationConfig.from_pretrained(
@@ -74,7 +77,27 @@ def open_base(settings: ModelSettings, trained_in: Path | None = None) -> BaseMo
         )
     except OSError:
         generation = GenerationConfig.from_model_config(config)
-    return BaseModel(settings, config, tokenizer, generation)
+    return BaseModel(settings, config, tokenizer, generation, added_ids)
+
+
+def _fit_vocabulary(settings: ModelSettings, config: Any, tokenizer: Any, trained_in: Path | None) -> tuple[int, ...]:
+    """Adds the tokens, makes room for them in the config, and returns their ids."""
+    if not (rows := getattr(config, "vocab_size", None)):
+        return ()
+    rows = max(rows, saved_row_count(trained_in) if trained_in else 0)
+    # Another tokenizer may bring tokens of its own. Some models' own have a few without a row, which nothing uses.
+    brings_tokens = settings.tokenizer and len(tokenizer) > rows and len(tokenizer) > _own_token_count(settings)
+    brought = range(rows, len(tokenizer) if brings_tokens else rows)
+    ids = sorted({*brought, *add_tokens(tokenizer, settings.add_tokens)})
+    config.vocab_size = max(rows, ids[-1] + 1 if ids else 0)
+    return tuple(ids)
+
+
+def _own_token_count(settings: ModelSettings) -> int:
+    try:
+        return len(AutoTokenizer.from_pretrained(settings.name, **_hub_options(settings)))
+    except (OSError, ValueError, ImportError):
+        return 0
 
 
 def _hub_options(settings: ModelSettings) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, Bits
 
 from tunecli.errors import UserError, first_line
 from tunecli.models.base import BaseModel, explained
+from tunecli.models.embeddings import fit_embeddings
 
 
 def build_skeleton(base: BaseModel) -> Any:
@@ -22,6 +23,7 @@ def build_skeleton(base: BaseModel) -> Any:
             copy.deepcopy(config), trust_remote_code=base.settings.trust_remote_code
         )
     skeleton.tie_weights()
+    fit_embeddings(skeleton, base)
     return skeleton
 
 
@@ -57,6 +59,7 @@ def load_weights(base: BaseModel, dtype: torch.dtype, device: torch.device, bits
         raise UserError(
             f"{name} has no weights for {missing[0]} ({len(missing)} missing), so it would start at random."
         )
+    fit_embeddings(model, base)
     for module in model.modules():
         # On CPUs with avx512_bf16, a forward pass in eval mode would repack the weights in place, for good, into a
         # form whose backward pass is wrong.

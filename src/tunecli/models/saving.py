@@ -17,7 +17,7 @@ def save_weights(model: Any, base: BaseModel, folder: Path) -> None:
     if not isinstance(model, PeftModel):
         model.save_pretrained(folder)
         return
-    # The base's embeddings never change, and peft would ask the Hub whether they have.
+    # Added tokens' rows are in the adapter. The others never change, and peft would ask the Hub whether they have.
     tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     save_file(tensors, folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
