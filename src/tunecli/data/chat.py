@@ -33,11 +33,6 @@ class ChatRenderer:
         # An answer may use the template's own inner markup, such as <think> or <tool_call>.
         self._control_in_answers = any_of(control - (template.written_tokens - structural))
 
-    def prompt(self, messages: list[Message], tools: Any = None) -> Passage:
-        """The text to generate from."""
-        messages, _ = self._adapt(messages, set())
-        return Passage(self.template.render(messages, self._disarm(tools, self._control, set()), prompt=True), [])
-
     def passages(self, conversation: Conversation, notes: set[str]) -> list[Passage]:
         messages, shift = self._adapt(conversation.messages, notes)
         tools = self._disarm(conversation.tools, self._control, notes)

@@ -15,6 +15,8 @@ from tunecli.data.template import ChatTemplate
 from tunecli.data.vocabulary import Passage, Vocabulary
 from tunecli.errors import UserError
 
+_TRIAL_ANSWER = "The"
+
 
 class Encoder:
     def __init__(self, tokenizer: Any, settings: DataSettings, stop_ids: Collection[int], today: date) -> None:
@@ -53,22 +55,30 @@ class Encoder:
             sample = Conversation(messages, (len(messages) - 1,))
         if not self._template_source:
             notes.add("the model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'")
-            return [self._transcript(self._with_system(sample))]
-        return self.chat.passages(self._with_system(sample), notes)
+            return [self._transcript(_with_system(sample, self.system))]
+        return self.chat.passages(_with_system(sample, self.system), notes)
 
-    def prompt(self, text: str) -> TokenSequence:
-        """The tokens to generate from, as training had them."""
-        if self.wraps_prompts:
-            passage = self.chat.prompt(_turns(text, self.system))
+    def prompt(
+        self, prompt: str | list[Message], *, system: str | None = None, tools: list[dict[str, Any]] | None = None
+    ) -> TokenSequence:
+        """The tokens to generate from: what training has before an answer to this text or to these turns.
+
+        `system` goes before `data.system`, and a system turn before both.
+        """
+        sample: Sample
+        if isinstance(prompt, str) and not tools:
+            sample = Completion(prompt, _TRIAL_ANSWER, system)
         else:
-            passage = Passage(self._plain_prompt(text, None), [], templated=False)
-        return self.vocabulary.tokenize([passage])[0]
-
-    def _with_system(self, conversation: Conversation) -> Conversation:
-        if not self.system or conversation.messages[0]["role"] == "system":
-            return conversation
-        messages = [{"role": "system", "content": self.system}, *conversation.messages]
-        return Conversation(messages, tuple(turn + 1 for turn in conversation.trained), conversation.tools)
+            turns = _turns(prompt, None) if isinstance(prompt, str) else prompt
+            sample = Conversation([*turns, {"role": "assistant", "content": _TRIAL_ANSWER}], (len(turns),), tools)
+            sample = _with_system(sample, system)
+        try:
+            sequence = self.vocabulary.tokenize_context(self.passages(sample, set())[-1])
+        except BadRow as error:
+            raise UserError(f"The prompt can't be used: {error}.") from None
+        if not len(sequence):
+            raise UserError("The prompt is empty, so the model has nothing to continue.")
+        return sequence
 
     def _plain_prompt(self, prompt: str, system: str | None) -> str:
         system = system or self.system
@@ -95,6 +105,13 @@ class Encoder:
             if index in conversation.trained:
                 spans.append((start, len(text)))
         return Passage(text, spans, templated=False)
+
+
+def _with_system(conversation: Conversation, system: str | None) -> Conversation:
+    if not system or conversation.messages[0]["role"] == "system":
+        return conversation
+    messages = [{"role": "system", "content": system}, *conversation.messages]
+    return Conversation(messages, tuple(turn + 1 for turn in conversation.trained), conversation.tools)
 
 
 def _turns(prompt: str, system: str | None) -> list[Message]:

@@ -62,6 +62,15 @@ class Vocabulary:
             for passage, encoding in zip(passages, encodings, strict=True)
         ]
 
+    def tokenize_context(self, passage: Passage) -> TokenSequence:
+        """The tokens before the last span. White space that would join the answer's first token is left to it."""
+        context = passage.text[: passage.spans[-1][0]]
+        if not (context.strip() and context[-1].isspace()):
+            return self.tokenize([Passage(context, [], passage.templated)])[0]
+        span = (len(context.removesuffix(" ")), len(passage.text))
+        (sequence,) = self.tokenize([Passage(passage.text, [span], passage.templated)])
+        return sequence.truncated(int(sequence.trained.argmax()))
+
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode([int(number) for number in ids], skip_special_tokens=False)
 
