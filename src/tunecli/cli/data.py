@@ -6,16 +6,37 @@ from typing import Annotated
 
 import typer
 
-from tunecli.api.starter import DEFAULT_MODEL, write_starter
-from tunecli.cli.app import app
+from tunecli import terminal
+from tunecli.api.entry import data as api
+from tunecli.api.starter import DEFAULT_MODEL
+from tunecli.cli import results
+from tunecli.cli.app import ConfigFile, Json, Overrides, app
+from tunecli.cli.check_screen import show_check
 
 
 @app.command()
 def init(
+    data: Annotated[
+        str | None, typer.Argument(metavar="[DATA]", help="A file, folder, quoted glob or Hub data set.")
+    ] = None,
     model: Annotated[str, typer.Option(help="A Hub id or a folder.")] = DEFAULT_MODEL,
-    method: Annotated[str, typer.Option(help="sft, dpo or orpo.")] = "sft",
+    method: Annotated[str | None, typer.Option(help="By default dpo for preference pairs, and else sft.")] = None,
     output: Annotated[Path, typer.Option(help="The config file to write.")] = Path("tune.yaml"),
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the config file.")] = False,
 ) -> None:
-    """Write a commented config for the bundled sample."""
-    write_starter(output, model, method)
-    typer.echo(f"Wrote {output}. Next: tunecli train {shlex.quote(str(output))}")
+    """Write a commented config for your data, or for the bundled sample."""
+    api.init(data, model=model, method=method, output=output, overwrite=overwrite)
+    name = shlex.quote(str(output))
+    typer.echo(terminal.printable(f"Wrote {output}. Next:\n  tunecli check {name}\n  tunecli train {name}"))
+
+
+@app.command()
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(metavar="N", help="Show the first N kept rows as they are trained.")] = 2,
+    as_json: Json = False,
+) -> None:
+    """Show what would be trained, without loading weights."""
+    with results.printing(as_json, show_check) as give:
+        give(api.check(config, overrides=overrides or (), show=show))

@@ -1,20 +1,40 @@
 """What the user should know about the data before training on it."""
 
-import numpy as np
+from collections.abc import Iterator
 
+from tunecli.data import statistics
+from tunecli.data.rows import Problem
 from tunecli.data.splits import Splits
+from tunecli.data.statistics import Figures
 from tunecli.data.store import TokenStore
 
-_DROPPED_SHOWN = 3
+_DROPPED_SHOWN = 10
+_NEARLY_ALWAYS = 0.85
+_FEWEST_PAIRS = 8  # fewer can all lean one way by chance
 
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def summary(splits: Splits) -> str:
+    """The short form of `check`. Its warnings are `split_warnings`."""
+    store, train = splits.train.store, statistics.sizes(splits.train)
+    layouts = dict.fromkeys(
+        f"{shape['name']} ({', '.join(f'{role}: {column}' for role, column in shape['columns'].items())})"
+        for shape in store.report.shapes
+    )
+    return (
+        f"Read {plural(store.report.rows, 'row')} as {' and '.join(layouts)}.\n"
+        f"{plural(train['rows'], 'row')} to train on, {len(splits.held_out or ()):,} held out. "
+        f"An epoch has {train['tokens']:,} tokens, of which {train['trained_tokens']:,} are trained."
+    )
+
+
 def split_warnings(splits: Splits) -> list[str]:
     stores = dict.fromkeys(examples.store for examples in splits.sets)
-    return [warning for store in stores for warning in store_warnings(store)]
+    warnings = [warning for store in stores for warning in store_warnings(store)]
+    return [*warnings, *_overlap_warnings(splits), *_length_bias_warnings(splits)]
 
 
 def store_warnings(store: TokenStore) -> list[str]:
@@ -23,16 +43,58 @@ def store_warnings(store: TokenStore) -> list[str]:
         if shape["unused"]:
             warnings.append(f"{shape['source']}: these columns are not used: {', '.join(shape['unused'])}.")
     if report.dropped:
-        listed = "".join(f"\n  {problem}" for problem in report.dropped[:_DROPPED_SHOWN])
-        warnings.append(f"Dropped {len(report.dropped):,} of {plural(report.rows, 'row')}:{listed}")
-    if truncated := int(np.count_nonzero(store.rows["trained_lost"])):
-        lost = int(store.rows["trained_lost"].sum())
-        share = lost / (lost + int(store.rows["trained"].sum()))
+        warnings.append(f"Dropped {len(report.dropped):,} of {plural(report.rows, 'row')}:{_listed(report.dropped)}")
+    if (cut := statistics.truncation(store))["rows"]:
         warnings.append(
-            f"Truncated {plural(truncated, 'row')}, which loses {share:.1%} of the trained tokens and those answers' "
-            f"endings. A data.max_length of {store.rows['length'].max()} would keep them whole."
+            f"Truncated {plural(cut['rows'], 'row')}, which loses {cut['share_lost']:.1%} of the trained tokens and "
+            f"those answers' endings (first: {_at(cut['first'][0])}). "
+            f"A data.max_length of {store.rows['length'].max()} would keep them whole."
+        )
+    if (copies := statistics.duplicates(store))["rows"]:
+        warnings.append(
+            f"Found {plural(copies['rows'], 'duplicate row')} ({_first_match(copies)}). "
+            "Every copy is kept, so such a row weighs more than the others."
         )
     warnings += [
         f"In {plural(count, 'row')} (first: {first}), {note}." for note, (count, first) in report.notes.items()
     ]
     return warnings
+
+
+def _overlap_warnings(splits: Splits) -> Iterator[str]:
+    shared = statistics.overlap(splits)
+    if not shared or not shared["first"]:
+        return
+    parts = [f"{plural(shared['rows'], 'row')} in both"] if shared["rows"] else []
+    if shared["prompts_only"]:
+        parts.append(f"{plural(shared['prompts_only'], 'held-out row')} with a prompt that is trained on")
+    yield (
+        f"The training and held-out sets overlap: {', and '.join(parts)} ({_first_match(shared)}). "
+        "The held-out figures will look better than they are; remove these rows from one side."
+    )
+
+
+def _length_bias_warnings(splits: Splits) -> Iterator[str]:
+    bias = statistics.length_bias(splits)
+    if bias and bias["pairs"] >= _FEWEST_PAIRS and (share := bias["chosen_longer"] / bias["pairs"]) >= _NEARLY_ALWAYS:
+        yield (
+            f"The chosen answer is the longer one in {share:.0%} of the pairs, so the model may learn length rather "
+            "than quality. Add pairs in which the shorter answer is chosen."
+        )
+
+
+def _listed(dropped: list[Problem]) -> str:
+    lines = [str(problem) for problem in dropped[:_DROPPED_SHOWN]]
+    if more := len(dropped) - len(lines):
+        lines.append(f"... and {more:,} more; `tunecli check --json` lists them all.")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _at(place: Figures) -> str:
+    return f"{place['source']}, line {place['line']}"
+
+
+def _first_match(figures: Figures) -> str:
+    row = figures["first"][0]
+    twin = row["same_as"]
+    return f"first: {_at(row)} repeats " + (f"line {twin['line']}" if twin["source"] == row["source"] else _at(twin))

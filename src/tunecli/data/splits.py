@@ -12,6 +12,7 @@ from tunecli.errors import UserError
 from tunecli.events import Events
 
 _AUTO_SHARE, _AUTO_MOST, _AUTO_FROM = 0.05, 500, 100
+_AUTO_LARGEST_SHARE = 0.2  # when even the rarest prompt has more rows than _AUTO_SHARE
 _SPLIT, _LIMIT = 1, 2  # separate random streams
 
 
@@ -19,6 +20,7 @@ _SPLIT, _LIMIT = 1, 2  # separate random streams
 class Splits:
     train: ExampleSet
     held_out: ExampleSet | None
+    kind: str = "answers"  # what a row holds, in the words of `Method.rows`
 
     @property
     def sets(self) -> list[ExampleSet]:
@@ -38,8 +40,15 @@ def load_splits(settings: DataSettings, encoder: Encoder, kind: str, seed: int, 
         if held_out is None:
             raise UserError("data.eval can't split rows that all have the same prompt. Set it to a file, or to none.")
     elif settings.eval == "auto" and len(train) >= _AUTO_FROM:
-        train, held_out = split(train, min(round(_AUTO_SHARE * len(train)), _AUTO_MOST), seed)
-    return Splits(draw(train, settings.limit, seed), held_out)
+        rest, drawn = split(train, min(round(_AUTO_SHARE * len(train)), _AUTO_MOST), seed)
+        if drawn is not None and len(drawn) <= min(_AUTO_LARGEST_SHARE * len(train), _AUTO_MOST):
+            train, held_out = rest, drawn
+        else:
+            events.warn(
+                "No rows are held out: there are too few different prompts to keep each on one side. "
+                "Set data.eval to a file, or to none."
+            )
+    return Splits(draw(train, settings.limit, seed), held_out, kind)
 
 
 def split(examples: ExampleSet, count: int, seed: int) -> tuple[ExampleSet, ExampleSet | None]:

@@ -1,0 +1,169 @@
+"""`init DATA`: settings that suit the data and this machine, found by preparing the data as `train` would."""
+
+import itertools
+from collections.abc import Sequence
+from datetime import date
+from pathlib import Path
+
+from tunecli.api.preparation import create_encoder
+from tunecli.api.starter import Setting, Starter, spelled_for
+from tunecli.config import Config, load_config
+from tunecli.config.schema import AdapterSettings, DataSettings
+from tunecli.data.containers import read_rows
+from tunecli.data.findings import plural
+from tunecli.data.rows import Problem, Row
+from tunecli.data.shapes import Shape, guess_columns, recognise
+from tunecli.data.shapes.wording import spell_columns
+from tunecli.data.sources import expand
+from tunecli.data.splits import Splits, load_splits
+from tunecli.data.statistics import lengths
+from tunecli.data.store import TokenStore
+from tunecli.errors import UserError
+from tunecli.events import Events
+from tunecli.methods import find_method
+from tunecli.models.adapters import add_adapter
+from tunecli.models.base import BaseModel, open_base
+from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
+from tunecli.models.loading import build_skeleton
+from tunecli.terminal import gibibytes
+from tunecli.training.memory import Footprint
+
+_FIRST_ROWS = 512
+_USUAL_LENGTH: int = DataSettings.model_fields["max_length"].default
+_LONGEST, _SHORTEST = 8192, 256  # the range in which data.max_length is chosen
+_MOST_SKIPPED = 0.25  # more bad rows than this are a wrong setting, not stray faults
+
+
+def survey(data: str, model: str, method: str | None, output: Path, events: Events) -> Starter:
+    kind = find_method(method, "--method").rows if method else "answers"
+    found = [_shape_of(source, kind) for source in expand([data])]
+    shapes = [shape for shape, _ in found]
+    starter = Starter(model, method or ("dpo" if all("chosen" in shape.columns for shape in shapes) else "sft"))
+    starter.data["train"] = Setting(spelled_for(output, data))
+    columns = _choose_columns(starter, shapes, any(is_guess for _, is_guess in found), events)
+    config = load_config({"model": model, "method": starter.method, "data": {"train": data, "columns": columns}})
+    try:
+        base = open_base(config.model)
+    except UserError as error:
+        events.warn(f"{error} The config is written without looking at lengths or memory.")
+        return starter
+    splits = _read_whole(config, base, events)
+    _describe_data(starter, config, splits, events)
+    _fit_machine(starter, config, base, splits, events)
+    return starter
+
+
+def _shape_of(source: str, kind: str) -> tuple[Shape, bool]:
+    """And whether its columns are a guess."""
+    items = list(itertools.islice(read_rows(source), _FIRST_ROWS))
+    rows = [item for item in items if isinstance(item, Row)]
+    if not rows:
+        problems = [str(item) for item in items[:3] if isinstance(item, Problem)]
+        raise UserError("\n".join([f"{source} has no rows{' that can be read' if problems else ''}.", *problems]))
+    try:
+        return recognise(rows, {}, kind), False
+    except UserError as error:
+        columns = guess_columns(rows, kind)
+        # Any two columns could be taken for a pair, so that guess counts only where `train` would offer it too.
+        if not columns or (kind == "pairs" and spell_columns(columns) not in str(error)):
+            raise
+    return recognise(rows, columns, kind), True
+
+
+def _choose_columns(starter: Starter, shapes: Sequence[Shape], is_guess: bool, events: Events) -> dict[str, str]:
+    columns = dict(shapes[0].columns)
+    if any(shape.columns != columns for shape in shapes):
+        return {}  # data.columns holds for every file, so each is left to be recognised by itself
+    unused = list(dict.fromkeys(column for shape in shapes for column in shape.unused))
+    comment = "a guess; check it" if is_guess else "role: column"
+    starter.data["columns"] = Setting(columns, comment + (f". Not used: {', '.join(unused)}" if unused else ""))
+    if is_guess:
+        events.warn(f"The columns' roles are a guess: {spell_columns(columns)}. If it is wrong, change data.columns.")
+    if unused:
+        events.warn(f"These columns are not used: {', '.join(unused)}.")
+    return columns
+
+
+def _read_whole(config: Config, base: BaseModel, events: Events) -> Splits:
+    """At the usual length first, since `train` then finds the tokens in the cache."""
+    has_room = (base.max_length or _LONGEST) > _USUAL_LENGTH
+    try:
+        splits = _read(config, base, events)
+        if not has_room or not _has_overlong_rows(splits.train.store):
+            return splits
+    except UserError as error:
+        if not has_room or "data.max_length" not in str(error):
+            raise
+    config.data.max_length = _LONGEST
+    return _read(config, base, events)
+
+
+def _read(config: Config, base: BaseModel, events: Events) -> Splits:
+    """Skips bad rows if there are a few."""
+    encoder, kind = create_encoder(config, base, date.today()), find_method(config.method.name).rows
+    try:
+        return load_splits(config.data, encoder, kind, config.train.seed, events)
+    except UserError as error:
+        if "data.bad_rows" not in str(error):
+            raise
+        config.data.bad_rows = "skip"
+        splits = load_splits(config.data, encoder, kind, config.train.seed, events)
+        report = splits.train.store.report
+        if len(report.dropped) > _MOST_SKIPPED * report.rows:
+            raise
+        return splits
+
+
+def _has_overlong_rows(store: TokenStore) -> bool:
+    was_dropped = any("data.max_length" in problem.reason for problem in store.report.dropped)
+    return was_dropped or bool(store.rows["trained_lost"].any())
+
+
+def _describe_data(starter: Starter, config: Config, splits: Splits, events: Events) -> None:
+    store, rows = splits.train.store, len(splits.train)
+    report, figures = store.report, lengths(store.rows["length"])
+    found = f"{plural(report.rows, 'row')}, read as {', '.join(dict.fromkeys(s['name'] for s in report.shapes))}"
+    events.say(f"Found {found}.")
+    starter.data["train"] = Setting(starter.data["train"].value, found)
+    held_out = f"holds out {plural(len(splits.held_out), 'row')}" if splits.held_out else "holds out no rows here"
+    starter.data["eval"] = Setting("auto", f"{held_out}; or a file, a fraction such as 0.1, or none")
+    length = config.data.max_length
+    if length > _USUAL_LENGTH and not _has_overlong_rows(store):
+        length = min(length, 1 << (figures["max"] - 1).bit_length())
+    starter.data["max_length"] = Setting(
+        length, f"tokens; the median row has {figures['median']:,}, and the longest {figures['max']:,}"
+    )
+    if config.data.bad_rows == "skip":
+        starter.data["bad_rows"] = Setting("skip", "some rows can't be read; once they are mended, remove this")
+        events.warn("Some rows can't be read, so the config has `data.bad_rows: skip`.")
+    if report.dropped:
+        events.warn(
+            f"{len(report.dropped):,} of {plural(report.rows, 'row')} will be dropped. First: {report.dropped[0]}"
+        )
+    epochs = 3 if rows < 1_000 else 2 if rows < 5_000 else 1
+    starter.epochs = Setting(epochs, f"passes over {plural(rows, 'row')}; a small set needs more than a large one")
+
+
+def _fit_machine(starter: Starter, config: Config, base: BaseModel, splits: Splits, events: Events) -> None:
+    """LoRA if it fits, since it is faster and exact; else QLoRA, and then shorter rows."""
+    device = find_device("auto")
+    free, dtype = free_memory(device), DTYPES[fastest_precision(device)]
+    skeleton = add_adapter(build_skeleton(base), config.adapter)
+    lora, qlora = (
+        Footprint.of(skeleton, adapter, dtype, fast=True).tokens_that_fit(free, checkpointing=True)
+        for adapter in (AdapterSettings(type="lora"), AdapterSettings(type="qlora"))
+    )
+    largest = int(splits.train.column("tokens").max())
+    room = f"the {gibibytes(free)} free on this machine's {device.type}"
+    if lora >= largest:
+        starter.adapter = Setting("lora", f"fits in {room}; qlora needs less. Also dora, qdora and full")
+        return
+    starter.adapter = Setting("qlora", f"a 4-bit base, since lora would not fit in {room}")
+    if qlora >= largest:
+        return
+    length = qlora // int(splits.train.column("sequences").max())
+    if length >= _SHORTEST:
+        starter.data["max_length"] = Setting(length - length % _SHORTEST, f"tokens; longer rows don't fit in {room}")
+        events.warn(f"The longest rows don't fit in {room}, so data.max_length cuts them.")
+    else:
+        events.warn(f"Not even qlora fits in {room}. Choose a smaller --model, or train on another machine.")
