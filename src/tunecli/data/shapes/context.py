@@ -78,7 +78,7 @@ def untrained(turns: Iterable[Message]) -> list[Message]:
 
 
 def conversation(cells: Cells, turns: list[Message]) -> Conversation:
-    """The turns, with the row's system prompt and tools. Templates expect one system turn, so opening ones are joined."""
+    """The turns with the row's system prompt and tools. Opening system turns are joined, as templates expect one."""
     opening = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     systems = [text_of(cells, "system"), *(turn["content"] for turn in turns[:opening])]
     system = "\n\n".join(dict.fromkeys(text for text in systems if text and not is_empty(text)))
@@ -114,7 +114,8 @@ def answered(prompt: list[Message], answer: list[Message], notes: list[str]) -> 
     said = [(turn["role"], turn["content"].strip()) for turn in answer]
     missing = [turn for turn in prompt if (turn["role"], turn["content"].strip()) not in said]
     if prompt[-1]["role"] != "user" and missing and missing[-1] is prompt[-1]:
-        return prompt + answer  # the answer carries the conversation on
+        is_other_side = len(missing) == 1 and any(turn["role"] == "user" for turn in prompt)
+        return answer if is_other_side else prompt + answer  # in the second case, it carries the conversation on
     if any(turn["role"] != "system" for turn in missing):
         notes.append("the answer is a whole conversation that differs from the prompt's column, which is not used")
     # The repeated turns are still the prompt's, so they stay context.

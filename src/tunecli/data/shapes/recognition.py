@@ -12,6 +12,8 @@ from tunecli.data.shapes.shape import Shape
 from tunecli.data.shapes.wording import list_names, spell_columns
 from tunecli.errors import UserError, nearest, suggest
 
+_ANSWER_ROLES = ("completion", "chosen", "rejected", "reasoning")
+
 
 def recognise(rows: Sequence[Row], columns: Mapping[str, str], kind: str) -> Shape:
     """The shape of a file. `columns` is data.columns, and `kind` what the method needs of a row."""
@@ -55,9 +57,6 @@ def read_prompt(rows: Sequence[Row], columns: Mapping[str, str]) -> Callable[[Ma
         return Prompt(sample.messages, tools=sample.tools)
 
     return read
-
-
-_ANSWER_ROLES = ("completion", "chosen", "rejected", "reasoning")
 
 
 def _found(rows: Sequence[Row]) -> list[str]:

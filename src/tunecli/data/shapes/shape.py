@@ -14,6 +14,7 @@ from tunecli.data.shapes.turns import as_turns
 from tunecli.data.shapes.wording import list_names, spell_columns
 
 _KEY_SETS_KEPT = 1024
+_ANY_SHAPE = ("system", "tools", "history", "input", "reasoning")  # roles that say nothing of a row's shape
 _CHOSEN_ONLY = "the rows are preference pairs, of which this method trains the chosen answer only"
 
 
@@ -26,11 +27,7 @@ class Reading:
     unused: tuple[str, ...]
     verdict: str | None  # an unused column that may say whether the answer is a good one
 
-    def suits(self, values: Mapping[str, Any]) -> bool:
-        """A table that merges several shapes has every column in every row, and leaves the other shapes' empty."""
-        if all(is_empty(values[self.columns[role]]) for role in self.layout.needs):
-            return False
-        return not self.layout.suits or self.layout.suits(Cells(values, self.columns))
+    needed: tuple[str, ...]  # the columns that it can't do without
 
 
 class Shape:
@@ -41,7 +38,7 @@ class Shape:
         self._layouts = LAYOUTS[kind]
         self._candidates: dict[tuple[str, ...], list[Reading]] = {}
         self.found = list(dict.fromkeys(column for row in rows for column in row.values))
-        self.first_rows = [(row, reading) for row in rows if (reading := self._reading(row.values))]
+        self.first_rows = [(row, reading) for row in rows if (reading := self._reading(row.values, tuple(row.values)))]
         counts = Counter(reading.layout.name for _, reading in self.first_rows)
         self._usual = counts.most_common(1)[0][0] if counts else ""
         usual = [(row, reading) for row, reading in self.first_rows if reading.layout.name == self._usual]
@@ -60,7 +57,7 @@ class Shape:
         }
 
     def read(self, values: Mapping[str, Any]) -> Record:
-        if not (reading := self._reading(values)):
+        if not (reading := self._reading(values, tuple(values))):
             raise BadRow(self._misfit(values))
         if self.is_bad_answer(values, reading):
             raise BadRow(f"its '{reading.verdict}' is false, which marks an answer that should not be learnt")
@@ -81,34 +78,38 @@ class Shape:
         column = reading.verdict
         return column is not None and column not in self._no_verdicts and as_verdict(values[column]) is False
 
-    def _reading(self, values: Mapping[str, Any]) -> Reading | None:
-        keys = tuple(values)
+    def _reading(self, values: Mapping[str, Any], keys: tuple[str, ...]) -> Reading | None:
         if (candidates := self._candidates.get(keys)) is None:
             if len(self._candidates) >= _KEY_SETS_KEPT:
                 self._candidates.clear()
             candidates = self._candidates[keys] = list(self._bind(list(keys)))
         for reading in candidates:
-            if reading.suits(values):
-                return reading
-        # Its reader will say which cell is empty.
-        return next((reading for reading in candidates if not reading.layout.suits), None)
+            if reading.layout.suits and not reading.layout.suits(Cells(values, reading.columns)):
+                continue
+            for column in reading.needed:
+                if not is_empty(values[column]):
+                    return reading
+            # A table that merges shapes leaves the others' columns empty. If none fits, the reader names the gap.
+            return self._reading(values, tuple(key for key in keys if key not in reading.needed)) or reading
+        return None
 
     def _bind(self, keys: list[str]) -> Iterable[Reading]:
         named = self._named
-        if not any(column is not None and find(column, keys) is not None for column in named.values()):
-            # data.columns is about other rows than these.
-            named = {role: column for role, column in named.items() if column is None}
+        own = {role: column for role, column in named.items() if column is not None and role not in _ANY_SHAPE}
+        if not any(find(column, keys) is not None for column in own.values()):
+            # These rows have another shape than the one that data.columns describes.
+            named = {role: column for role, column in named.items() if role not in own}
         for layout in self._layouts:
             if (columns := layout.bind(keys, named)) is not None:
                 unused = tuple(key for key in keys if key not in columns.values())
                 verdicts = [key for key in unused if names.normal(key) in names.VERDICT]
                 is_judged = layout.kind == "answers" and layout.name != "text" and "label" not in named
-                yield Reading(layout, columns, unused, verdicts[0] if verdicts and is_judged else None)
+                needed = tuple(columns[role] for role in layout.needs)
+                yield Reading(layout, columns, unused, verdicts[0] if verdicts and is_judged else None, needed)
 
     def _misfit(self, values: Mapping[str, Any]) -> str:
-        needed = next(reading for _, reading in self.first_rows if reading.layout.name == self._usual)
-        columns = [needed.columns[role] for role in needed.layout.needs]
-        missing = [column for column in columns if find(column, list(values)) is None] or columns
+        columns = next(reading.needed for _, reading in self.first_rows if reading.layout.name == self._usual)
+        missing = [column for column in columns if find(column, list(values)) is None] or list(columns)
         return f"it has no column {list_names(missing, ' or ')}, only {list_names(values) or 'an empty object'}"
 
 

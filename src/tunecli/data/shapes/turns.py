@@ -84,7 +84,11 @@ def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 def _add_exchange(turns: list[Message], fields: dict[str, Any], notes: list[str]) -> None:
     """An item that holds a question and its answer, under keys that stand for the roles."""
-    sides = {"system": _take(fields, ("system",)), "user": _take(fields, PROMPT), "assistant": _take(fields, COMPLETION)}
+    sides = {
+        "system": _take(fields, ("system",)),
+        "user": _take(fields, PROMPT),
+        "assistant": _take(fields, COMPLETION),
+    }
     if all(side is None for side in sides.values()):
         raise BadRow("it has no 'role'")
     turns += [{"role": role, "content": as_text(side, notes)} for role, side in sides.items() if side is not None]
