@@ -110,7 +110,7 @@ def _run_lines(result: Result) -> Iterator[str]:
     else:
         yield "No rows are held out; data.eval takes a file or a fraction."
     memory = result["memory"]
-    yield f"Steps: {result['steps']:,}, {result['steps_per_epoch']:,} an epoch, in batches of {result['batch_size']}."
+    yield f"Steps: {result['steps']:,} ({result['steps_per_epoch']:,} an epoch), in batches of {result['batch_size']}."
     yield (
         f"Memory: about {gibibytes(memory['estimated_bytes'])} of the {gibibytes(memory['free_bytes'])} free on "
         f"{memory['device']}, in {memory['precision']}"
