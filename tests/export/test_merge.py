@@ -1,9 +1,13 @@
+import shutil
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import tunecli
 from tests import oracle, tiny
+from tests.export.helpers import contents, rewrite
+from tunecli.export import check, streaming
 
 IDS = torch.arange(10, 40)[None]
 
@@ -64,6 +68,7 @@ def test_the_output_alone_gives_the_trained_prompt_and_stops(train, tmp_path):
     run = train(rows, model=base, model__chat_template=template, train__epochs=20, train__learning_rate=0.01)
     template.unlink()
     tunecli.merge_adapter(run["output"], tmp_path / "merged", quiet=True)
+    assert AutoConfig.from_pretrained(tmp_path / "merged").eos_token_id == [2, 0]  # end of turn, then EOS
     for folder in (run["output"], tmp_path / "merged"):
         tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
         if folder == run["output"]:  # transformers looks for an adapter's generation config beside its base
@@ -79,3 +84,67 @@ def test_a_folder_with_files_in_it_is_left_alone(train, tmp_path):
     with pytest.raises(tunecli.UserError, match="merged"):
         tunecli.merge_adapter(train()["output"], tmp_path / "merged")
     assert [path.name for path in (tmp_path / "merged").iterdir()] == ["notes.txt"]
+
+
+def test_overwrite_replaces_only_an_earlier_merge(model, tmp_path, monkeypatch):
+    first = oracle.make_adapter(model, tmp_path / "first")
+    second = oracle.make_adapter(model, tmp_path / "second", lora_alpha=20)
+    output = tmp_path / "deep" / "merged"
+    with monkeypatch.context() as patch:
+        patch.setattr(streaming, "SHARD_BYTES", 100_000)
+        tunecli.merge_adapter(first, output, quiet=True)
+    (output / "notes.txt").write_text("mine")
+    with pytest.raises(tunecli.UserError, match="--overwrite"):
+        tunecli.merge_adapter(second, output)
+    assert_same_logits(output, oracle.load_tuned(model, first))
+
+    tunecli.merge_adapter(second, output, overwrite=True, quiet=True)
+    assert_same_logits(output, oracle.load_tuned(model, second))
+    assert [path.name for path in output.glob("model*")] == ["model.safetensors"]
+    assert (output / "notes.txt").read_text() == "mine"
+
+    on_top = oracle.make_adapter(output, tmp_path / "third")
+    for target, complaint in [(output, "reads from"), (on_top, "reads from"), (first, "didn't write")]:
+        before = contents(tmp_path)
+        with pytest.raises(tunecli.UserError, match=complaint):
+            tunecli.merge_adapter(on_top, target, overwrite=True)
+        assert contents(tmp_path) == before
+
+
+def test_a_large_gap_fails_and_changes_nothing(tmp_path):
+    base = tiny.make_model(tmp_path / "base", "gpt2", initializer_range=0.3)
+    # Layer norms take this offset out again, but in bf16 it swamps the positions.
+    rewrite(base / "model.safetensors", lambda tensors: tensors["transformer.wpe.weight"].add_(300))
+    adapter = oracle.make_adapter(base, tmp_path / "adapter")
+    tunecli.merge_adapter(adapter, tmp_path / "earlier", quiet=True)
+    before = contents(tmp_path)
+    for output in ("earlier", "new/merged"):
+        with pytest.raises(tunecli.TunecliError, match=r"KL divergence.*--dtype fp32") as failure:
+            tunecli.merge_adapter(adapter, tmp_path / output, dtype="bf16", overwrite=True, quiet=True)
+        assert failure.value.exit_status == 1
+        assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("value", "complaint"), [(float("nan"), "not finite"), (1e9, "too large for fp16")])
+def test_weights_that_cannot_be_stored_fail_and_leave_nothing(model, tmp_path, value, complaint):
+    adapter = oracle.make_adapter(model, tmp_path / "adapter")
+    rewrite(adapter / "adapter_model.safetensors", lambda tensors: tensors[max(tensors)].fill_(value))
+    with pytest.raises(tunecli.TunecliError, match=complaint):
+        tunecli.merge_adapter(adapter, tmp_path / "merged", dtype="fp16", check=False, quiet=True)
+    assert list(tmp_path.iterdir()) == [adapter]
+
+
+def test_without_the_memory_the_check_is_skipped_and_said_to_be(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "free_memory", lambda device: 1000)
+    adapter = oracle.make_adapter(model, tmp_path / "adapter")
+    result = tunecli.merge_adapter(adapter, tmp_path / "merged", quiet=True)
+    assert result["gap"] is None
+    assert "not checked" in result["warnings"][0]
+    assert_same_logits(tmp_path / "merged", oracle.load_tuned(model, adapter))
+
+
+def test_a_fully_tuned_run_needs_no_base(train, tmp_path):
+    run = train(model=tiny.make_model(tmp_path / "base"), adapter__type="full")["output"]
+    shutil.rmtree(tmp_path / "base")
+    tunecli.merge_adapter(run, tmp_path / "merged", quiet=True)
+    assert_same_logits(tmp_path / "merged", oracle.load_tuned(run))

@@ -1,47 +1,85 @@
 """`merge-adapter`: one folder that plain transformers loads."""
 
+import math
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from tunecli import files
-from tunecli.api.serving import TargetModels
+from tunecli.api.preparation import create_encoder
 from tunecli.api.targets import Target
-from tunecli.errors import UserError
+from tunecli.data.encoder import Encoder
+from tunecli.errors import TunecliError, UserError
 from tunecli.events import Events
-from tunecli.export.check import PROMPTS, gap, next_token_logprobs
-from tunecli.export.merge import merge_in_memory
+from tunecli.export import outputs
+from tunecli.export.check import LARGE_GAP, PROMPTS, affordable_dtype, measure_gap
+from tunecli.export.merge import open_merged
+from tunecli.export.source import Source
+from tunecli.models.base import open_base
 from tunecli.models.devices import DTYPES
 from tunecli.models.saving import save_prompt_format
 
 
-def run_merge(target: Target, output: Path, dtype: str | None, events: Events) -> dict[str, Any]:
+def open_source(target: Target) -> tuple[Source, Encoder]:
+    config, folder = target.config, target.folder.path if target.folder else None
+    settings = config.model
+    if folder and not target.adapter:  # every weight was trained, so the original is no longer needed
+        settings = settings.model_copy(update={"name": str(folder), "revision": None})
+    base = open_base(settings, trained_in=folder)
+    trained_in = DTYPES.get(config.train.precision, DTYPES["fp32"])
+    source = Source(base, target.adapter, config.adapter.quantized_bits, trained_in)
+    return source, create_encoder(config, base, target.today)
+
+
+def stop_ids(target: Target, source: Source, encoder: Encoder) -> list[int]:
+    """A run has saved its own. For anything else, the template's end of turn joins those of the base."""
+    known = source.base.stop_ids
+    if target.record or not encoder.wraps_prompts:
+        return known
+    end_of_turn = encoder.vocabulary.added.get(encoder.chat.template.turn_end.stop)
+    return known if end_of_turn is None or end_of_turn in known else [end_of_turn, *known]
+
+
+def run_merge(
+    target: Target, output: Path, dtype: str | None, events: Events, *, overwrite: bool, check: bool
+) -> dict[str, Any]:
     if target.folder is None:
         raise UserError(f"{target.name} is not a run or an adapter, so there is nothing to merge.")
     if dtype is not None and dtype not in DTYPES:
         raise UserError(f"There is no dtype '{dtype}'. Choose from: {', '.join(DTYPES)}.")
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"{output} already exists. Choose a new or empty folder.")
-    files.check_writable(output)
-    models = TargetModels(target)
-    dtype = dtype or next((name for name, kind in DTYPES.items() if kind == models.base.config.dtype), "fp32")
-    prompts = [models.encoder.prompt(text).ids.tolist() for text in PROMPTS]
+    outputs.check_folder(output, overwrite, inputs=[target.folder.path, Path(target.config.model.name)])
+    source, encoder = open_source(target)
+    dtype = dtype or next((name for name, kind in DTYPES.items() if kind == source.base.config.dtype), "fp32")
+    prompts = [encoder.prompt(text).ids.tolist()[: source.base.max_length] for text in PROMPTS]
+    stops = stop_ids(target, source, encoder)
 
     events.say(f"Merging {target.name} into {target.config.model.name}.")
-    trained_in, models.dtype = models.dtype, models.dtype if target.config.adapter.quantized_bits else torch.float32
-    merged = models.load_tuned()
-    expected = next_token_logprobs(merged, prompts)
-    if target.adapter:
+    merged = open_merged(source, events)
+    config, parameters = merged.config, sum(map(math.prod, merged.shapes.values()))
+    gap = None
+    with outputs.writing(output, parameters * DTYPES[dtype].itemsize) as stage:
+        merged.save(stage, DTYPES[dtype], events)
         del merged
-        merged = merge_in_memory(models.base, target.adapter, target.config.adapter.quantized_bits, trained_in)
-    for parameter in merged.parameters():  # as they will be stored, while the comparison runs in fp32
-        parameter.data = parameter.data.to(DTYPES[dtype]).float()
-    difference = gap(expected, next_token_logprobs(merged, prompts))
+        config.dtype = config.get_text_config().dtype = DTYPES[dtype]
+        if stops:
+            config.get_text_config().eos_token_id = stops[0] if len(stops) == 1 else stops
+        config.save_pretrained(stage)
+        save_prompt_format(source.base, stops, stage)
 
-    output.mkdir(parents=True, exist_ok=True)
-    with files.staging(output) as stage:
-        merged.to(DTYPES[dtype]).save_pretrained(stage)
-        save_prompt_format(models.base, (), stage)
-        files.publish(stage, output)
-    return {"output": str(output), "dtype": dtype, "gap": difference}
+        if check and (precision := affordable_dtype(parameters)):
+            events.say("Checking it against base plus adapter.")
+            gap = measure_gap(source, stage, config, prompts, precision)
+            _refuse_large(gap["kl_divergence"], dtype)
+        elif check:
+            events.warn("The merged model was not checked against base plus adapter: it doesn't fit in free memory.")
+        outputs.publish_folder(stage, output, overwrite)
+    return {"output": str(output), "dtype": dtype, "gap": gap}
+
+
+def _refuse_large(divergence: float, dtype: str) -> None:
+    if not divergence <= LARGE_GAP:  # NaN too
+        advice = (
+            "Use the adapter unmerged." if dtype == "fp32" else f"Rounding to {dtype} may be why: try --dtype fp32."
+        )
+        raise TunecliError(
+            f"The merged model doesn't behave like base plus adapter: the KL divergence is {divergence:.2g}, and the "
+            f"limit is {LARGE_GAP}. Nothing was written. {advice}"
+        )

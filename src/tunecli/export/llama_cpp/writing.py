@@ -1,0 +1,76 @@
+"""Writes a GGUF file, one tensor at a time."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+from tunecli.events import Events, Progress
+from tunecli.export.llama_cpp.architecture import Architecture
+from tunecli.export.source import Merged, narrowed
+from tunecli.export.stored import Shape
+
+MARK = "tunecli.version"
+
+
+class GgufFile:
+    """The header is laid out at once, so that whatever doesn't fit is found before anything is written."""
+
+    def __init__(self, merged: Merged, name: str, quant: str) -> None:
+        """`quant` is f16, q8_0 or q4_0."""
+        architecture = Architecture(merged.config)
+        self.writer = writer = gguf.GGUFWriter(None, architecture.name)
+        writer.add_string(MARK, version("tunecli"))
+        writer.add_name(name)
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quant.upper()}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        architecture.describe(writer)
+
+        def read(key: str) -> Tensor:
+            return architecture.arranged(key, merged.read(key))
+
+        tensors: dict[str, tuple[Shape, Callable[[], Tensor]]] = {
+            key: (tuple(tensor.shape), tensor.clone) for key, tensor in architecture.extra_tensors().items()
+        }
+        tensors |= {architecture.tensor_name(key): (shape, partial(read, key)) for key, shape in merged.shapes.items()}
+        head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
+        self._tensors = []
+        self.size = 0
+        self.unquantised: list[str] = []
+        for key, (shape, reader) in tensors.items():
+            kind = _type_for(shape, Type[quant.upper()], is_head=key == head)
+            block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+            size = math.prod(shape) // block * block_bytes
+            writer.add_tensor_info(key, shape, np.dtype(np.float32), size, raw_dtype=kind)
+            self._tensors.append((key, kind, reader))
+            self.size += size
+            if kind == Type.F16 and quant != "f16":
+                self.unquantised.append(key)
+
+    def write(self, path: Path, events: Events) -> None:
+        try:
+            self.writer.write_header_to_file(path)
+            self.writer.write_kv_data_to_file()
+            self.writer.write_ti_data_to_file()
+            for done, (name, kind, read) in enumerate(self._tensors, 1):
+                tensor = narrowed(name, read(), torch.float16 if kind == Type.F16 else torch.float32)
+                self.writer.write_tensor_data(gguf.quantize(tensor.numpy(), kind))
+                events.emit(Progress("Writing", done, len(self._tensors)))
+        finally:
+            self.writer.close()
+
+
+def _type_for(shape: Shape, wanted: Any, *, is_head: bool) -> Any:
+    if len(shape) == 1:
+        return Type.F32
+    if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
+        return Type.F16
+    return Type.Q8_0 if is_head and wanted == Type.Q4_0 else wanted  # the head's errors go straight into the logits

@@ -1,0 +1,93 @@
+"""Where an export is written: aside at first, and over nothing but an earlier one of tunecli's."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from tunecli import files
+from tunecli.errors import TunecliError, UserError, first_line
+from tunecli.terminal import gibibytes
+
+MANIFEST = "tunecli-merge.json"
+
+
+@contextmanager
+def writing(folder: Path, size: int) -> Iterator[Path]:
+    """An empty folder on `folder`'s disk, for about `size` bytes. `folder` itself is not made yet."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if (free := shutil.disk_usage(existing).free) < size:
+        raise UserError(f"The output takes {gibibytes(size)}, and the disk of {existing} has {gibibytes(free)} free.")
+    try:
+        with files.staging(existing) as private:
+            (private / "new").mkdir()  # with the permissions of an ordinary folder
+            yield private / "new"
+    except (OSError, SafetensorError) as error:
+        raise TunecliError(f"Writing to {folder} failed: {first_line(error)}") from error
+
+
+def check_folder(folder: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> list[str]:
+    """Refuse a folder in which a merge would destroy something. Returns the names that it may remove."""
+    files.check_writable(folder)
+    if any(folder.resolve() == path.resolve() for path in inputs):
+        raise UserError(f"{folder} is what the merge reads from. Choose a new or empty folder.")
+    if not folder.exists():
+        return []
+    if not folder.is_dir():
+        raise UserError(f"{folder} already exists, as a file. Choose a new or empty folder.")
+    present = [path.name for path in folder.iterdir() if not path.name.startswith(files.STAGING_PREFIX)]
+    if not present:
+        return []
+    try:
+        ours = {*json.loads((folder / MANIFEST).read_bytes())["files"], MANIFEST}
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{folder} already exists, with files that merge-adapter didn't write. Choose a new or empty folder."
+        ) from None
+    if not overwrite:
+        raise UserError(f"{folder} already exists. Choose another folder, or pass --overwrite to replace its model.")
+    return [name for name in present if name in ours]
+
+
+def publish_folder(stage: Path, folder: Path, overwrite: bool) -> None:
+    old = set(check_folder(folder, overwrite))  # again, as a merge takes a while
+    new = {path.name for path in stage.iterdir()}
+    if taken := sorted(name for name in new - old if (folder / name).exists()):
+        raise UserError(f"{folder / taken[0]} is in the way, and tunecli didn't write it. Move it, and merge again.")
+    (stage / MANIFEST).write_text(_manifest(new), encoding="utf-8")
+    for path in (*stage.rglob("*"), stage):
+        files.sync(path)
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        stage.rename(folder)
+        files.sync(folder.parent)
+        return
+    # If this is cut short, old and new shards never mix, and --overwrite still knows every file.
+    files.write_text(folder / MANIFEST, _manifest(old | new))
+    for name in old - {MANIFEST}:
+        files.remove(folder / name)
+    for name in (*sorted(new, key=lambda name: name == "config.json"), MANIFEST):
+        (stage / name).replace(folder / name)
+    files.sync(folder)
+
+
+def check_file(path: Path, overwrite: bool, mark: bytes) -> None:
+    """tunecli's own files have `mark` near their start."""
+    if path.is_file() and not is_marked(path, mark):
+        raise UserError(f"{path} already exists, and tunecli didn't write it. Choose another name.")
+    files.check_new_file(path, overwrite)
+
+
+def is_marked(path: Path, mark: bytes) -> bool:
+    try:
+        with path.open("rb") as file:
+            return mark in file.read(4096)
+    except OSError:
+        return False
+
+
+def _manifest(names: set[str]) -> str:
+    return json.dumps({"files": sorted(names - {MANIFEST})}, indent=2) + "\n"

@@ -1,0 +1,122 @@
+"""The merged model, made one tensor at a time from the base's files."""
+
+import copy
+import json
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
+
+from tunecli.events import Events, Progress
+from tunecli.export.deltas import Deltas, open_adapter
+from tunecli.export.rounding import Rounding
+from tunecli.export.source import Source, narrowed
+from tunecli.export.stored import NotStreamable, Shape, open_checkpoint
+from tunecli.models.loading import build_skeleton
+
+SHARD_BYTES = 2**30
+
+
+class StreamedModel:
+    def __init__(self, source: Source) -> None:
+        """Reads only the files' headers, unless tied tensors have to be compared."""
+        if getattr(source.base.config, "quantization_config", None):
+            raise NotStreamable("the base is stored quantised")
+        skeleton = build_skeleton(source.base)
+        if skeleton.is_custom_code():
+            raise NotStreamable("the model comes with its own code")
+        if any(isinstance(step, WeightConverter) for step in get_model_conversion_mapping(skeleton, add_legacy=False)):
+            raise NotStreamable("transformers rearranges this model's tensors as it loads them")
+        saved = open_adapter(source.adapter) if source.adapter else None
+
+        self.config = copy.deepcopy(skeleton.config)
+        self.config.architectures = [type(skeleton).__name__]
+        self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
+        self._in_full = _kept_in_full(skeleton)
+        self._rounding = Rounding(skeleton, source.bits, source.trained_in) if source.bits else None
+        self._stored = open_checkpoint(source.base)
+        ties = _ties(skeleton)
+        self._keys = {name: self._find([name, *ties[name]], skeleton.base_model_prefix) for name in self.shapes}
+        self._deltas = Deltas(skeleton, source.adapter, saved, ties) if source.adapter and saved else None
+        for name in self.shapes:
+            self._check_covered(name)
+        self._settle_ties({name: names[0] for name, names in ties.items() if name != names[0]})
+
+    def read(self, name: str) -> Tensor:
+        return self._deltas.apply(name, self._read_base) if self._deltas else self._read_base(name)
+
+    def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
+        sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in self.shapes.items()}
+        split = split_state_dict_into_shards_factory(
+            sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
+        )
+        done = 0
+        for file, names in split.filename_to_tensors.items():
+            shard = {}
+            for name in names:
+                shard[name] = narrowed(name, self.read(name), torch.float32 if name in self._in_full else dtype)
+                done += 1
+                events.emit(Progress("Merging", done, len(sizes)))
+            save_file(shard, folder / file, metadata={"format": "pt"})
+        if split.is_sharded:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+
+    def _find(self, names: list[str], prefix: str) -> str | None:
+        """A checkpoint may be of the bare backbone, or have a head that this model hasn't."""
+        keys = (key for name in names for key in (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"))
+        return next((key for key in keys if key in self._stored.shapes), None)
+
+    def _check_covered(self, name: str) -> None:
+        """Every value must come from the base's files or from the adapter."""
+        key, shape = self._keys[name], self.shapes[name]
+        if self._deltas and self._deltas.replaces(name):
+            return
+        if key is None:
+            raise NotStreamable(f"the model's files have no tensor named {name}")
+        if (stored := self._stored.shapes[key]) == shape:
+            return
+        if stored[1:] != shape[1:] or not stored[0] < shape[0] == self.config.get_text_config().vocab_size:
+            raise NotStreamable(f"{name} is {list(stored)} in the model's files, and {list(shape)} once loaded")
+
+    def _read_base(self, name: str) -> Tensor:
+        tensor, shape = self._stored.read(str(self._keys[name])), self.shapes[name]
+        if tensor.shape != shape:  # added tokens start as the mean row, as they do in loading
+            tensor = torch.cat([tensor, tensor.mean(0).expand(shape[0] - len(tensor), *shape[1:])])
+        return self._rounding.apply(name, tensor) if self._rounding else tensor
+
+    def _settle_ties(self, aliases: dict[str, str]) -> None:
+        """A tied head is stored once, unless the adapter or the files make it differ from the embeddings."""
+
+        def differ(*names: str) -> bool:
+            is_touched = self._deltas and any(map(self._deltas.touches, names))
+            may_differ = is_touched or self._keys[names[0]] != self._keys[names[1]]
+            return bool(may_differ) and not torch.equal(*map(self.read, names))
+
+        if any(differ(*pair) for pair in aliases.items()):
+            self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = False
+        else:
+            self.shapes = {name: shape for name, shape in self.shapes.items() if name not in aliases}
+
+
+def _ties(model: Any) -> dict[str, list[str]]:
+    """For each tensor, all of its names."""
+    tensors, groups = model.state_dict(keep_vars=True), defaultdict(list)
+    for name, tensor in tensors.items():
+        groups[id(tensor)].append(name)
+    return {name: groups[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _kept_in_full(model: Any) -> set[str]:
+    """Buffers, and the parameters that transformers loads in fp32 whatever is asked for."""
+    strict = model._keep_in_fp32_modules_strict or ()
+    parameters = {name for name, _ in model.named_parameters() if any(part in name for part in strict)}
+    return parameters | {name for name, _ in model.named_buffers()}
