@@ -4,6 +4,9 @@ An answer is the difference between two renderings: the prompt that the model wo
 conversation with the answer added. So each answer is trained once, in the context that it will really have.
 """
 
+import json
+import re
+from collections.abc import Collection
 from os.path import commonprefix
 from typing import Any
 
@@ -18,31 +21,43 @@ _REWRITTEN = "the chat template rewrites earlier turns, so each answer is traine
 _EARLIER_REASONING = "the chat template drops the reasoning of earlier turns from later answers' context"
 _OWN_REASONING = "the chat template drops the answer's reasoning, so it is not trained"
 _EOS_ADDED = "the chat template ends an answer with no control token, so EOS is trained after each"
+_SPELLED = "the tokenizer spells the chat template's markers in pieces; `model.add_tokens: {}` makes them tokens"
+_PROMPT_DIFFERS = (
+    "the chat template's generation prompt ends in {!r} and the answer starts otherwise, so it is trained without "
+    "that; leave it out when you prompt the tuned model"
+)
+_UNFINISHED_MARKUP = re.compile(r"[<\[][^\s<>\[\]]{0,40}\Z")
 
 
 class ChatRenderer:
     """Methods take a `notes` set, and add to it what the user should hear about the row."""
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, usable: Collection[str] = ()) -> None:
+        """Rows may use the `usable` tokens, control tokens or not, unless they open or close turns."""
         self.template = template
         vocabulary = template.vocabulary
         structural = template.structural_tokens & vocabulary.added.keys()
-        control = vocabulary.special | template.written_tokens | structural
+        control = (vocabulary.special | template.written_tokens).difference(usable) | structural
         vocabulary.protect(control)
         self._control = any_of(control)
         # An answer may use the template's own inner markup, such as <think> or <tool_call>.
         self._control_in_answers = any_of(control - (template.written_tokens - structural))
 
+    def prompt(self, messages: list[Message], tools: Any = None) -> Passage:
+        """The template's own generation prompt, as other tools will render it."""
+        messages, _ = self._adapt(messages, set())
+        return Passage(self.template.render(messages, self._disarm(tools, self._control, set()), prompt=True), [])
+
     def passages(self, conversation: Conversation, notes: set[str]) -> list[Passage]:
         messages, shift = self._adapt(conversation.messages, notes)
-        tools = self._disarm(conversation.tools, self._control, notes)
+        tools = conversation.tools and self._disarm(conversation.tools, self._control, notes)
         if tools and not self.template.shows([{"role": "user", "content": "Hello"}], _marked(tools), prompt=True):
             raise BadRow("it has tools, which the chat template ignores; set model.chat_template to one that has them")
         trailer = self.template.turn_end.trailer
         passages: list[Passage] = []
         for turn in conversation.trained:
             turns = messages[: turn + shift + 1]
-            context, answer = self._split(turns, tools)
+            context, answer = self._split(turns, tools, notes)
             self._check_nothing_vanished(turns, tools, context, answer, notes)
             answer = self._closed(answer, turns[-1], notes)
             spans = [(len(context), len(context) + len(answer))]
@@ -50,8 +65,10 @@ class ChatRenderer:
             if passages and text.startswith(passages[-1].text) and len(context) >= len(passages[-1].text):
                 spans = passages.pop().spans + spans
             passages.append(Passage(text, spans))
-        if len(passages) > 1:
+        if len(passages) > 1 and _EOS_ADDED not in notes:
             notes.add(_REWRITTEN)
+        if markers := self.template.spelled_markers:
+            notes.add(_SPELLED.format(json.dumps(markers)))
         if self.template.turn_end.closer:
             return [Passage(passage.text + trailer, passage.spans) for passage in passages]
         return passages
@@ -61,7 +78,10 @@ class ChatRenderer:
         adapted = []
         for turn in messages:
             control = self._control_in_answers if turn["role"] == "assistant" else self._control
-            turn = self._disarm(turn, control, notes)
+            if len(turn) == 2:  # the usual case, in a fraction of the time
+                turn = {"role": turn["role"], "content": self._disarm(turn["content"], control, notes)}
+            else:
+                turn = self._disarm(turn, control, notes)
             # Templates know reasoning under either name.
             adapted.append({"thinking": turn["reasoning_content"], **turn} if "reasoning_content" in turn else turn)
         roles = [turn["role"] for turn in adapted[:2]]
@@ -72,17 +92,18 @@ class ChatRenderer:
         return [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest], -1
 
     def _disarm(self, value: Any, control: Any, notes: set[str]) -> Any:
-        if isinstance(value, dict):
-            return {key: self._disarm(item, control, notes) for key, item in value.items()}
+        if isinstance(value, str):
+            disarmed = self.template.vocabulary.disarm(value, control)
+            if disarmed is not value and (match := control.search(value)):
+                notes.add(_LITERAL_TOKENS.format(match[0]))
+            return disarmed
         if isinstance(value, list):
             return [self._disarm(item, control, notes) for item in value]
-        if not isinstance(value, str):
-            return value
-        if match := control.search(value):
-            notes.add(_LITERAL_TOKENS.format(match[0]))
-        return self.template.vocabulary.disarm(value, control)
+        if isinstance(value, dict):
+            return dict(self._disarm([key, item], control, notes) for key, item in value.items())
+        return value
 
-    def _split(self, turns: list[Message], tools: Any) -> tuple[str, str]:
+    def _split(self, turns: list[Message], tools: Any, notes: set[str]) -> tuple[str, str]:
         """The context of the last turn, and that turn's text after its header."""
         render, earlier = self.template.render, turns[:-1]
         full = render(turns, tools)
@@ -97,6 +118,10 @@ class ChatRenderer:
         if shared >= len(commonprefix([prompt, render(earlier, tools)])):
             # They part inside the header, as when the prompt opens a reasoning block that this answer doesn't have.
             start = min(shared, content_start)
+            if markup := _UNFINISHED_MARKUP.search(full, max(0, start - 41), start):  # <think> beside </think>
+                start = markup.start()
+            if prompt[start:].strip():
+                notes.add(_PROMPT_DIFFERS.format(prompt[start:][-60:]))
             return full[:start], full[start:]
         # The context itself changes once it is answered, as when a system prompt goes with the last question only.
         anchor = prompt[-8:]

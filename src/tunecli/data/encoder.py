@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
@@ -12,15 +13,22 @@ from tunecli.data.examples import TokenSequence
 from tunecli.data.records import Completion, Conversation, Document, Message, Sample
 from tunecli.data.rows import BadRow
 from tunecli.data.template import ChatTemplate
-from tunecli.data.vocabulary import Passage, Vocabulary
+from tunecli.data.vocabulary import Passage, Vocabulary, any_of
 from tunecli.errors import UserError
 
 _TRIAL_ANSWER = "The"
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, settings: DataSettings, stop_ids: Collection[int], today: date) -> None:
-        """`stop_ids` are the tokens that the base model already stops at."""
+    def __init__(
+        self,
+        tokenizer: Any,
+        settings: DataSettings,
+        stop_ids: Collection[int],
+        today: date,
+        added: Collection[str] = (),
+    ) -> None:
+        """`stop_ids` are the tokens that the base model already stops at; `added` is `model.add_tokens`."""
         self.vocabulary = Vocabulary(tokenizer)
         self.system = settings.system
         if settings.chat is True and not tokenizer.chat_template:
@@ -29,53 +37,84 @@ class Encoder:
         self._template_source = tokenizer.chat_template
         self._stops = sorted(token for token, number in self.vocabulary.added.items() if number in stop_ids)
         self._today = today
+        self._added = sorted(added)
+        self._special = any_of(self.vocabulary.special.difference(added) | {*self._stops})
+        self.vocabulary.protect(self._stops)
         self._chat: ChatRenderer | None = None
 
     @property
     def chat(self) -> ChatRenderer:
         """Built on first use, so that a template can't get in the way of data that doesn't need it."""
         if self._chat is None:
-            self._chat = ChatRenderer(ChatTemplate(self._template_source, self.vocabulary, self._stops, self._today))
+            template = ChatTemplate(self._template_source, self.vocabulary, self._stops, self._today)
+            self._chat = ChatRenderer(template, self._added)
         return self._chat
 
     def fingerprint(self) -> str:
         """Covers everything that decides the tokens."""
         template = json.dumps(self._template_source)
         today = str(self._today) if "strftime_now" in template else None
-        settings = [template, today, self.system, self.wraps_prompts, self._stops, self.vocabulary.named_tokens]
+        settings: list[Any] = [template, today, self.system, self.wraps_prompts, self._stops, self._added]
+        settings.append(self.vocabulary.named_tokens)
         return hashlib.sha256((self.vocabulary.definition + json.dumps(settings, default=str)).encode()).hexdigest()
 
     def passages(self, sample: Sample, notes: set[str]) -> list[Passage]:
         if isinstance(sample, Document):
             return [self._plain("", sample.text)]
         if isinstance(sample, Completion):
-            if not self.wraps_prompts:
+            if sample.raw or not self.wraps_prompts:
                 return [self._plain(self._plain_prompt(sample.prompt, sample.system), sample.answer)]
             messages = [*_turns(sample.prompt, sample.system), {"role": "assistant", "content": sample.answer}]
             sample = Conversation(messages, (len(messages) - 1,))
         if not self._template_source:
             notes.add("the model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'")
+            if any(turn.get("reasoning_content") for turn in sample.messages):
+                notes.add("the model has no chat template, so reasoning_content is left out")
             return [self._transcript(_with_system(sample, self.system))]
         return self.chat.passages(_with_system(sample, self.system), notes)
 
+    def pair(self, samples: Sequence[Sample], notes: set[str]) -> list[Passage]:
+        """One passage for each side, of which only the final answer is trained."""
+        samples = [
+            replace(each, trained=each.trained[-1:]) if isinstance(each, Conversation) else each for each in samples
+        ]
+        sides = [self.passages(sample, notes)[-1] for sample in samples]
+        contexts = [each.messages[: each.trained[0]] if isinstance(each, Conversation) else None for each in samples]
+        start = min(side.spans[0][0] for side in sides)
+        # A header may depend on the answer, as when only one side has reasoning. Both are scored from one place.
+        is_one_prompt = contexts[0] is not None and all(context == contexts[0] for context in contexts)
+        if is_one_prompt and len({side.text[:start] for side in sides}) == 1:
+            return [replace(side, spans=[(start, side.spans[0][1])]) for side in sides]
+        return sides
+
     def prompt(
-        self, prompt: str | list[Message], *, system: str | None = None, tools: list[dict[str, Any]] | None = None
+        self,
+        prompt: str | list[Message],
+        *,
+        system: str | None = None,
+        tools: list[dict[str, Any]] | None = None,
+        reasoning: bool = False,
     ) -> TokenSequence:
         """The tokens to generate from: what training has before an answer to this text or to these turns.
 
-        `system` goes before `data.system`, and a system turn before both.
+        `system` goes before `data.system`, and a system turn before both. `reasoning` says that the trained answers
+        had some, which matters where the template's own prompt closes the reasoning block in advance.
         """
-        sample: Sample
-        if isinstance(prompt, str) and not tools:
-            sample = Completion(prompt, _TRIAL_ANSWER, system)
-        else:
-            turns = _turns(prompt, None) if isinstance(prompt, str) else prompt
-            sample = Conversation([*turns, {"role": "assistant", "content": _TRIAL_ANSWER}], (len(turns),), tools)
-            sample = _with_system(sample, system)
+        turns = _turns(prompt, None) if isinstance(prompt, str) else prompt
+
+        def answered(**more: str) -> Conversation:
+            answer = {"role": "assistant", "content": _TRIAL_ANSWER, **more}
+            return _with_system(Conversation([*turns, answer], (len(turns),), tools), system)
+
+        is_plain = isinstance(prompt, str) and not tools
+        trials: list[Sample] = [Completion(str(prompt), _TRIAL_ANSWER, system) if is_plain else answered()]
+        if reasoning and (self.wraps_prompts or not is_plain):
+            trials.append(answered(reasoning_content=_TRIAL_ANSWER))
         try:
-            sequence = self.vocabulary.tokenize_context(self.passages(sample, set())[-1])
+            contexts = [self.vocabulary.tokenize_context(self.passages(trial, set())[-1]) for trial in trials]
         except BadRow as error:
             raise UserError(f"The prompt can't be used: {error}.") from None
+        sequence = min(contexts, key=len)
         if not len(sequence):
             raise UserError("The prompt is empty, so the model has nothing to continue.")
         return sequence
@@ -101,7 +140,8 @@ class Encoder:
         for index, turn in enumerate(conversation.messages[: conversation.trained[-1] + 1]):
             text += ("\n\n" if index else "") + f"{turn['role'].title()}:"
             start = len(text)
-            text += f" {turn['content']}" + (self._eos if turn["role"] == "assistant" else "")
+            content = self.vocabulary.disarm(turn["content"], self._special)
+            text += f" {content}" + (self._eos if turn["role"] == "assistant" else "")
             if index in conversation.trained:
                 spans.append((start, len(text)))
         return Passage(text, spans, templated=False)

@@ -25,8 +25,11 @@ class TokenSequence:
 
     def spans(self) -> list[slice]:
         """Each unbroken run of trained tokens."""
-        edges = np.flatnonzero(np.diff(self.trained, prepend=False, append=False)).tolist()
-        return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+        mask, spans, stop = self.trained.tobytes() + b"\0", [], 0
+        while (start := mask.find(1, stop)) >= 0:
+            stop = mask.find(0, start)
+            spans.append(slice(start, stop))
+        return spans
 
     def truncated(self, length: int) -> "TokenSequence":
         return TokenSequence(self.ids[:length], self.trained[:length])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
@@ -29,6 +30,7 @@ ROW = np.dtype(
     ]
 )
 _SEQUENCE = np.dtype([("start", "<i8"), ("stop", "<i8")])
+_PACK_ROW, _PACK_SEQUENCE = struct.Struct("<IqqIIIII8s8s").pack, struct.Struct("<qq").pack  # far quicker than numpy
 _ARRAYS = {"ids": np.dtype("<i4"), "trained": np.dtype(np.bool_), "sequences": _SEQUENCE, "rows": ROW}
 
 
@@ -41,6 +43,7 @@ class Report:
     rows: int = 0
     dropped: list[Problem] = field(default_factory=list)
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # note: how many rows, and the first one's place
+    reasoning: bool = False  # whether any trained answer has some
     stop_ids: list[int] = field(default_factory=list)  # the tokens that end answers
     fingerprint: str = ""  # of the tokens
 
@@ -78,22 +81,23 @@ class StoreWriter:
 
     def add(self, source: int, line: int, whole: Sequence[TokenSequence], kept: Sequence[TokenSequence]) -> None:
         """Store the `kept` part of a row's `whole` sequences."""
-        content, first_token = hashlib.blake2b(digest_size=8), self._tokens
+        content, first_token, trained = hashlib.blake2b(digest_size=8), self._tokens, 0
         for sequence in kept:
-            for name, array in (("ids", sequence.ids), ("trained", sequence.trained)):
-                self._files[name].write(array.data)
-                content.update(array.data)
-            self._files["sequences"].write(np.array((self._tokens, self._tokens + len(sequence)), _SEQUENCE).tobytes())
-            self._tokens += len(sequence)
-        self._fingerprint.update(content.digest())
+            ids, mask = sequence.ids.tobytes(), sequence.trained.tobytes()
+            self._files["ids"].write(ids)
+            self._files["trained"].write(mask)
+            self._files["sequences"].write(_PACK_SEQUENCE(self._tokens, self._tokens + len(mask)))
+            content.update(ids + mask)
+            self._tokens += len(mask)
+            trained += mask.count(1)
+        digest = content.digest()
+        self._fingerprint.update(digest)
         prompt = kept[0].ids[: kept[0].trained.argmax()]
         # Bare text has no prompt, so only equal texts belong together.
-        prompt_hash = hashlib.blake2b(prompt.data, digest_size=8) if len(prompt) > 1 else content
-        trained = sum(sequence.trained_count for sequence in kept)
+        prompt_digest = hashlib.blake2b(prompt.tobytes(), digest_size=8).digest() if len(prompt) > 1 else digest
         lost = 0 if kept is whole else sum(sequence.trained_count for sequence in whole) - trained
         sizes = (len(kept), max(map(len, whole)), self._tokens - first_token, trained, lost)
-        hashes = (int.from_bytes(digest.digest()) for digest in (prompt_hash, content))
-        self._files["rows"].write(np.array((source, line, self._sequences, *sizes, *hashes), ROW).tobytes())
+        self._files["rows"].write(_PACK_ROW(source, line, self._sequences, *sizes, prompt_digest[::-1], digest[::-1]))
         self._sequences += len(kept)
         self.kept += 1
 

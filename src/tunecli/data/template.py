@@ -1,5 +1,6 @@
 """A chat template, and what can be learnt about it by rendering trial conversations."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import date, datetime, time
@@ -8,16 +9,17 @@ from os.path import commonprefix
 from typing import Any
 
 import jinja2
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from tunecli.data.records import Message
 from tunecli.data.rows import BadRow
+from tunecli.data.sandbox import Sandbox
 from tunecli.data.vocabulary import Vocabulary, any_of
 from tunecli.errors import UserError, first_line
 
 MARK, OTHER_MARK = "Zq7Mark", "Xj9Other"
 _QUESTION = {"role": "user", "content": "Hello"}
 _ANSWER = {"role": "assistant", "content": MARK}
+_MARKER = re.compile(r"<\|\w+\|>")
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,16 @@ class ChatTemplate:
         self._known_stops = known_stops
         self._added = any_of(vocabulary.added)
         # The date is fixed for the run, so that its tokens are the same tomorrow.
-        self._variables = {**vocabulary.named_tokens, "strftime_now": datetime.combine(today, time()).strftime}
+        variables = {**vocabulary.named_tokens, "strftime_now": datetime.combine(today, time()).strftime}
         try:
-            # transformers' own compiler: its sandbox, filters and tags.
-            self._compiled = {name: _compile_jinja_template(text) for name, text in self.sources.items()}
+            self._compiled = {name: Sandbox(text, variables) for name, text in self.sources.items()}
         except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"The chat template has an error on line {error.lineno}: {error.message}") from None
+            raise UserError(
+                f"The chat template has an error on line {error.lineno}: {error.message} "
+                "Mend it, or set model.chat_template to another."
+            ) from None
+        except (RecursionError, SyntaxError):  # Python's own limits on the code that Jinja writes
+            raise UserError("The chat template is nested too deeply. Set model.chat_template to another.") from None
         self._wants_parts = False
         if not self.shows([_QUESTION, _ANSWER]):
             self._wants_parts = True  # templates made for images take a list of parts
@@ -57,17 +63,22 @@ class ChatTemplate:
         name = "tool_use" if tools and "tool_use" in self._compiled else "default"
         try:
             return self._compiled[name].render(
-                self._variables, messages=messages, tools=tools, documents=None, add_generation_prompt=prompt
+                messages=messages, tools=tools, documents=None, add_generation_prompt=prompt
             )
+        except UserError:
+            raise
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow(f"the chat template rejects it ({first_line(error)})") from error
 
     def shows(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> bool:
         """Whether MARK, placed somewhere in the input, comes out."""
+        return MARK in self._try(messages, tools, prompt=prompt)
+
+    def _try(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
         try:
-            return MARK in self.render(messages, tools, prompt=prompt)
+            return self.render(messages, tools, prompt=prompt)
         except BadRow:
-            return False
+            return ""
 
     def _complaint(self) -> str:
         self._wants_parts = False
@@ -104,8 +115,9 @@ class ChatTemplate:
     @cached_property
     def structural_tokens(self) -> set[str]:
         """The control tokens that open and close turns."""
-        opening = self.render([_QUESTION])
-        header = self.render([_QUESTION], prompt=True)[len(opening) :]
+        opening = self._try([_QUESTION])
+        header = self._try([_QUESTION], prompt=True)[len(opening) :]
+        opening += self._try([{"role": "system", "content": MARK}, _QUESTION]).partition(MARK)[0]
         ending = self.turn_end.closer + self.turn_end.stop
         return {*self._added.findall(opening + ending), *self._added.findall(header)[:1], *self._known_stops}
 
@@ -114,11 +126,14 @@ class ChatTemplate:
         """Every control token that the template's text mentions."""
         return {token for source in self.sources.values() for token in self._added.findall(source)}
 
+    @cached_property
+    def spelled_markers(self) -> list[str]:
+        """What looks like a control token in an ordinary exchange, and is none to this tokenizer."""
+        text = self._added.sub(" ", self._try([_QUESTION, _ANSWER]))
+        return list(dict.fromkeys(_MARKER.findall(text)))
+
     def _before_next(self, role: str) -> str:
-        try:
-            text = self.render([_QUESTION, _ANSWER, {"role": role, "content": OTHER_MARK}], prompt=True)
-        except BadRow:
-            return ""
+        text = self._try([_QUESTION, _ANSWER, {"role": role, "content": OTHER_MARK}], prompt=True)
         return text.partition(MARK)[2].partition(OTHER_MARK)[0]
 
     def _through_stop(self, tail: str) -> str:

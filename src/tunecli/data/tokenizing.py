@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from tunecli.config.schema import DataSettings
 from tunecli.data.containers import read_rows
 from tunecli.data.encoder import Encoder
 from tunecli.data.examples import TokenSequence
-from tunecli.data.records import Record
+from tunecli.data.records import Completion, Conversation, Sample
 from tunecli.data.rows import BadRow, Problem, Row, UnusableRow
 from tunecli.data.shapes import Shape, recognise
 from tunecli.data.store import Report, StoreWriter
@@ -56,8 +57,23 @@ class Tokenizing:
             writer.finish(self.report)
 
     def _write_source(self, source: str, writer: StoreWriter) -> None:
-        shape, rows_before = None, self.report.rows
         self.report.sources.append(source)
+        rows_before = self.report.rows
+        # The tokenizer works outside Python's lock, so one batch is tokenised while the next is rendered.
+        with ThreadPoolExecutor(1) as worker:
+            waiting: list[tuple[list[_Rendered], Future[list[TokenSequence]]]] = []
+            for rows in self._rendered(source):
+                passages = [passage for row in rows for passage in row.passages]
+                waiting.append((rows, worker.submit(self.encoder.vocabulary.tokenize, passages)))
+                if len(waiting) > 1:
+                    self._store(source, *waiting.pop(0), writer)
+            for batch in waiting:
+                self._store(source, *batch, writer)
+        if self.report.rows == rows_before:
+            raise UserError(f"{source} has no rows.")
+
+    def _rendered(self, source: str) -> Iterator[list[_Rendered]]:
+        shape = None
         for batch in _batches(read_rows(source)):
             self.report.rows += len(batch)
             rows = [row for row in batch if isinstance(row, Row)]
@@ -66,12 +82,10 @@ class Tokenizing:
                     self._reject(problem)
             if rows:
                 shape = shape or self._recognise(rows)
-                self._store(source, [ready for row in rows if (ready := self._render(row, shape))], writer)
+                yield [ready for row in rows if (ready := self._render(row, shape))]
             if len(self._errors) > _ERRORS_SHOWN:
                 return
             self.events.emit(Progress("Reading rows", self.report.rows, None))
-        if self.report.rows == rows_before:
-            raise UserError(f"{source} has no rows.")
 
     def _recognise(self, rows: list[Row]) -> Shape:
         shape = recognise(rows, self.settings.columns, self.kind)
@@ -84,22 +98,27 @@ class Tokenizing:
         notes: set[str] = set()
         try:
             record = shape.read(row.values)
-            if self.kind != shape.kind:
-                notes.add("the rows are preference pairs, of which this method trains the chosen answer only")
-                record = Record(record.samples[:1])
-            sides = [self.encoder.passages(sample, notes) for sample in record.samples]
+            notes.update(record.notes)
+            samples = record.samples
+            passages = self.encoder.pair(samples, notes) if samples[1:] else self.encoder.passages(samples[0], notes)
+            for passage in passages:
+                passage.text.encode()
+        except UnicodeEncodeError as error:
+            half = f"\\u{ord(error.object[error.start]):04x}"
+            self._reject(Problem(row.source, row.line, f"it has {half}, half of a character whose other half is lost"))
         except BadRow as error:
             self._reject(Problem(row.source, row.line, str(error)))
         except UnusableRow as error:
             self.report.dropped.append(Problem(row.source, row.line, str(error)))
         else:
-            # Of a pair's sides, only the final answer counts.
-            passages = sides[0] if len(sides) == 1 else [_final_answer(side[-1]) for side in sides]
+            self.report.reasoning = self.report.reasoning or _has_reasoning(samples[0])
             return _Rendered(row.line, passages, notes)
         return None
 
-    def _store(self, source: str, rows: list[_Rendered], writer: StoreWriter) -> None:
-        sequences = iter(self.encoder.vocabulary.tokenize([passage for row in rows for passage in row.passages]))
+    def _store(
+        self, source: str, rows: list[_Rendered], tokens: Future[list[TokenSequence]], writer: StoreWriter
+    ) -> None:
+        sequences = iter(tokens.result())
         for row in rows:
             whole = list(itertools.islice(sequences, len(row.passages)))
             try:
@@ -112,7 +131,7 @@ class Tokenizing:
                 continue
             writer.add(len(self.report.sources) - 1, row.line, whole, kept)
             for sequence in whole:
-                self._stop_ids.update(sequence.ids[sequence.trained & ~np.append(sequence.trained[1:], False)].tolist())
+                self._stop_ids.update([sequence.ids.item(span.stop - 1) for span in sequence.spans()])
             for note in row.notes:
                 count, first = self.report.notes.get(note) or (0, f"{source}, line {row.line}")
                 self.report.notes[note] = (count + 1, first)
@@ -120,7 +139,7 @@ class Tokenizing:
     def _fit(self, whole: list[TokenSequence]) -> list[TokenSequence]:
         limit, longest = self.settings.max_length, max(map(len, whole))
         is_pair = self.kind == "pairs"
-        if not all(sequence.trained.any() for sequence in whole):
+        if not all(sequence.trained_count for sequence in whole):
             raise UnusableRow("it has no token to train")
         if is_pair and np.array_equal(whole[0].ids, whole[1].ids):
             raise UnusableRow("the chosen and rejected answers are equal")
@@ -153,8 +172,11 @@ class Tokenizing:
         raise UserError("\n".join(lines))
 
 
-def _final_answer(passage: Passage) -> Passage:
-    return Passage(passage.text, passage.spans[-1:], passage.templated)
+def _has_reasoning(sample: Sample) -> bool:
+    if isinstance(sample, Conversation):
+        answers = (sample.messages[index] for index in sample.trained)
+        return any(turn.get("reasoning_content") or "</think>" in turn["content"] for turn in answers)
+    return isinstance(sample, Completion) and "</think>" in sample.answer
 
 
 def _batches(rows: Iterator[Row | Problem]) -> Iterator[list[Row | Problem]]:

@@ -9,13 +9,16 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from tunecli.data.examples import TokenSequence
+from tunecli.data.words import WordMemo
 
 # Unicode noncharacters, set aside for a program's own use, bracket the id of a control token.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
-_STAND_IN = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
+_OPEN, _CLOSE = "\ufdd0\ufdee\ufdd7\ufde3", "\ufdd1"
+_STAND_IN = re.compile(f"{_OPEN}([0-9]{{1,9}}){_CLOSE}")
+_MEMO_FROM = 64  # passages at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,21 +46,37 @@ class Vocabulary:
         self.named_tokens: dict[str, Any] = dict(tokenizer.special_tokens_map)
         wrapped, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         self._opening: list[int] = wrapped[: wrapped.index(bare[0])] if bare and bare[0] in wrapped else []
-        self._disarmed: set[str] = set()
+        self._disarmed = set(self.special)
 
     def disarm(self, text: str, tokens: re.Pattern[str]) -> str:
         """Hide these control tokens in a row's text from the template; `tokenize` spells them out as text."""
-        return tokens.sub(self._stand_in, text.replace(_OPEN, ""))
+        while _OPEN in text:
+            text = text.replace(_OPEN, "")
+        return tokens.sub(self._stand_in, text)
 
     def protect(self, tokens: Iterable[str]) -> None:
-        """Declare, before tokenising, every token that `disarm` may be asked to hide."""
-        self._disarmed = set(tokens)
+        """Declare the tokens, beside the special ones, that `disarm` may be asked to hide."""
+        self._disarmed = self._disarmed.union(tokens)
+        vars(self).pop("_swapped", None)
 
     def tokenize(self, passages: Sequence[Passage]) -> list[TokenSequence]:
+        if len(passages) >= _MEMO_FROM and self._memo:
+            found = self._memo.tokenize([each.text for each in passages], [each.spans for each in passages])
+            sequences = [
+                self._tokenize_disarmed(passage) if _OPEN in passage.text else self._marked(passage, *tokens)
+                for passage, tokens in zip(passages, found, strict=True)
+            ]
+            # A tokenizer may split text by any pattern, so each batch is checked on a sample.
+            if np.array_equal(sequences[0].ids, self.tokenize_plainly(passages[:1])[0].ids):
+                return sequences
+            self._memo = None
+        return self.tokenize_plainly(passages)
+
+    def tokenize_plainly(self, passages: Sequence[Passage]) -> list[TokenSequence]:
         encodings = self._tokenizer.encode_batch([passage.text for passage in passages], add_special_tokens=False)
         return [
             self._tokenize_disarmed(passage)
-            if passage.templated and _OPEN in passage.text
+            if _OPEN in passage.text
             else self._sequence(passage, encoding, encoding.ids)
             for passage, encoding in zip(passages, encodings, strict=True)
         ]
@@ -78,13 +97,22 @@ class Vocabulary:
         return f"{_OPEN}{self.added[match[0]]}{_CLOSE}"
 
     def _sequence(self, passage: Passage, encoding: Encoding, ids: list[int]) -> TokenSequence:
-        opening = [] if passage.templated or ids[: len(self._opening)] == self._opening else self._opening
-        trained = np.zeros(len(opening) + len(ids), np.bool_)
-        for start, stop in passage.spans:
-            first, last = _token_range(encoding, start, stop)
-            trained[len(opening) + first : len(opening) + last] = True
-        trained[:1] = False
-        return TokenSequence(np.array(opening + ids, np.int32), trained)
+        ranges = [_token_range(encoding, start, stop) for start, stop in passage.spans]
+        return self._marked(passage, np.array(ids, np.int32), ranges)
+
+    def _marked(self, passage: Passage, ids: NDArray[np.int32], ranges: list[tuple[int, int]]) -> TokenSequence:
+        shift = 0
+        if not passage.templated and ids[: len(self._opening)].tolist() != self._opening:
+            ids, shift = np.concatenate([self._opening, ids], dtype=np.int32), len(self._opening)
+        trained = np.zeros(len(ids), np.bool_)
+        for first, last in ranges:
+            trained[max(1, shift + first) : shift + last] = True
+        return TokenSequence(ids, trained)
+
+    @cached_property
+    def _memo(self) -> WordMemo | None:
+        memo = WordMemo(self._tokenizer)
+        return memo if memo.suits() else None
 
     def _tokenize_disarmed(self, passage: Passage) -> TokenSequence:
         """Swap the two kinds, and use a tokenizer to which only the stand-ins are control tokens."""
@@ -94,12 +122,13 @@ class Vocabulary:
         for start, stop in itertools.pairwise(edges):
             pieces = _STAND_IN.split(passage.text[start:stop])
             pieces[::2] = [genuine.sub(self._stand_in, piece) for piece in pieces[::2]]
-            pieces[1::2] = [self._tokenizer.id_to_token(int(number)) for number in pieces[1::2]]
+            pieces[1::2] = [self._tokenizer.id_to_token(int(number)) or "" for number in pieces[1::2]]
             text += "".join(pieces)
             new_edges.append(len(text))
         encoding = tokenizer.encode(text, add_special_tokens=False)
         spans = list(zip(new_edges[:-1:2], new_edges[1::2], strict=True))
-        return self._sequence(Passage(text, spans), encoding, [real_ids.get(number, number) for number in encoding.ids])
+        ids = [real_ids.get(number, number) for number in encoding.ids]
+        return self._sequence(Passage(text, spans, passage.templated), encoding, ids)
 
     @cached_property
     def _swapped(self) -> tuple[Tokenizer, dict[int, int], re.Pattern[str]]:
@@ -126,6 +155,8 @@ def _token_range(encoding: Encoding, start: int, stop: int) -> tuple[int, int]:
     """The tokens that overlap these characters. One across the border counts, or a character would be lost."""
     first, last = encoding.char_to_token(start), encoding.char_to_token(stop - 1)
     if first is not None and last is not None:
+        while last + 1 < len(encoding) and encoding.token_to_chars(last + 1)[0] < stop:  # the rest of its bytes
+            last += 1
         return first, last + 1
     overlapping = [index for index, (left, right) in enumerate(encoding.offsets) if left < stop and right > start]
     return (overlapping[0], overlapping[-1] + 1) if overlapping else (0, 0)

@@ -49,7 +49,9 @@ def stop_warnings(model: Any, base: BaseModel, stop_ids: Iterable[int]) -> Itera
     """For a model with its adapter. A base model's row for a token that it never produced is often all but blank."""
     known = base.generation.eos_token_id
     # Another tokenizer's EOS says nothing about these weights.
-    familiar = (known if isinstance(known, list) else [known]) if base.settings.tokenizer and known is not None else None
+    familiar = (
+        (known if isinstance(known, list) else [known]) if base.settings.tokenizer and known is not None else None
+    )
     unfamiliar = [number for number in stop_ids if number not in (familiar or base.stop_ids)]
     if frozen := _frozen_rows(model.get_output_embeddings(), unfamiliar):
         tokens = [base.tokenizer.decode([number]) for number in frozen]
