@@ -219,5 +219,5 @@ def test_smollm2_in_llama_cpp(tmp_path):
     assert answer.strip() == tokenizer.decode(ids).replace("<|im_end|>", " [end of text]").strip()
 
     licence = Path(__file__).parents[2] / "LICENSE"
-    expected = helpers.own_perplexity(model, torch.tensor(tokenizer.encode(licence.read_text())), 1024)
-    assert helpers.perplexity(tmp_path / "q8_0.gguf", licence, 1024) == pytest.approx(expected, rel=0.01)
+    expected = helpers.own_perplexity(model, torch.tensor(tokenizer.encode(licence.read_text())), 256)
+    assert helpers.perplexity(tmp_path / "q8_0.gguf", licence, 256) == pytest.approx(expected, rel=0.01)
