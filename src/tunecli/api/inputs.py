@@ -1,0 +1,94 @@
+"""What `predict` is to answer, and those rows with the results beside them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunecli.config.schema import DataSettings
+from tunecli.data.containers import read_rows, remarks
+from tunecli.data.findings import plural
+from tunecli.data.records import Message, Prompt
+from tunecli.data.rows import BadRow, Problem, Row, UnusableRow
+from tunecli.data.shapes import read_prompt
+from tunecli.data.sources import expand
+from tunecli.errors import UserError, suggest
+from tunecli.events import Events
+
+_ROWS_TO_RECOGNISE = 512
+
+
+@dataclass(frozen=True)
+class Input:
+    place: str
+    values: Mapping[str, Any]  # the row's own columns
+    prompt: Prompt | None
+    problem: str = ""  # why it has no prompt
+
+    @property
+    def shown(self) -> str | list[Message] | None:
+        return self.prompt.input if self.prompt else None
+
+
+def text_inputs(texts: Sequence[str], events: Events) -> list[Input]:
+    inputs = []
+    for number, text in enumerate(texts, start=1):
+        if not isinstance(text, str) or any("\ud800" <= character <= "\udfff" for character in text):
+            raise UserError(f"Text {number} is not UTF-8 text. Put it in a file, and give that to --data.")
+        inputs.append(Input(f"Text {number}", {"input": text}, Prompt(text) if text.strip() else None, "it is empty"))
+    return _checked(inputs, events)
+
+
+def read_inputs(source: str, column: str | None, settings: DataSettings, events: Events) -> list[Input]:
+    inputs: list[Input] = []
+    for file in expand([source], held_out=True, warn=events.warn):
+        rows = list(_whole_rows(file))
+        for remark in remarks(file):
+            events.warn(remark)
+        first = rows[:_ROWS_TO_RECOGNISE]
+        found = list(dict.fromkeys(name for row in first for name in row.values))
+        if column and column not in found:
+            raise UserError(f"--column: {file} has no column '{column}'. {suggest(column, found)}")
+        try:
+            read = read_prompt(first, {"prompt": column} if column else settings.columns)
+        except UserError as error:
+            raise UserError(
+                f"{file}: it is unclear which column to answer. Name it with --column: {', '.join(found)}."
+            ) from error
+        for row in rows:
+            place = f"{row.source}, line {row.line}"
+            try:
+                inputs.append(Input(place, row.values, read(row.values)))
+            except (BadRow, UnusableRow) as error:
+                inputs.append(Input(place, row.values, None, str(error)))
+    return _checked(inputs, events)
+
+
+def _whole_rows(file: str) -> Iterator[Row]:
+    for row in read_rows(file):
+        if isinstance(row, Problem):  # it couldn't be kept in the output
+            raise UserError(f"{row}. Mend or remove the row.")
+        yield row
+
+
+def _checked(inputs: list[Input], events: Events) -> list[Input]:
+    """A row without a prompt keeps its place, so that the results line up with the inputs."""
+    if blank := [item for item in inputs if not item.prompt]:
+        first = f"{blank[0].place}: {blank[0].problem}"
+        if len(blank) == len(inputs):
+            raise UserError(f"There is nothing to answer. {first}.")
+        events.warn(f"No answer is given for {len(blank):,} of {plural(len(inputs), 'row')}. The first is {first}.")
+    return inputs
+
+
+def joined(
+    inputs: Sequence[Input], results: Sequence[Mapping[str, Any]], fields: Sequence[str], events: Events
+) -> list[dict[str, Any]]:
+    """Each row's own columns, then these fields of its result, under names that replace none of them."""
+    taken, names = {column for item in inputs for column in item.values}, {field: field for field in fields}
+    for field in fields:
+        while names[field] in taken:
+            names[field] = f"predicted_{names[field]}"
+        if names[field] != field:
+            events.say(f"The rows have a column '{field}' already, so the new one is '{names[field]}'.")
+    pairs = zip(inputs, results, strict=True)
+    return [{**item.values, **{names[field]: result[field] for field in fields}} for item, result in pairs]

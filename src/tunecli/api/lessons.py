@@ -1,0 +1,57 @@
+"""What a run was taught: its rows, its system prompt and its labels."""
+
+from functools import cached_property
+
+from tunecli.api.serving import TargetModels
+from tunecli.data.splits import load_splits
+from tunecli.data.store import ExampleSet
+from tunecli.errors import UserError
+from tunecli.evaluation.questions import are_transcripts, closed_labels, shared_system
+from tunecli.events import Events
+from tunecli.methods import create_method
+
+
+class Lessons:
+    """The run's record answers where it can, since the training data may be gone."""
+
+    def __init__(self, models: TargetModels) -> None:
+        self._target, self._encoder = models.target, models.encoder
+        self._record = models.target.record
+
+    @cached_property
+    def rows(self) -> ExampleSet | None:
+        """None if they are gone or have changed, or if the target is not a run."""
+        config, record = self._target.config, self._record
+        if record is None:
+            return None
+        settings = config.data.model_copy(update={"eval": "none"} if isinstance(config.data.eval, list) else {})
+        try:
+            rows = load_splits(settings, self._encoder, create_method(config).rows, config.train.seed, Events()).train
+        except UserError:
+            return None
+        return rows if rows.fingerprint() == record.data_fingerprints["train"] else None
+
+    @cached_property
+    def system(self) -> str | None:
+        if known := self._target.config.data.system or (self._record.system if self._record else None):
+            return known
+        return shared_system(self.rows, self._encoder) if self.rows else None
+
+    @cached_property
+    def labels(self) -> list[str] | None:
+        if self._record and self._record.labels:
+            return self._record.labels
+        return closed_labels(self.rows, self._encoder.vocabulary.decode) if self.rows else None
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether its prompts were conversations, in a template or written out, rather than plain text."""
+        return self._encoder.wraps_prompts or are_transcripts(self._record.warnings if self._record else ())
+
+    def required_labels(self) -> list[str]:
+        if self.labels is None:
+            raise UserError(
+                f"--only-labels needs a run whose training answers are a closed set of labels, and none is known for "
+                f"{self._target.name}. Leave it out."
+            )
+        return self.labels

@@ -1,0 +1,114 @@
+"""Base against tuned on the same rows: each figure's change, a paired bootstrap interval for it, and a verdict."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunecli.methods import lower_is_better
+
+Numbers = NDArray[np.float64]
+
+BETTER, WORSE, UNDECIDED = "better", "worse", "too few rows to tell"
+# Five rows that all fall the same way do so by chance one time in 16, so no fewer can settle anything at 95%.
+FEWEST_CHANGED_ROWS = 6
+
+_RESAMPLES = 2000
+_WEIGHTS_AT_ONCE = 2**22
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Tally:
+    """One model's figures in a form that can be resampled: numbers for each row, and what follows from their sums."""
+
+    rows: Numbers  # [rows, numbers]
+    figures: Callable[[Numbers], Mapping[str, Numbers]]  # from [samples, numbers] to [samples] by name
+    higher_is_better: bool = False  # for figures whose names don't say
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.figures(self.rows.sum(0, keepdims=True)))
+
+    def direction(self, name: str) -> int:
+        """1 if more is better, -1 if less is, and 0 if neither can be said."""
+        if lower_is_better(name) or name.startswith("invalid_"):
+            return -1
+        return int(self.higher_is_better or name.endswith(("accuracy", "f1")))
+
+
+def mean_of(name: str, values: Sequence[float]) -> Tally:
+    """A score of each row, of which more is better unless its name says otherwise."""
+    rows = np.array([(value, 1) for value in values], np.float64)
+    return Tally(rows, lambda sums: {name: sums[:, 0] / sums[:, 1]}, higher_is_better=True)
+
+
+def ratio(amounts: Numbers, counts: Numbers) -> Numbers:
+    """0 where nothing was counted."""
+    return np.divide(amounts, counts, out=np.zeros_like(amounts), where=counts != 0)
+
+
+@np.errstate(invalid="ignore", over="ignore")  # a run that diverged has figures that aren't finite
+def compare(base: Tally, tuned: Tally, seed: int) -> dict[str, dict[str, Any]]:
+    count, totals = len(base.rows), base.rows.sum(0, keepdims=True)
+    before, after = base.figures(totals), tuned.figures(tuned.rows.sum(0, keepdims=True))
+    swapped = base.figures(totals + (tuned.rows - base.rows))  # with one row at a time taken from the tuned model
+    left_out = [side.figures(side.rows.sum(0) - side.rows) if count > 1 else before for side in (base, tuned)]
+    samples = [
+        (base.figures(weights @ base.rows), tuned.figures(weights @ tuned.rows)) for weights in _resamples(count, seed)
+    ]
+    metrics = {}
+    for name in before:
+        old, new = float(before[name][0]), float(after[name][0])
+        olds, news = (np.concatenate([sample[side][name] for sample in samples]) for side in (0, 1))
+        direction = base.direction(name)
+        interval = _interval(new - old, news - olds, left_out[1][name] - left_out[0][name])
+        if interval and direction > 0 and all(0 <= side.min() <= side.max() <= 1 for side in (olds, news)):
+            interval = np.clip(interval, -1, 1).tolist()  # a share can move no further
+        if not direction:
+            verdict = None
+        elif math.isfinite(old) and not math.isfinite(new):
+            verdict = WORSE
+        else:
+            verdict = _verdict(interval, direction, np.count_nonzero(swapped[name] != old))
+        metrics[name] = {"base": old, "tuned": new, "change_ci95": interval, "verdict": verdict, "examples": count}
+    return metrics
+
+
+def _verdict(interval: list[float] | None, direction: int, changed_rows: Any) -> str:
+    if interval is None or changed_rows < FEWEST_CHANGED_ROWS:
+        return UNDECIDED
+    worst, best = sorted(direction * end for end in interval)
+    return BETTER if worst > 0 else WORSE if best < 0 else UNDECIDED
+
+
+def _resamples(count: int, seed: int) -> Iterator[Numbers]:
+    """[resamples, rows], some at a time: how often each row was drawn."""
+    rng, at_once = np.random.default_rng(seed), max(1, _WEIGHTS_AT_ONCE // count)
+    for start in range(0, _RESAMPLES, at_once):
+        size = min(at_once, _RESAMPLES - start)
+        drawn = rng.integers(count, size=(size, count)) + count * np.arange(size)[:, None]
+        yield np.bincount(drawn.ravel(), minlength=size * count).reshape(size, count).astype(np.float64)
+
+
+def _interval(change: float, resampled: Numbers, left_out: Numbers) -> list[float] | None:
+    """Percentiles alone are too narrow on few rows, so they are stretched to the jackknife's spread and Student's t.
+
+    `left_out` is the change without each row in turn, which shows it when a few long rows carry a ratio.
+    """
+    if (count := len(left_out)) < 2:
+        return None
+    low, middle, high = np.quantile(resampled, [0.025, 0.5, 0.975]).tolist()
+    jackknife, spread = math.sqrt(count - 1) * float(left_out.std()), float(resampled.std())
+    stretch = _t_quantile(count - 1) / _Z * max(1.0, jackknife / spread if spread else 1.0)
+    return [change + stretch * (low - middle), change + stretch * (high - middle)]
+
+
+def _t_quantile(freedom: int) -> float:
+    """At 97.5%, by the Cornish-Fisher series, which is within 1% from 3 degrees of freedom on."""
+    series = _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+    series += (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / (384 * freedom**3)
+    return {1: 12.706, 2: 4.303}.get(freedom, series)

@@ -1,0 +1,57 @@
+"""Figures for answers out of a closed set, however they were arrived at."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tunecli.evaluation.intervals import Numbers, Tally, mean_of, ratio
+
+_MOST_LABELS, _LONGEST_LABEL = 1000, 120
+_UNSEEN_SHARE = 0.1
+_CONFUSIONS_SHOWN = 5
+
+
+def closed_set(answers: Iterable[str]) -> list[str] | None:
+    """The distinct answers, if they are few and short, and one more row would hardly bring a new one."""
+    counts: Counter[str] = Counter()
+    for answer in answers:
+        counts[answer] += 1
+        if len(counts) > _MOST_LABELS or len(answer) > _LONGEST_LABEL:
+            return None
+    # The share of answers that came once estimates the share that haven't come yet (Good-Turing).
+    lone = sum(count == 1 for count in counts.values())
+    return sorted(counts) if len(counts) > 1 and lone <= _UNSEEN_SHARE * counts.total() else None
+
+
+def macro_f1(expected: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> Tally:
+    """Over the labels that were expected or given. An answer that is no label is a miss, and not a class of its own."""
+    columns = {label: column for column, label in enumerate(labels)}
+    rows = np.zeros((len(expected), 2, len(labels)))  # hits, and mentions on either side
+    for row, wanted, answer in zip(rows, expected, answers, strict=True):
+        row[0, columns[wanted]] = answer == wanted
+        row[1, columns[wanted]] += 1
+        if answer in columns:
+            row[1, columns[answer]] += 1
+
+    def figures(sums: Numbers) -> dict[str, Numbers]:
+        hits, mentions = np.split(sums, 2, axis=1)
+        return {"macro_f1": ratio(2 * hits, mentions).sum(1) / np.count_nonzero(mentions, axis=1)}
+
+    return Tally(rows.reshape(len(rows), -1), figures)
+
+
+def invalid_labels(answers: Sequence[str], labels: Sequence[str]) -> Tally:
+    known = set(labels)
+    return mean_of("invalid_labels", [answer not in known for answer in answers])
+
+
+def confusions(expected: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> list[dict[str, Any]]:
+    """The labels that were most often given in place of another."""
+    known, pairs = set(labels), zip(expected, answers, strict=True)
+    counts = Counter((wanted, answer) for wanted, answer in pairs if answer != wanted and answer in known)
+    return [
+        {"expected": wanted, "answer": answer, "rows": rows}
+        for (wanted, answer), rows in counts.most_common(_CONFUSIONS_SHOWN)
+    ]

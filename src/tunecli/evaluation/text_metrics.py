@@ -1,0 +1,110 @@
+"""Figures for generated answers against the expected ones."""
+
+import json
+import re
+import string
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from sacrebleu.metrics import CHRF
+
+from tunecli.evaluation.intervals import Tally, mean_of
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLES = re.compile(r"\b(?:a|an|the)\b")
+_NUMBER = re.compile(r"(?<![\w.])-?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")
+_AFTER_FINAL_NUMBER = 20  # characters: room for a unit and a full stop
+_TOOL_MARKUP = re.compile(r"[<\[][^<>\[\]\s]*(?:tool.?call|function.?call|function=)[^<>\[\]\s]*[>\]]", re.IGNORECASE)
+
+
+def text_tallies(expected: Sequence[str], answers: Sequence[str]) -> list[Tally]:
+    """The expected answers alone decide which figures apply, and to which rows."""
+    pairs = list(zip(answers, expected, strict=True))
+    tallies = [
+        mean_of("exact_match", [answer == wanted for answer, wanted in pairs]),
+        mean_of("token_f1", [token_f1(*pair) for pair in pairs]),
+        _chrf(expected, answers),
+    ]
+    numeric = [final_number(answer) == final_number(wanted) for answer, wanted in pairs if _ends_in_number(wanted)]
+    if 2 * len(numeric) >= len(pairs):  # a few answers end in a number by chance
+        tallies.append(mean_of("final_number_match", numeric))
+    if structured := [is_json(answer) for answer, wanted in pairs if is_json(wanted)]:
+        tallies.append(mean_of("valid_json", structured))
+    if calls := [tool_calls(answer) == wanted for answer, text in pairs if (wanted := tool_calls(text))]:
+        tallies.append(mean_of("tool_call_match", calls))
+    return tallies
+
+
+def token_f1(answer: str, expected: str) -> float:
+    """As SQuAD defines it: on words, without case, punctuation and articles."""
+    given, wanted = (
+        Counter(_ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()) for text in (answer, expected)
+    )
+    words = given.total() + wanted.total()
+    return 2 * (given & wanted).total() / words if words else 1.0
+
+
+def _chrf(expected: Sequence[str], answers: Sequence[str]) -> Tally:
+    """Over the corpus, from 0 to 100. These are the two methods that sacrebleu's own bootstrap uses."""
+    metric = CHRF()
+    rows = np.array(metric._extract_corpus_statistics(answers, [expected]), np.float64)
+    return Tally(
+        rows,
+        lambda sums: {"chrf": np.array([metric._compute_score_from_stats(each).score for each in sums.tolist()])},
+        higher_is_better=True,
+    )
+
+
+def final_number(text: str) -> Decimal | None:
+    numbers = _NUMBER.findall(text)
+    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+
+
+def _ends_in_number(text: str) -> bool:
+    ends = [match.end() for match in _NUMBER.finditer(text)]
+    return bool(ends) and len(text) - ends[-1] <= _AFTER_FINAL_NUMBER and not is_json(text) and not tool_calls(text)
+
+
+def is_json(text: str) -> bool:
+    """Whether it is one object or array, and nothing else."""
+    try:
+        return isinstance(json.loads(text, parse_constant=int), dict | list)  # int refuses NaN and Infinity
+    except (ValueError, RecursionError):
+        return False
+
+
+def tool_calls(text: str) -> list[Any]:
+    """The calls in an answer, in a form that is equal for equal calls, whatever their spacing and order of keys."""
+    pieces = list(_pieces(text))
+    calls = [
+        (piece["name"], _parsed(piece[key]))
+        for piece in pieces
+        if isinstance(piece, dict) and "name" in piece
+        for key in ("arguments", "parameters")
+        if key in piece
+    ]
+    if calls or not (markup := _TOOL_MARKUP.search(text)):
+        return calls
+    # Other templates write the name, or the arguments too, in markup of their own.
+    return [piece.split() if isinstance(piece, str) else piece for piece in _pieces(text[markup.start() :])]
+
+
+def _pieces(text: str) -> Iterator[str | dict[str, Any]]:
+    """The JSON objects in a text, and what stands between them."""
+    decoder, done, start = json.JSONDecoder(), 0, text.find("{")
+    while start >= 0:
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            start = text.find("{", start + 1)
+            continue
+        yield from (text[done:start], value)
+        done, start = end, text.find("{", end)
+    yield text[done:]
+
+
+def _parsed(arguments: Any) -> Any:
+    return json.loads(arguments) if isinstance(arguments, str) and is_json(arguments) else arguments
