@@ -155,7 +155,7 @@ def _token_range(encoding: Encoding, start: int, stop: int) -> tuple[int, int]:
     """The tokens that overlap these characters. One across the border counts, or a character would be lost."""
     first, last = encoding.char_to_token(start), encoding.char_to_token(stop - 1)
     if first is not None and last is not None:
-        while last + 1 < len(encoding) and encoding.token_to_chars(last + 1)[0] < stop:  # the rest of its bytes
+        while (chars := encoding.token_to_chars(last + 1)) and chars[0] < stop:  # the rest of its bytes
             last += 1
         return first, last + 1
     overlapping = [index for index, (left, right) in enumerate(encoding.offsets) if left < stop and right > start]
