@@ -62,7 +62,7 @@ class Quiz:
         return {"input": self._frame.split(self._decode(prompt))[1], "expected": expected}
 
     def text(self, answer: Answer | None) -> str | None:
-        return answer and shown(self._decode(answer.ids))
+        return shown(self._decode(answer.ids)) if answer else None
 
     @property
     def labels(self) -> list[str] | None:

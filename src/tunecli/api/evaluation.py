@@ -18,7 +18,8 @@ from tunecli.evaluation.method_metrics import method_tallies, row_loss
 from tunecli.evaluation.scoring import measure_set
 from tunecli.events import Events
 from tunecli.methods import Method, create_method, find_method
-from tunecli.models.objective import Measurement, Objective, References
+from tunecli.models.objective import Measurement, Objective
+from tunecli.models.references import References
 from tunecli.models.scorer import Scorer
 
 _DEFAULT_MICRO_BATCH_TOKENS = 2048

@@ -98,7 +98,7 @@ def _show_table(console: Console, title: str, part: Result, is_tuned: bool) -> N
         cells = [name if metric["examples"] == part["examples"] else f"{name} ({metric['examples']:,})", _number(base)]
         if is_tuned:
             interval = " to ".join(_number(end, "+") for end in metric["change_ci95"] or ())
-            cells += [_number(tuned), _number(tuned - base, "+"), interval, verdict]
+            cells += [_number(tuned), _number(tuned - base, "+"), interval, verdict.removesuffix(" to tell")]
         table.add_row(*cells, style=_STYLES.get(verdict))
     # Lines that a narrow terminal wraps are better than figures cut short.
     table.width = console.measure(table, options=console.options.update_width(1000)).maximum
