@@ -1,8 +1,12 @@
+import contextlib
+import json
 import re
 from pathlib import Path
 
 import pytest
 import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import tunecli
 from tunecli import UserError
@@ -167,12 +171,69 @@ def test_inputs_are_sought_in_the_working_directory_and_then_beside_the_config(w
     assert (config.model.name, config.output) == ("a/b", "runs/job")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_configs_written_on_windows(write, encoding):
     text = "model: a\r\ndata:\r\n  train: b\r\n  system: Grüß dich\r\n"
     assert load_config(write(text, encoding=encoding)).data.system == "Grüß dich"
     assert "line 5" in refusal(write(text + "  limt: 3\r\n", encoding=encoding))
 
 
-def test_another_encoding_is_refused(write):
-    assert "UTF-8" in refusal(write(HEAD + "output: Grüße", encoding="latin-1"))
+PLAIN = "model: a\ndata:\n  train: b\n  system: Hi 😀\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"```yaml\n{PLAIN}```\n",
+        f"---\n{PLAIN}---\n",
+        PLAIN.replace("\n", "\r"),
+        PLAIN.replace(": ", ":\xa0").replace("  ", "\xa0\xa0"),
+        json.dumps(yaml.safe_load(PLAIN), indent="\t"),
+        "model: a\ndata:\n  <<: [{train: b}, {train: c, system: Hi 😀}]",
+    ],
+)
+def test_configs_as_they_are_pasted(write, text):
+    assert load_config(write(text)).to_dict() == load_config(write(PLAIN)).to_dict()
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(20))
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        (LAUGHS, "aliases"),
+        (f"a: &a {'x' * 20_000}\nb: [{'*a, ' * 1000}]", "10,000,000 characters"),
+        ("a: &a [*a]", "aliases"),
+        ("a: &a {<<: *a}", "aliases"),
+        ("a: " + "[" * 600, "32 levels"),
+        ("# " + "x" * 1_000_000, "1,000,000 bytes"),
+        ("output: !ENV HOME", "line 3: the YAML tag !ENV"),
+        ('output: "C:\\Users\\me"', "forward slashes"),
+        ("output: a\x1bb", "line 3: a config can't hold '\\x1b'"),
+        ("---\nmodel: b", "line 4: a second config"),
+    ],
+    ids=range(10),
+)
+def test_limits_and_strange_yaml(write, text, advice):
+    assert advice in refusal(write(HEAD + text))
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
+@given(st.binary() | st.text('ab:-[]{}&*!|>"\\U0 \n\t~@<').map(lambda text: f"model: a\ndata: {text}".encode()))
+def test_any_bytes_give_a_config_or_a_refusal(tmp_path, content):
+    (tmp_path / "any.yaml").write_bytes(content)
+    with contextlib.suppress(UserError):
+        assert load_config(tmp_path / "any.yaml").data.train
+
+
+def test_globs_parts_and_backslashes_are_found_beside_the_config(write, tmp_path):
+    write("", "job [2]/a.xlsx")
+    write("", "job [2]/rows/b.csv")
+    config = load_config(write("model: a/b\ndata: [a.xlsx@March, rows\\b.csv, rows/*.csv, o/n:c@s]", "job [2]/j.yaml"))
+    assert config.data.train == [
+        f"{tmp_path}/job [2]/a.xlsx@March",
+        f"{tmp_path}/job [2]/rows/b.csv",
+        f"{tmp_path}/job [[]2]/rows/*.csv",
+        "o/n:c@s",
+    ]

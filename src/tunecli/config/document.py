@@ -1,18 +1,23 @@
 """YAML text to plain values, remembering where each key was written."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from tunecli.charsets import DAMAGED, MARK_DAMAGE, detect
 from tunecli.errors import UserError
 
 KeyPath = tuple[str | int, ...]
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000  # after aliases are expanded
+MAX_CHARACTERS = 10_000_000  # likewise
 MAX_DEPTH = 32
+
+_TAGS = re.compile(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|merge|value)")
 
 
 class Bare(str):
@@ -43,7 +48,7 @@ def read_document(path: Path) -> tuple[Any, Origins]:
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config. Is it the data file?")
     origins = Origins(str(path))
-    return _Reader(origins, (), f"{path}, line {{line}}").read(content), origins
+    return _Reader(origins, (), f"{path}, line {{line}}").read(_as_text(content)), origins
 
 
 def read_override(text: str, path: KeyPath, origins: Origins, place: str) -> Any:
@@ -72,61 +77,94 @@ def guess_types(value: Any) -> Any:
     return str(value)
 
 
+def _as_text(content: bytes) -> str:
+    """In any encoding, and without what copying from a chat or a web page adds. Lines keep their numbers."""
+    text = re.sub(r"\r\n?", "\n", content.decode(detect([content]).name, MARK_DAMAGE))
+    if fenced := re.fullmatch(r"(\s*+)```\w*+(\n.*\n)```\s*", text, re.DOTALL):
+        text = fenced[1] + fenced[2]
+    # No-break spaces in the indentation, and after a dash or a key.
+    layout = r"^[ \xa0]*+(?:-[ \xa0]++)?(?:[\w.-]++[ \xa0]*+:[ \xa0]*+)?"
+    text = re.sub(layout, lambda match: match[0].replace("\xa0", " "), text, flags=re.MULTILINE)
+    if text.lstrip().startswith("{"):  # JSON may be indented with tabs, which YAML forbids
+        text = re.sub(r"^\t+", " ", text, flags=re.MULTILINE)
+    return text
+
+
 class _Reader:
     def __init__(self, origins: Origins, root: KeyPath, place: str) -> None:
         self.origins = origins
         self.root = root
         self.place = place
-        self.values = 0
+        self.values = self.characters = 0
 
-    def read(self, content: bytes | str) -> Any:
+    def read(self, text: str) -> Any:
         try:
-            node = yaml.compose(content, Loader=yaml.SafeLoader)
+            nodes = [node for node in yaml.compose_all(text, Loader=yaml.SafeLoader) if node.value != ""]
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise UserError(
-                f"{self.place.format(line=line)}: this is not valid YAML ({error.problem}). "
-                "Indent with spaces, and put quotes around a value that holds ': ' or starts with a symbol."
-            ) from None
-        except yaml.YAMLError:
-            raise UserError(f"{self.origins.source} is not a text file in UTF-8.") from None
+            advice = "Indent with spaces, and put quotes around a value that holds ': ' or starts with a symbol."
+            if "escape" in str(error.problem) or "hexadecimal" in str(error.problem):
+                advice = "Write a path with forward slashes, or in single quotes."
+            place = self.place.format(line=line)
+            raise UserError(f"{place}: this is not valid YAML ({error.problem}). {advice}") from None
+        except yaml.reader.ReaderError as error:
+            place = self.place.format(line=text.count("\n", 0, error.position) + 1)
+            found = "bytes that are not text" if text[error.position] == DAMAGED else repr(text[error.position])
+            raise UserError(f"{place}: a config can't hold {found}. Save it as plain text in UTF-8.") from None
         except RecursionError:
             raise UserError(f"{self.origins.source} nests deeper than {MAX_DEPTH} levels.") from None
-        return None if node is None else self._value(node, self.root)
+        except (ValueError, OverflowError):
+            raise UserError(f"{self.origins.source}: an escape such as \\U names no character.") from None
+        if len(nodes) > 1:
+            raise UserError(f"{self._where(nodes[1])}: a second config starts here. Remove the '---' above it.")
+        return self._value(nodes[0], self.root, len(self.root)) if nodes else None
 
     def _where(self, node: yaml.Node) -> str:
         return self.place.format(line=node.start_mark.line + 1)
 
-    def _value(self, node: yaml.Node, path: KeyPath) -> Any:
+    def _count(self, node: yaml.Node, depth: int) -> None:
         self.values += 1
-        if self.values > MAX_VALUES or len(path) > MAX_DEPTH:
+        self.characters += len(node.value)
+        if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS or depth > MAX_DEPTH:
             raise UserError(
-                f"{self._where(node)}: the config expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels. "
-                "Look for aliases that repeat or contain themselves."
+                f"{self._where(node)}: the config expands to more than {MAX_VALUES:,} values, {MAX_CHARACTERS:,} "
+                f"characters or {MAX_DEPTH} levels. Look for aliases that repeat or contain themselves."
             )
+
+    def _value(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
+        self._count(node, depth)
+        if not _TAGS.fullmatch(node.tag):
+            tag = node.tag.replace("tag:yaml.org,2002:", "!!")
+            raise UserError(f"{self._where(node)}: the YAML tag {tag} is not supported. Write the value itself.")
         if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, path)
+            return self._mapping(node, path, depth + 1)
         if isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
                 self.origins.places[(*path, index)] = self._where(item)
-            return [self._value(item, (*path, index)) for index, item in enumerate(node.value)]
+            return [self._value(item, (*path, index), depth + 1) for index, item in enumerate(node.value)]
         if node.tag.endswith(":null"):
             return None
-        return node.value if getattr(node, "style", None) else Bare(node.value)
+        if not getattr(node, "style", None):
+            return Bare(node.value)
+        # JSON escapes an emoji as two halves, which YAML leaves apart.
+        return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
-    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
         inherited: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise UserError(f"{self._where(key_node)}: a key must be a plain name.")
+            self._count(key_node, depth)
             key = key_node.value
-            if key == "<<" and isinstance(value_node, yaml.MappingNode):
-                inherited |= self._value(value_node, path)
+            merged = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
+            if key == "<<" and all(isinstance(other, yaml.MappingNode) for other in merged):
+                for other in merged:
+                    inherited = self._value(other, path, depth) | inherited
                 continue
             if key in own:
                 first = self.origins.of((*path, key))
                 raise UserError(f"{self._where(key_node)}: '{key}' is repeated (first at {first}). Keep one of them.")
             self.origins.places[(*path, key)] = self._where(key_node)
-            own[key] = self._value(value_node, (*path, key))
+            own[key] = self._value(value_node, (*path, key), depth)
         return inherited | own

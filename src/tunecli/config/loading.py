@@ -149,18 +149,35 @@ def _explain(details: list[ErrorDetails], key: KeyPath, section: type[Section] |
 
 
 def _locate_inputs(config: Config, folder: Path) -> None:
-    def locate(name: str) -> str:
-        for candidate in (Path(name).expanduser(), folder / name):
-            if os.path.exists(candidate) or next(glob.iglob(str(candidate), recursive=True), None):  # noqa: PTH110, PTH207
-                return os.path.abspath(candidate)  # noqa: PTH100 (resolving links would lose a file's own name)
-        return name
-
     model, data = config.model, config.data
-    model.name = locate(model.name)
-    data.train = [locate(source) for source in data.train]
+    data.train = [_locate_data(source, folder) for source in data.train]
     if isinstance(data.eval, list):
-        data.eval = [locate(source) for source in data.eval]
-    for section, key in ((model, "tokenizer"), (model, "chat_template"), (config.adapter, "start")):
+        data.eval = [_locate_data(source, folder) for source in data.eval]
+    for section, key in ((model, "name"), (model, "tokenizer"), (model, "chat_template"), (config.adapter, "start")):
         if value := getattr(section, key):
-            setattr(section, key, locate(value))
+            setattr(section, key, _locate(value, folder) or value)
     config.output = os.path.expanduser(config.output)  # noqa: PTH111 (keeps the spelling otherwise)
+
+
+def _locate(name: str, folder: Path) -> str | None:
+    """In the working directory, or else beside the config; with Windows' backslashes too."""
+    for spelling in (name, name.replace("\\", "/")):
+        for candidate in (os.path.expanduser(spelling), folder / spelling):  # noqa: PTH111 (never raises)
+            if os.path.exists(candidate):  # noqa: PTH110 (never raises)
+                return os.path.abspath(candidate)  # noqa: PTH100 (resolving links would lose a file's own name)
+    return None
+
+
+def _locate_data(source: str, folder: Path) -> str:
+    """A source may also be a glob, or end in the name of a part, as in `book.xlsx@March`."""
+    ends = [len(source), *(mark.start() for mark in re.finditer(r"(?<=..)[@:]", source))]
+    for end in ends[:10]:
+        if found := _locate(source[:end], folder):
+            return found + source[end:]
+    if re.search(r"[*?[]", source) and "\0" not in source:
+        pattern = os.path.expanduser(source.replace("\\", "/"))  # noqa: PTH111
+        for base in (Path.cwd(), folder.absolute()):
+            # The folder's own name may hold brackets.
+            if next(glob.iglob(located := os.path.join(glob.escape(str(base)), pattern), recursive=True), None):  # noqa: PTH118, PTH207
+                return os.path.normpath(located)
+    return source

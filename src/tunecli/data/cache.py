@@ -5,17 +5,25 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
+from tunecli import charsets
 from tunecli.config.schema import DataSettings
+from tunecli.data.containers import remarks
+from tunecli.data.containers.file import split_part
 from tunecli.data.encoder import Encoder
+from tunecli.data.sources import expand
 from tunecli.data.store import TokenStore
 from tunecli.data.tokenizing import Tokenizing
 from tunecli.errors import UserError
-from tunecli.events import Events
+from tunecli.events import Events, Notice
+from tunecli.files import sync
+
+_MANIFEST = "manifest.json"
 
 
 def cache_folder() -> Path:
@@ -26,46 +34,93 @@ def cache_folder() -> Path:
 def tokenized(
     sources: Sequence[str], encoder: Encoder, settings: DataSettings, kind: str, events: Events
 ) -> TokenStore:
-    folder = cache_folder() / _key(sources, encoder, settings, kind)
+    """Any sources but `settings.train` are for evaluation, which decides the split of those that have several."""
+    held_out = sources is settings.eval or list(sources) != settings.train
+    files = expand(sources, held_out=held_out, warn=events.warn)
+    content = _content(files)
+    folder = cache_folder() / _key(content, encoder, settings, kind)
     try:
-        if not folder.exists():
+        if (guesses := _remarks_if_whole(folder)) is None:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            # A second run waits for the first; the rename means that a store is whole or absent.
-            with FileLock(folder.with_suffix(".lock")):
-                if not folder.exists():
-                    _build(folder, sources, Tokenizing(encoder, settings, kind, events))
-        return TokenStore(folder)
+            _sweep(folder.parent)
+            with _wait_for(folder, events):
+                if (guesses := _remarks_if_whole(folder)) is None:
+                    guesses = _build(folder, content, Tokenizing(encoder, settings, kind, events))
+        store = TokenStore(folder)
     except OSError as error:
         raise UserError(
             f"The token cache in {folder.parent} can't be used: {error.strerror}. Set TUNECLI_CACHE to another folder."
         ) from error
+    for guess in guesses:
+        events.warn(guess)
+    return store
 
 
-def _build(folder: Path, sources: Sequence[str], tokenizing: Tokenizing) -> None:
-    partial = folder.with_suffix(".partial")
-    partial.mkdir(exist_ok=True)
+def _wait_for(folder: Path, events: Events) -> AbstractContextManager[object]:
+    """The system frees the lock of a process that is killed."""
+    lock = FileLock(folder.with_suffix(".lock"))
     try:
-        tokenizing.write(sources, partial)
-        partial.rename(folder)
+        return lock.acquire(timeout=1)
+    except Timeout:
+        events.emit(Notice("Another run is preparing the same data; waiting for it."))
+        return lock.acquire()
+
+
+def _build(folder: Path, content: list[tuple[str, str]], tokenizing: Tokenizing) -> list[str]:
+    files, partial = [file for file, _ in content], folder.with_suffix(".partial")
+    for leftover in (partial, folder):
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial.mkdir()
+    try:
+        tokenizing.write(files, partial)
+        guesses = [remark for file in files for remark in remarks(file)]
+        # Otherwise the new content's tokens would be kept under the old content's key.
+        if changed := set(content) - set(_content(files)):
+            raise UserError(f"{min(changed)[0]} changed while it was being read. Run again once it is written.")
+        sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
+        (partial / _MANIFEST).write_text(json.dumps({"sizes": sizes, "remarks": guesses}), encoding="utf-8")
+        for path in partial.iterdir():
+            sync(path)
+        partial.rename(folder)  # so a store is whole or absent
+        return guesses
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _key(sources: Sequence[str], encoder: Encoder, settings: DataSettings, kind: str) -> str:
+def _remarks_if_whole(folder: Path) -> list[str] | None:
+    """None if the store is absent, or has lost a part to a cleaner of old files."""
+    with suppress(OSError, ValueError, KeyError):
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items()):
+            return manifest["remarks"]
+    return None
+
+
+def _sweep(root: Path) -> None:
+    """Removes what killed runs were building."""
+    for partial in root.glob("*.partial"):
+        with suppress(OSError), FileLock(partial.with_suffix(".lock"), timeout=0):  # Timeout is an OSError
+            shutil.rmtree(partial)
+
+
+def _key(content: list[tuple[str, str]], encoder: Encoder, settings: DataSettings, kind: str) -> str:
     # The code that makes the tokens is part of the key, so no change to it can leave a stale store.
-    code = [_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    libraries = [version(name) for name in ("tokenizers", "transformers")]
-    relevant = settings.model_dump(include={"columns", "max_length", "overlong", "bad_rows"})
-    content = [(source, _digest(Path(source))) for source in sources]
+    code = [_digest(path) for path in (*sorted(Path(__file__).parent.rglob("*.py")), Path(charsets.__file__))]
+    libraries = [version(name) for name in ("tokenizers", "transformers", "jinja2", "charset-normalizer")]
+    relevant = settings.model_dump(exclude={"train", "eval", "limit"})
     parts = [code, libraries, relevant, content, kind, encoder.fingerprint()]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def _content(files: Sequence[str]) -> list[tuple[str, str]]:
+    return [(file, _digest(split_part(file)[0])) for file in files]
+
+
 def _digest(path: Path) -> str:
+    if not path.is_file():
+        return ""  # the reader will say what is wrong with it
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-    except FileNotFoundError:
-        raise UserError(f"The data file {path} does not exist.") from None
     except OSError as error:
         raise UserError(f"The data file {path} can't be read: {error.strerror}.") from None
