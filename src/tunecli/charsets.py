@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 DAMAGED = "\udcff"  # stands for bytes that the encoding doesn't have; no sound text decodes to it
 MARK_DAMAGE = "tunecli.mark"  # the `errors` argument that writes it
-codecs.register_error(MARK_DAMAGE, lambda error: (DAMAGED, error.end))  # type: ignore[attr-defined]
+codecs.register_error(MARK_DAMAGE, lambda error: (DAMAGED, error.end))
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

@@ -103,7 +103,8 @@ def _outline(file: DataFile) -> dict[tuple[str, ...], Any] | None:
     def walk(path: tuple[str, ...]) -> None:
         for key in scanner.keys():  # noqa: SIM118 (not a dict)
             if scanner.peek() == "[":
-                found[(*path, key)] = first = []
+                first: list[Any] = []
+                found[(*path, key)] = first
                 for _, item in _array(scanner):
                     if not first and not isinstance(item, Fault):
                         first.append(item)
