@@ -26,8 +26,10 @@ METHODS = ("sft", "dpo", "orpo")
 def test_a_config_loads_from_anywhere_and_its_rows_suit_its_method(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config(path)
-    row = tiny.read_rows(config.data.train[0])[0]
-    assert ("chosen" in row) == (methods.create_method(config).rows == "pairs")
+    kind = methods.create_method(config).rows
+    if path.parent.name != "recipes":  # which are given their data
+        row = tiny.read_rows(config.data.train[0])[0]
+        assert ("chosen" in row) == (kind == "pairs")
 
 
 def test_there_is_an_example_for_each_method_and_adapter():

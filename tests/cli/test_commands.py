@@ -119,7 +119,7 @@ def test_eval_of_a_run_or_its_config_repeats_the_figures_of_training(command):
     assert [result["metrics"]["loss"][side] for side in ("base", "tuned")] == pytest.approx([base, tuned], rel=1e-5)
     status, table, _ = command("eval", "tune.yaml")
     assert (status, table.split()[:5]) == (0, ["2", "examples", "base", "tuned", "change"])
-    (row,) = (line.split()[1:] for line in table.splitlines() if "loss" in line)
+    (row,) = (line.split()[1:4] for line in table.splitlines() if line.startswith("loss"))
     assert list(map(float, row)) == pytest.approx([base, tuned, tuned - base], abs=1e-4)
 
 

@@ -32,6 +32,7 @@ class Effect:
     given: list[str] = field(default_factory=list)
 
 
+DPO = ["data=pairs.jsonl", "method=dpo"]
 SGD = ["train.optimizer=sgd"]
 MOMENTUM = [*SGD, "train.optimizer.momentum=0.9"]
 HELD_OUT = ["data.eval=rows.jsonl"]
@@ -47,6 +48,11 @@ EFFECTS = {
     "model.trust_remote_code": Effect("true", "refused", False, ["model=custom"]),
     "method.name": Effect("dpo", "losses", given=["data=pairs.jsonl"]),
     "method.beta (dpo)": Effect("0.5", "losses", given=["data=pairs.jsonl", "method=dpo"]),
+    "method.loss (dpo)": Effect("hinge", "losses", given=DPO),
+    "method.label_smoothing (dpo)": Effect("0.2", "losses", given=DPO),
+    "method.sft_weight (dpo)": Effect("1", "losses", given=DPO),
+    "method.beta (simpo)": Effect("1", "losses", given=["data=pairs.jsonl", "method=simpo"]),
+    "method.gamma (simpo)": Effect("1", "losses", given=["data=pairs.jsonl", "method=simpo"]),
     "method.beta (orpo)": Effect("0.5", "losses", given=["data=pairs.jsonl", "method=orpo"]),
     "method.nll_on_prompt (orpo)": Effect("true", "losses", given=["data=pairs.jsonl", "method=orpo"]),
     "adapter.type": Effect("dora", "weights"),
@@ -83,6 +89,8 @@ EFFECTS = {
     "train.optimizer.dampening (sgd)": Effect("0.5", "weights", given=MOMENTUM),
     "train.optimizer.nesterov (sgd)": Effect("true", "weights", given=MOMENTUM),
     "train.schedule": Effect("constant", "rates", [0.01, 0.01, 0.01]),
+    "train.schedule_periods": Effect("1", "rates", [0.01, 0.01, 0.01], ["train.schedule=step"]),
+    "train.schedule_factor": Effect("0.1", "rates", [0.01, 0.01, 0.001], ["train.schedule=step"]),
     "train.warmup": Effect("2", "rates", [0.005, 0.01, 0.01]),
     "train.weight_decay": Effect("0.5", "weights"),
     "train.max_grad_norm": Effect("0.001", "weights", given=SGD),
@@ -118,6 +126,22 @@ EFFECTS = {
     ),
     "output": Effect("elsewhere", "folder", "elsewhere"),
 }
+
+OPTIMIZER_OPTIONS = {
+    "adadelta": {"rho": "0.5", "eps": "0.1"},
+    "adafactor": {"beta2_decay": "-0.1", "eps": "[null, 0.5]", "d": "100"},
+    "adagrad": {"lr_decay": "0.5", "initial_accumulator_value": "1", "eps": "0.1"},
+    "adamax": {"betas": "[0.5, 0.6]", "eps": "0.1"},
+    "adamw-8bit": {"betas": "[0.5, 0.6]", "eps": "0.1"},
+    "asgd": {"lambd": "0.5", "alpha": "50"},
+    "rmsprop": {"alpha": "0.5", "eps": "0.1", "momentum": "0.5", "centered": "true"},
+    "rprop": {"etas": "[0.1, 2]", "step_sizes": "[0, 0.001]"},
+}
+for optimizer, options in OPTIMIZER_OPTIONS.items():
+    for option, value in options.items():
+        EFFECTS[f"train.optimizer.{option} ({optimizer})"] = Effect(
+            value, "weights", given=[f"train.optimizer={optimizer}"]
+        )
 
 CUSTOM_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM

@@ -53,14 +53,14 @@ class Saboteur:
             cls.pass_by(event)
 
 
-@pytest.mark.parametrize("steps", [3, 2], ids=["checkpoint", "checkpoint and result"])
-def test_every_write_sync_and_rename_of_a_save_may_fail(make_config, monkeypatch, steps):
+def test_every_write_sync_and_rename_of_a_save_may_fail(make_config, monkeypatch):
+    """Of a checkpoint, and then of the result."""
     sys.addaudithook(Saboteur.audit)
     for module, name in ((files, "sync"), (keeper, "save_file")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *given, real=real, name=name: Saboteur.pass_by(name) or real(*given))
-    config = make_config(train__max_steps=steps, train__save_every=1, adapter__dropout=0.1, adapter__targets=["q_proj"])
-    whole, failed = tunecli.train(config, quiet=True)["output"], set()
+    config = make_config(train__max_steps=2, train__save_every=1, adapter__dropout=0.1, adapter__targets=["q_proj"])
+    whole, failed, statuses = tunecli.train(config, quiet=True)["output"], set(), []
     for nth in itertools.count():
         config["output"], saboteur = f"{whole}-{nth}", Saboteur(nth)
         try:
@@ -73,9 +73,10 @@ def test_every_write_sync_and_rename_of_a_save_may_fail(make_config, monkeypatch
         failed.add(saboteur.failed)
         assert 1 in checkpoints_of(config["output"])
         assert_checkpoints_are_whole(config["output"])
-        assert steps == 2 or record_of(config["output"])["status"] == "failed"
+        statuses.append(record_of(config["output"])["status"])
         assert_same_run(whole, resume(config)["output"])
     assert failed == {"open", "os.rename", "sync", "save_file"}
+    assert set(statuses[:-4]) == {"failed"}  # the last four are the writing of the status itself
 
 
 # Imports once, then trains in a fork for each line that it reads, which makes a kill cheap.
@@ -258,7 +259,7 @@ def test_the_scale_moves_as_torchs_does():
     optimizer = torch.optim.SGD([weight], lr=0)
     theirs.scale(weight)
     for step in range(4200):
-        weight.grad = torch.full((1,), math.inf if step in (5, 100) else 0)
+        weight.grad = torch.full((1,), math.inf if step in (5, 100) else 0.0)
         theirs.unscale_(optimizer)
         theirs.update()
         ours.update(overflowed=step in (5, 100))

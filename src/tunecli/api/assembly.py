@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import set_seed
 
 from tunecli.api.preparation import Preparation
+from tunecli.config import Config
 from tunecli.config.loading import optimizer_options
 from tunecli.events import Events
 from tunecli.methods import Method
@@ -37,8 +38,8 @@ def build_loop(prepared: Preparation, method: Method, record: RunRecord, process
         enable_fast_paths(scorer, min(longest, config.data.max_length), events)
     if prepared.memory.checkpointing:
         scorer.checkpoint_activations()
-    objective = Objective(method, scorer, prepared.memory.micro_batch_tokens, processes)
-    optimizer = create_optimizer(model, optimizer_options(config), settings.weight_decay)
+    objective = Objective(method, scorer, prepared.memory.micro_batch_tokens, processes, settings.batch_size)
+    optimizer = create_optimizer(model, optimizer_options(config), settings.weight_decay, partial(_peak_rate, config))
     record.fast_paths = scorer.fast_paths
     record.train_seconds += time.perf_counter() - start
 
@@ -58,6 +59,10 @@ def build_loop(prepared: Preparation, method: Method, record: RunRecord, process
 def save_result(prepared: Preparation, model: Any, folder: Path) -> None:
     save_weights(model, prepared.base, folder)
     save_prompt_format(prepared.base, prepared.splits.train.store.report.stop_ids, folder)
+
+
+def _peak_rate(config: Config, name: str) -> float:
+    return float(config.train.learning_rate)
 
 
 def _load_model(prepared: Preparation, processes: Processes) -> Any:

@@ -6,7 +6,7 @@ from tunecli.api.serving import TargetModels
 from tunecli.data.splits import load_splits
 from tunecli.data.store import ExampleSet
 from tunecli.errors import UserError
-from tunecli.evaluation.questions import are_transcripts, closed_labels, shared_system
+from tunecli.evaluation.questions import are_transcripts
 from tunecli.events import Events
 from tunecli.methods import create_method
 
@@ -33,15 +33,11 @@ class Lessons:
 
     @cached_property
     def system(self) -> str | None:
-        if known := self._target.config.data.system or (self._record.system if self._record else None):
-            return known
-        return shared_system(self.rows, self._encoder) if self.rows else None
+        return self._target.config.data.system or (self._record.system if self._record else None)
 
     @cached_property
     def labels(self) -> list[str] | None:
-        if self._record and self._record.labels:
-            return self._record.labels
-        return closed_labels(self.rows, self._encoder.vocabulary.decode) if self.rows else None
+        return self._record.labels if self._record else None
 
     @property
     def takes_turns(self) -> bool:

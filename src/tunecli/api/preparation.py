@@ -9,6 +9,7 @@ import torch
 
 from tunecli import launch
 from tunecli.config import Config
+from tunecli.config.optimizers import OPTIMIZERS
 from tunecli.data.encoder import Encoder
 from tunecli.data.findings import split_warnings
 from tunecli.data.splits import Splits, load_splits
@@ -19,6 +20,7 @@ from tunecli.methods import Method
 from tunecli.models.adapters import adapter_warnings, add_adapter, add_adapter_like
 from tunecli.models.base import BaseModel, open_base
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
+from tunecli.models.embeddings import stop_warnings
 from tunecli.models.loading import build_skeleton
 from tunecli.models.processes import Processes
 from tunecli.training.memory import Footprint, MemoryPlan, plan_memory
@@ -58,7 +60,11 @@ def prepare(
     if config.adapter.dropout and not method.allows_dropout:
         events.warn(f"adapter.dropout is off with {config.method.name}, whose scores must not be drawn at random.")
     skeleton = add_adapter_like(skeleton, start) if start else add_adapter(skeleton, config.adapter)
-    for warning in (*split_warnings(splits), *adapter_warnings(skeleton)):
+    for warning in (
+        *split_warnings(splits),
+        *adapter_warnings(skeleton),
+        *stop_warnings(skeleton, base, splits.train.store.report.stop_ids),
+    ):
         events.warn(warning)
 
     if len({str(each) for each in processes.gather(splits.fingerprints())}) > 1:
@@ -105,6 +111,9 @@ def _check_sharding(config: Config, processes: Processes, events: Events) -> Non
             f"{config.where('train', 'shard')}: a quantised base can't be sharded. Remove train.shard, so that each "
             "process holds the whole quantised model, or use adapter.type: lora or dora."
         )
+    optimizer = config.train.optimizer.name
+    if config.train.shard and config.adapter.type == "full" and not OPTIMIZERS[optimizer].takes_shards:
+        raise UserError(f"{config.where('train', 'optimizer')}: {optimizer} can't train sharded weights. Use adamw.")
     if config.train.shard and processes.size == 1:
         events.say("train.shard has nothing to do with one process; torchrun starts several.")
 

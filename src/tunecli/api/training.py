@@ -15,8 +15,9 @@ from tunecli.api.preparation import Preparation, prepare
 from tunecli.api.resuming import automatic_keys, check_same_run, find_earlier, reuse_resolved, weights_fingerprint
 from tunecli.callbacks.metrics_file import MetricsFile
 from tunecli.config import Config
-from tunecli.data.findings import plural
+from tunecli.data.findings import summary
 from tunecli.errors import Interrupted, TunecliError, UserError, first_line
+from tunecli.evaluation.questions import closed_labels, shared_system
 from tunecli.events import Evaluation, Events, RunEnd, RunStart, Save
 from tunecli.export.card import model_card
 from tunecli.methods import Method
@@ -56,8 +57,7 @@ def run_training(config: Config, method: Method, events: Events, *, resume: bool
             events.warnings += [warning for warning in record.warnings if warning not in events.warnings]
         record.processes = processes.size
         processes.from_main(lambda: _check_disk(prepared, folder, events))
-        splits = prepared.splits
-        events.say(f"{plural(len(splits.train), 'row')} to train on, {len(splits.held_out or ()):,} held out.")
+        events.say(summary(prepared.splits))
 
         loop = build_loop(prepared, method, record, processes, events)
         if earlier and earlier.state:
@@ -122,7 +122,7 @@ def _status_kept(folder: RunFolder, record: RunRecord, processes: Processes, eve
 
 
 def _new_record(prepared: Preparation, today: date, automatic: list[str], asked_revision: str | None) -> RunRecord:
-    name = prepared.config.model.name
+    name, train, encoder = prepared.config.model.name, prepared.splits.train, prepared.encoder
     base = {"name": name, "revision": prepared.base.revision, "asked": asked_revision}
     libraries = {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
     return RunRecord(
@@ -132,6 +132,8 @@ def _new_record(prepared: Preparation, today: date, automatic: list[str], asked_
         automatic=automatic,
         base_model=base | {"weights": weights_fingerprint(name)},
         data_fingerprints=prepared.splits.fingerprints(),
+        labels=closed_labels(train, encoder.vocabulary.decode),
+        system=shared_system(train, encoder),
         versions={"python": platform.python_version(), **libraries},
     )
 

@@ -12,6 +12,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 
 class OptimizerOptions(Section):
     implementation: ClassVar[str]
+    takes_shards: ClassVar[bool] = True
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)
@@ -41,4 +42,72 @@ class SGD(OptimizerOptions):
         return self
 
 
-OPTIMIZERS: dict[str, type[OptimizerOptions]] = {"adamw": AdamW, "adam": Adam, "sgd": SGD}
+class Adamax(OptimizerOptions):
+    implementation = "torch.optim:Adamax"
+    betas: tuple[Decay, Decay] | None = None
+    eps: NonNegative | None = None
+
+
+class AdamW8bit(Adamax):
+    implementation = "bitsandbytes.optim:AdamW8bit"
+    takes_shards = False
+
+
+class Adadelta(OptimizerOptions):
+    implementation = "torch.optim:Adadelta"
+    rho: Annotated[float, Field(ge=0, le=1)] | None = None
+    eps: NonNegative | None = None
+
+
+class Adafactor(OptimizerOptions):
+    implementation = "torch.optim:Adafactor"
+    takes_shards = False
+    beta2_decay: Annotated[float, Field(le=0)] | None = None
+    eps: tuple[NonNegative | None, NonNegative] | None = None
+    d: Annotated[float, Field(ge=1)] | None = None
+
+
+class Adagrad(OptimizerOptions):
+    implementation = "torch.optim:Adagrad"
+    lr_decay: NonNegative | None = None
+    initial_accumulator_value: NonNegative | None = None
+    eps: NonNegative | None = None
+
+
+class ASGD(OptimizerOptions):
+    """Without `t0`, which sets only an average of the weights that is never used."""
+
+    implementation = "torch.optim:ASGD"
+    takes_shards = False
+    lambd: NonNegative | None = None
+    alpha: NonNegative | None = None
+
+
+class RMSprop(OptimizerOptions):
+    implementation = "torch.optim:RMSprop"
+    alpha: Decay | None = None
+    eps: NonNegative | None = None
+    momentum: NonNegative | None = None
+    centered: bool | None = None
+
+
+class Rprop(OptimizerOptions):
+    implementation = "torch.optim:Rprop"
+    takes_shards = False
+    etas: tuple[Annotated[float, Field(gt=0, lt=1)], Annotated[float, Field(gt=1)]] | None = None
+    step_sizes: tuple[NonNegative, NonNegative] | None = None
+
+
+OPTIMIZERS: dict[str, type[OptimizerOptions]] = {
+    "adadelta": Adadelta,
+    "adafactor": Adafactor,
+    "adagrad": Adagrad,
+    "adam": Adam,
+    "adamax": Adamax,
+    "adamw": AdamW,
+    "adamw-8bit": AdamW8bit,
+    "asgd": ASGD,
+    "rmsprop": RMSprop,
+    "rprop": Rprop,
+    "sgd": SGD,
+}

@@ -159,7 +159,7 @@ class DataSettings(Shorthand):
     ] = "auto"
     """The held-out set: a source, a fraction, or `none`. `auto` is 5%, at most 500 rows, and none under 100 rows."""
     columns: dict[Text, Text] = {}
-    """Which column plays which role, such as `{prompt: question, completion: answer}`."""
+    """Which column plays which role, such as `{prompt: question, completion: answer}`. See [Data](data.md)."""
     limit: Count | None = None
     """Train on this many rows, drawn at random."""
     system: Text | None = None
@@ -195,8 +195,12 @@ class TrainSettings(Section):
     """The peak rate. `auto` depends on the method and the adapter type."""
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     """A name, or a name with options such as `{name: sgd, momentum: 0.9}`."""
-    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    schedule: Literal["constant", "linear", "cosine", "cosine-restarts", "step"] = "cosine"
     """How the rate moves after the warm-up."""
+    schedule_periods: Count = 3
+    """For `cosine-restarts` and `step`: the number of equal periods after the warm-up."""
+    schedule_factor: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """For `step`: what the rate is multiplied by between periods."""
     warmup: Annotated[float, Field(ge=0)] = 0.03
     """Below 1, a share of the steps; else a count."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
@@ -223,6 +227,18 @@ class TrainSettings(Section):
     """Also evaluate every so many steps, beside before the first step and after each epoch."""
     save_every: Count | None = None
     """Write a checkpoint every so many steps, instead of every ten minutes."""
+
+    @model_validator(mode="after")
+    def _refuse_unused_keys(self) -> Self:
+        users = {"schedule_periods": ("cosine-restarts", "step"), "schedule_factor": ("step",)}
+        for key, schedules in users.items():
+            if self.schedule not in schedules and getattr(self, key) != TrainSettings.model_fields[key].default:
+                raise ValueError(f"'{key}' has no effect with the {self.schedule} schedule; remove it")
+        if self.optimizer.name == "rprop":
+            if self.weight_decay and "weight_decay" in self.model_fields_set:
+                raise ValueError("rprop has no weight decay; remove 'weight_decay'")
+            self.weight_decay = 0.0
+        return self
 
 
 class Config(Section):

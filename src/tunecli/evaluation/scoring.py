@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tunecli.data.store import ExampleSet
 from tunecli.events import Events, Progress
-from tunecli.methods import Method
+from tunecli.methods import CoupledMethod, Method
 from tunecli.models.objective import Measurement, Objective, References, means
 
 _EXAMPLES_AT_ONCE = 64
@@ -15,10 +17,12 @@ def measure_set(
 ) -> list[Measurement]:
     """One measurement for each example, in the set's order."""
     measurements: list[Measurement] = []
-    at_once = _EXAMPLES_AT_ONCE * objective.processes.size
+    at_once, order = _EXAMPLES_AT_ONCE * objective.processes.size, np.arange(len(examples))
+    if isinstance(objective.method, CoupledMethod):  # in mixed company of a step's size, as in training
+        at_once, order = objective.step_size, np.random.default_rng(0).permutation(order)
     for start in range(0, len(examples), at_once):
         events.emit(Progress(task, start, len(examples)))
-        indices = range(start, min(start + at_once, len(examples)))
+        indices = order[start : start + at_once]
         measurements += objective.evaluate([examples[index] for index in indices], references)
     events.emit(Progress(task, len(examples), len(examples)))
     return sorted(measurements, key=lambda measurement: measurement.index)

@@ -6,15 +6,25 @@ from importlib.metadata import entry_points
 
 from tunecli.config import Config, validate_section
 from tunecli.errors import UserError, first_line, suggest
-from tunecli.methods.base import Mean, Method, Scores, logsigmoid, lower_is_better, per_example, per_token
+from tunecli.methods.base import (
+    CoupledMethod,
+    Mean,
+    Method,
+    Scores,
+    logsigmoid,
+    lower_is_better,
+    per_example,
+    per_token,
+)
 
-__all__ = ["Mean", "Method", "Scores", "logsigmoid", "lower_is_better", "per_example", "per_token"]
+__all__ = ["CoupledMethod", "Mean", "Method", "Scores", "logsigmoid", "lower_is_better", "per_example", "per_token"]
 
 ENTRY_POINT_GROUP = "tunecli.methods"
 BUILT_IN = {
     "sft": "tunecli.methods.sft:SFT",
     "dpo": "tunecli.methods.dpo:DPO",
     "orpo": "tunecli.methods.orpo:ORPO",
+    "simpo": "tunecli.methods.simpo:SimPO",
 }
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from tunecli.config import Section
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tunecli.data.examples import Example
+
+RowKind = Literal["answers", "pairs", "feedback", "labels", "anchors", "images"]
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def lower_is_better(figure: str) -> bool:
 class Method(Section):
     """An objective. Its fields are its options in the config."""
 
-    rows: ClassVar[Literal["answers", "pairs"]] = "answers"
+    rows: ClassVar[RowKind] = "answers"
     needs_reference: ClassVar[bool] = False
     allows_dropout: ClassVar[bool] = True
     adapter_learning_rate: ClassVar[float] = 2e-4
@@ -90,9 +92,20 @@ class Method(Section):
         return {"examples": 1, "tokens": sum(sequence.trained_count for sequence in example.sequences)}
 
     @abstractmethod
-    def measure(self, example: Example, scores: Sequence[Scores]) -> dict[str, Mean]:
+    def measure(self, example: Example, scores: Sequence[Any]) -> dict[str, Mean]:
         """The example's "loss", and any other figures to report. There is one score for each sequence."""
 
     def derive(self, means: Mapping[str, float]) -> dict[str, float]:
         """Further figures for an evaluation that follow from the means, such as perplexity."""
         return {}
+
+
+class CoupledMethod(Method):
+    """An objective in which an example's loss depends on the others of its step."""
+
+    @abstractmethod
+    def measure_together(self, examples: Sequence[Example], scores: Sequence[Sequence[Any]]) -> list[dict[str, Mean]]:
+        """As `measure`, for each example of a whole step, whatever micro-batches and processes scored them."""
+
+    def measure(self, example: Example, scores: Sequence[Any]) -> dict[str, Mean]:
+        return self.measure_together([example], [scores])[0]

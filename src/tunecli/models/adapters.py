@@ -39,6 +39,7 @@ def add_adapter(model: Any, settings: AdapterSettings) -> Any:
         adapted = get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise UserError(f"adapter.targets can't be adapted: {first_line(error)}") from error
+    _draw_start(adapted)
     _prepare_dora(adapted, is_new=True)
     return _with_fp32_training(adapted)
 
@@ -126,6 +127,13 @@ def _targets(model: Any, settings: AdapterSettings) -> str | list[str]:
     if bypassed or (has_experts and (settings.uses_dora or settings.dropout)):  # peft gives experts plain LoRA only
         return [name for name, module in linear.items() if module is not head and not name.endswith(bypassed)]
     return "all-linear"
+
+
+def _draw_start(model: Any) -> None:
+    """As peft draws A, but without its rounding to the base's type, so that the start is the same in any precision."""
+    for layer in _lora_layers(model):
+        if ADAPTER in layer.lora_A and not (weight := layer.lora_A[ADAPTER].weight).is_meta:
+            weight.data = nn.init.kaiming_uniform_(torch.empty(weight.shape), a=5**0.5).to(weight.device)
 
 
 def _with_fp32_training(model: Any) -> Any:

@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tunecli.data.examples import Example, TokenSequence
 from tunecli.data.steps import computed_tokens, deal, micro_batches
 from tunecli.errors import TunecliError
-from tunecli.methods import Mean, Method, Scores
+from tunecli.methods import CoupledMethod, Mean, Method
+from tunecli.models.coupling import Output, differentiable, moved
 from tunecli.models.processes import Processes
+from tunecli.models.references import References
 from tunecli.models.scorer import Scorer
 from tunecli.models.sharding import is_sharded
 
@@ -46,43 +48,6 @@ def means(measurements: Sequence[Measurement]) -> dict[str, float]:
     return figures
 
 
-class References:
-    """Each sequence's total log-probability under the starting weights, for one set of examples.
-
-    Until it is sealed, the weights are still the starting ones, so scoring an example records its reference.
-    """
-
-    def __init__(self, examples: int) -> None:
-        self.totals = np.full((examples, 0), np.nan, np.float32)
-        self.sealed = False
-
-    def attach(self, example: Example, scores: list[Scores]) -> list[Scores]:
-        self.totals = _widened(self.totals, len(scores))
-        row = self.totals[example.index, : len(scores)]
-        if not self.sealed:
-            row[:] = torch.stack([score.total.detach() for score in scores]).tolist()
-        references = scores[0].logprobs.new_tensor(row)
-        return [replace(score, reference=reference) for score, reference in zip(scores, references, strict=True)]
-
-    def cover(self, examples: Sequence[Example]) -> bool:
-        return bool(np.isfinite(self.totals[[example.index for example in examples]]).any(axis=1).all())
-
-    def share(self, processes: Processes) -> None:
-        """Give every process the scores that any of them has recorded."""
-        if not self.sealed:
-            tables = processes.gather(self.totals)
-            self.totals = np.fmax.reduce([_widened(each, max(each.shape[1] for each in tables)) for each in tables])
-
-    def seal(self, processes: Processes) -> None:
-        self.share(processes)
-        self.sealed = True
-
-
-def _widened(table: NDArray[np.float32], columns: int) -> NDArray[np.float32]:
-    missing = columns - table.shape[1]
-    return np.pad(table, ((0, 0), (0, missing)), constant_values=np.nan) if missing > 0 else table
-
-
 @dataclass
 class Objective:
     """Each process is handed all the examples, and computes its own share."""
@@ -91,6 +56,7 @@ class Objective:
     scorer: Scorer
     micro_batch_tokens: int
     processes: Processes = field(default_factory=Processes)
+    step_size: int = 8  # how many examples a coupled method is evaluated on together
 
     def micro_batches(self, prepared: Sequence[Example]) -> list[list[Example]]:
         return micro_batches(prepared, self.micro_batch_tokens, shared=self.scorer.kernel is not None)
@@ -110,11 +76,30 @@ class Objective:
     def backward(self, prepared: Sequence[Example], references: References, scale: float) -> list[Measurement]:
         """Add this process's part of the gradient of `scale` times the step's loss."""
         counts = total_counts(map(self.method.counts, prepared))
+
+        def terms(measures: Sequence[dict[str, Mean]]) -> list[Tensor]:
+            return [
+                amount * (scale / counts[count]) for each in measures for count, amount in each["loss"].parts.items()
+            ]
+
+        if isinstance(self.method, CoupledMethod) and (
+            self.processes.size > 1 or len(self.micro_batches(prepared)) > 1
+        ):
+            with torch.random.fork_rng([self.scorer.device] if self.scorer.device.type == "cuda" else []):
+                leaves = self._survey(prepared, references)  # the second pass draws the same dropout
+            for outputs in leaves:
+                for output in outputs:
+                    differentiable(output).requires_grad_()
+            measures = self._measure(prepared, leaves)
+            torch.stack(terms(measures)).sum().backward()
+            self._carry_back(prepared, leaves)
+            return self._as_numbers(prepared, measures) if self.processes.is_main else []
+
         measurements = []
         for group, fillers in self._passes(prepared):
-            measures, terms = self._measure(group, fillers, references)
-            terms += [amount / counts[count] for each in measures for count, amount in each["loss"].parts.items()]
-            (torch.stack(terms).sum() * scale).backward()
+            outputs, zeros = self._score(group, fillers, references)
+            measures = self._measure(group, outputs)
+            torch.stack(terms(measures) + zeros).sum().backward()
             measurements += self._as_numbers(group, measures)
         return measurements
 
@@ -122,10 +107,39 @@ class Objective:
     def evaluate(self, examples: Sequence[Example], references: References) -> list[Measurement]:
         """A measurement for each example, on every process."""
         self.scorer.set_dropout(False)
-        own = []
-        for group, fillers in self._passes([self.method.prepare(example) for example in examples]):
-            own += self._as_numbers(group, self._measure(group, fillers, references)[0])
+        prepared, own = [self.method.prepare(example) for example in examples], []
+        if isinstance(self.method, CoupledMethod):
+            return self._as_numbers(prepared, self._measure(prepared, self._survey(prepared, references)))
+        for group, fillers in self._passes(prepared):
+            own += self._as_numbers(group, self._measure(group, self._score(group, fillers, references)[0]))
         return [each for share in self.processes.gather_or_stop(own) for each in share]
+
+    @torch.no_grad()
+    def _survey(self, prepared: Sequence[Example], references: References) -> list[list[Output]]:
+        """Every example's outputs, on every process."""
+        own = {}
+        for group, fillers in self._passes(prepared):
+            for example, outputs in zip(group, self._score(group, fillers, references)[0], strict=True):
+                own[example.index] = [moved(output, "cpu") for output in outputs]
+        found = {index: outputs for share in self.processes.gather_or_stop(own) for index, outputs in share.items()}
+        return [[moved(output, self.scorer.device) for output in found[example.index]] for example in prepared]
+
+    def _carry_back(self, prepared: Sequence[Example], leaves: list[list[Output]]) -> None:
+        """Take the gradients of the surveyed outputs on into the weights."""
+        needed, gradients = [], {}
+        for example, outputs in zip(prepared, leaves, strict=True):
+            found = [differentiable(output).grad for output in outputs]
+            # Sequences without a gradient are left out, unless that would change dropout's draws.
+            kept = [place for place, each in enumerate(found) if each is not None or self.method.allows_dropout]
+            needed.append(replace(example, sequences=tuple(example.sequences[place] for place in kept)))
+            gradients[example.index] = [found[place] for place in kept]
+        self.scorer.computed_tokens = 0
+        for group, fillers in self._passes([example for example in needed if example.sequences]):
+            scored, terms = self._score(group, fillers, None)
+            for example, outputs in zip(group, scored, strict=True):
+                for output, gradient in zip(outputs, gradients[example.index], strict=True):
+                    terms.append((differentiable(output) * (0 if gradient is None else gradient)).sum())
+            torch.stack(terms).sum().backward()
 
     def _passes(self, prepared: Sequence[Example]) -> Iterator[tuple[list[Example], int]]:
         """This process's micro-batches, each with a number of filler sequences.
@@ -144,19 +158,21 @@ class Objective:
                 calls = [min(count, 1) for count in calls]
             yield groups[self.processes.rank], max(calls) - calls[self.processes.rank]
 
-    def _measure(
-        self, prepared: Sequence[Example], fillers: int, references: References
-    ) -> tuple[list[dict[str, Mean]], list[Tensor]]:
-        """One forward pass: each example's figures, and for each filler a zero that the backward pass goes through."""
+    def _score(
+        self, prepared: Sequence[Example], fillers: int, references: References | None
+    ) -> tuple[list[list[Any]], list[Tensor]]:
+        """One forward pass: each example's outputs, and for each filler a zero that the backward pass goes through."""
         sequences = [sequence for example in prepared for sequence in example.sequences]
-        scores = iter(self.scorer(sequences + [_FILLER] * fillers))
-        measures = []
-        for example in prepared:
-            own = [next(scores) for _ in example.sequences]
-            if self.method.needs_reference:
-                own = references.attach(example, own)
-            measures.append(self.method.measure(example, own))
-        return measures, [0 * filler.total for filler in scores]
+        stream = iter(self.scorer(sequences + [_FILLER] * fillers))
+        outputs = [[next(stream) for _ in example.sequences] for example in prepared]
+        if references and self.method.needs_reference:
+            outputs = list(map(references.attach, prepared, outputs))
+        return outputs, [0 * differentiable(filler).sum() for filler in stream]
+
+    def _measure(self, prepared: Sequence[Example], outputs: Sequence[Sequence[Output]]) -> list[dict[str, Mean]]:
+        if isinstance(self.method, CoupledMethod):
+            return self.method.measure_together(prepared, outputs)
+        return list(map(self.method.measure, prepared, outputs))
 
     def _as_numbers(self, prepared: Sequence[Example], measures: Sequence[dict[str, Mean]]) -> list[Measurement]:
         if not prepared:

@@ -12,7 +12,7 @@ from tokenizers import AddedToken
 
 from tunecli.errors import UserError
 
-_WHOLE_EMBEDDINGS = re.compile(r"\.(embed_tokens|lm_head)(\.base_layer)?\.weight$")
+_WHOLE_EMBEDDINGS = re.compile(r"\.(embed_tokens|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
 
 
 def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> list[int]:

@@ -75,10 +75,10 @@ class Loop:
 
     def _step(self, step: int, epoch: int) -> None:
         record, settings, seconds_before = self.record, self.config.train, self.record.train_seconds
-        rate = float(settings.learning_rate) * rate_factor(step, self.plan.total_steps, settings)
+        factor = rate_factor(step, self.plan.total_steps, settings)
         with self._timed():
             examples = self.plan.batch(step)
-            result = self.stepper.run(step, examples, self.references["train"], rate)
+            result = self.stepper.run(step, examples, self.references["train"], factor)
         if step == 1:
             for references in self.references.values():
                 references.seal(self.processes)
@@ -94,7 +94,7 @@ class Loop:
                 step=step,
                 epoch=epoch,
                 loss=result.figures["loss"],
-                learning_rate=rate,
+                learning_rate=float(settings.learning_rate) * factor,
                 grad_norm=result.grad_norm,
                 figures={name: value for name, value in result.figures.items() if name != "loss"},
                 tokens=tokens,

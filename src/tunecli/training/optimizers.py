@@ -3,6 +3,7 @@
 import inspect
 import math
 import pkgutil
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -16,14 +17,17 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def create_optimizer(model: nn.Module, options: OptimizerOptions, weight_decay: float) -> torch.optim.Optimizer:
+def create_optimizer(
+    model: nn.Module, options: OptimizerOptions, weight_decay: float, peak_rate: Callable[[str], float]
+) -> torch.optim.Optimizer:
+    """`peak_rate` gives the learning rate of a parameter, by its name."""
     members: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for name, parameter in trained_parameters(model).items():
         is_matrix = parameter.ndim > 1 and not name.endswith("bias") and "magnitude" not in name
         decay = weight_decay if is_matrix and "norm" not in name.lower() else 0.0
         # An optimizer's kernels take sharded and whole tensors only in separate groups.
-        members.setdefault((decay, 1.0, is_part(parameter)), []).append(parameter)
-    groups = [{"params": params, "weight_decay": key[0], "rate_ratio": key[1]} for key, params in members.items()]
+        members.setdefault((decay, peak_rate(name), is_part(parameter)), []).append(parameter)
+    groups = [{"params": params, "weight_decay": key[0], "peak_rate": key[1]} for key, params in members.items()]
     kind = pkgutil.resolve_name(options.implementation)
     fused = (
         {"fused": True} if "fused" in inspect.signature(kind).parameters and issubclass(kind, torch.optim.Adam) else {}
@@ -37,6 +41,7 @@ def rate_factor(step: int, total_steps: int, settings: TrainSettings) -> float:
     if step <= warmup:
         return step / warmup
     progress = (step - 1 - warmup) / (total_steps - warmup)
+    period, within = divmod((step - 1 - warmup) * settings.schedule_periods, total_steps - warmup)
     match settings.schedule:
         case "constant":
             return 1.0
@@ -44,3 +49,7 @@ def rate_factor(step: int, total_steps: int, settings: TrainSettings) -> float:
             return 1 - progress
         case "cosine":
             return (1 + math.cos(math.pi * progress)) / 2
+        case "cosine-restarts":
+            return (1 + math.cos(math.pi * within / (total_steps - warmup))) / 2
+        case "step":
+            return settings.schedule_factor**period

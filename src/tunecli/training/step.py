@@ -49,7 +49,7 @@ class Stepper:
         self.loss_scale = LossScale.of(settings)
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
-    def run(self, step: int, examples: Sequence[Example], references: References, learning_rate: float) -> StepResult:
+    def run(self, step: int, examples: Sequence[Example], references: References, rate_factor: float) -> StepResult:
         """A signal abandons the step before it has changed any weight."""
         method, scorer, scale = self.objective.method, self.objective.scorer, self.loss_scale
         prepared = [method.prepare(example) for example in examples]
@@ -66,7 +66,7 @@ class Stepper:
         skipped = not (math.isfinite(grad_norm) and math.isfinite(figures["loss"]))
         scale_was_too_high = skipped and scale.can_shrink and math.isfinite(figures["loss"])
         if not skipped:
-            self._update(grad_norm, learning_rate)
+            self._update(grad_norm, rate_factor)
         self.optimizer.zero_grad()
         scale.update(overflowed=skipped)
         tokens, memory = sum(each.computed_tokens for each in shares), max(each.peak_memory_bytes for each in shares)
@@ -102,12 +102,12 @@ class Stepper:
         part_norms = processes.gather(torch.nn.utils.get_total_norm(parts).item()) if parts else []
         return math.hypot(torch.nn.utils.get_total_norm(whole).item(), *part_norms)
 
-    def _update(self, grad_norm: float, learning_rate: float) -> None:
+    def _update(self, grad_norm: float, rate_factor: float) -> None:
         most = self.settings.max_grad_norm or math.inf
         factor = min(1.0, most / (grad_norm + 1e-6)) / self.loss_scale.value
         if factor != 1:
             torch._foreach_mul_([own_part(each.grad) for each in self._parameters if each.grad is not None], factor)
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate * group["rate_ratio"]
+            group["lr"] = group["peak_rate"] * rate_factor
         self.optimizer.step()
         self.objective.scorer.weights_changed()
