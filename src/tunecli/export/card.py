@@ -1,13 +1,27 @@
-"""The model card of a run."""
+"""The model card of a run, with the metadata that the Hub reads."""
 
+import math
+import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from tunecli.config import Config
 from tunecli.runs import RunRecord
 
-_USAGE = """\
+# For each task, the Hub's name for it, what `predict` is given, and what loads the finished model.
+_TASKS = {
+    "generate": ("text-generation", '"Your prompt"', "`AutoModelForCausalLM`"),
+    "classify": ("text-classification", '"Your text"', "`AutoModelForSequenceClassification`"),
+    "embed": ("sentence-similarity", '"Your text"', "sentence-transformers"),
+    "classify-image": ("image-classification", "picture.jpg", "`AutoModelForImageClassification`"),
+}
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_DATA = re.compile(r"(hf://datasets/)?(?P<type>[^:@]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
+_FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,8}$")
+_LABELS_LISTED = 100
+_GENERATING = """\
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
@@ -15,29 +29,127 @@ folder = "."  # this folder, or its id on the Hub
 tokenizer = AutoTokenizer.from_pretrained(folder)
 model = AutoModelForCausalLM.from_pretrained(folder)
 model.generation_config = GenerationConfig.from_pretrained(folder)  # the stop tokens as trained
-```
-"""
+```"""
 
 
-def model_card(config: Config, record: RunRecord) -> str:
-    is_full, base = config.adapter.type == "full", config.model.name
-    metadata = {
-        **({} if Path(base).is_absolute() else {"base_model": base}),  # the Hub takes only its own ids
+def model_card(config: Config, record: RunRecord, task: str = "generate") -> str:
+    name, base = Path(record.output).resolve().name, config.model.name
+    metadata = yaml.safe_dump(_metadata(name, config, record, _TASKS[task][0]), sort_keys=False, allow_unicode=True)
+    shown = f"[{base}](https://huggingface.co/{base})" if _is_on_hub(base) else _code(Path(base).name)
+    blocks = [
+        f"---\n{metadata}---",
+        f"# {_plain(name)}",
+        f"{shown}, tuned with tunecli by {config.method.name} ({config.adapter.type}) on "
+        f"{', '.join(_code(_data_name(source)) for source in config.data.train)}.",
+        *_usage(config, record, task),
+        *_evaluation(config, record),
+        *_training(config, record),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _metadata(name: str, config: Config, record: RunRecord, pipeline: str) -> dict[str, Any]:
+    """The Hub refuses a card that names a model or a data set by anything but an id of its own."""
+    is_full, metadata = config.adapter.type == "full", dict[str, Any]()
+    if _is_on_hub(config.model.name):
+        metadata |= {"base_model": config.model.name, "base_model_relation": "finetune" if is_full else "adapter"}
+    if on_hub := [found["type"] for source in config.data.train if (found := _hub_data(source))]:
+        metadata["datasets"] = list(dict.fromkeys(on_hub))
+    metadata |= {
         "library_name": "transformers" if is_full else "peft",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": pipeline,
         "tags": ["tunecli", config.method.name, config.adapter.type],
     }
-    lines = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n",
-        f"# {Path(record.output).resolve().name}\n",
-        f"`{base}`, tuned by {config.method.name.upper()} ({config.adapter.type}) for {record.steps:,} steps on "
-        f"{record.examples:,} examples. `config.yaml` has every setting.\n",
-    ]
-    if record.eval_before and record.eval_after:
-        lines += ["| held-out | before | after |", "| --- | --- | --- |"]
-        lines += [f"| {name} | {record.eval_before[name]:.4g} | {new:.4g} |" for name, new in record.eval_after.items()]
-        lines.append("")
+    figures = {key: value for key, value in (record.eval_after or {}).items() if math.isfinite(value)}
+    if figures:
+        metrics = [{"type": key, "value": float(f"{value:.6g}")} for key, value in figures.items()]
+        result = {"task": {"type": pipeline}, "dataset": _held_out(config), "metrics": metrics}
+        metadata["model-index"] = [{"name": name, "results": [result]}]
+    return metadata
+
+
+def _held_out(config: Config) -> dict[str, str]:
+    is_own = isinstance(config.data.eval, list)
+    sources = config.data.eval if isinstance(config.data.eval, list) else config.data.train
+    name = ", ".join(map(_data_name, sources))
+    on_hub = _hub_data(sources[0]) if len(sources) == 1 else None
+    if is_own:
+        return {"name": name, **(on_hub or {"type": "custom"})}
+    return {"name": f"held-out rows of {name}", "type": on_hub["type"] if on_hub else "custom"}
+
+
+def _usage(config: Config, record: RunRecord, task: str) -> list[str]:
+    _, given, loader = _TASKS[task]
+    blocks = ["## Use", "With `RUN` for this folder:", f"```\ntunecli predict RUN {given}\n```"]
+    if config.adapter.type == "full":
+        blocks.append(f"The folder is a whole model, which {loader} loads.")
+    else:
+        blocks.append(f"`tunecli merge-adapter RUN --output DIR` writes a whole model, which {loader} loads.")
     if bits := config.adapter.quantized_bits:
-        lines.append(f"It was trained on the base in {bits} bits; `tunecli merge-adapter` merges into those weights.\n")
-    lines.append(_USAGE)
-    return "\n".join(lines)
+        blocks.append(f"It was trained on the base in {bits} bits, and the merge is into those weights.")
+    if task == "generate":
+        blocks += ["Without tunecli:", _GENERATING]
+        if system := config.data.system or record.system:
+            fence = _fence(system, 3)
+            blocks += ["It was trained with this system prompt:", f"{fence}\n{system}\n{fence}"]
+    if labels := record.labels:
+        more = f", and {len(labels) - _LABELS_LISTED:,} more" if len(labels) > _LABELS_LISTED else ""
+        blocks.append(f"Its {len(labels):,} labels: {', '.join(map(_code, labels[:_LABELS_LISTED]))}{more}.")
+    return blocks
+
+
+def _evaluation(config: Config, record: RunRecord) -> list[str]:
+    before, after = record.eval_before, record.eval_after
+    if not (before and after):
+        return ["## Evaluation", "No rows were held out, so this model is unmeasured."]
+    rows = [f"| {name} | {before.get(name, math.nan):.4g} | {new:.4g} |" for name, new in after.items()]
+    chosen = (
+        f" They also chose the weights, those of step {record.best_step:,}." if record.best_step is not None else ""
+    )
+    return [
+        "## Evaluation",
+        f"Measured on {_plain(_held_out(config)['name'])}.{chosen} `tunecli eval RUN` adds intervals.",
+        "\n".join(["| figure | before training | after |", "| --- | ---: | ---: |", *rows]),
+    ]
+
+
+def _training(config: Config, record: RunRecord) -> list[str]:
+    train = config.train
+    return [
+        "## Training",
+        f"{record.steps:,} steps on {record.examples:,} examples, in batches of {train.batch_size:,}, with "
+        f"{train.optimizer.name} at a peak learning rate of {train.learning_rate}, in {train.precision}. "
+        "`config.yaml` has every setting, and `metrics.jsonl` every step.",
+        f"Versions: {', '.join(f'{name} {version}' for name, version in record.versions.items())}.",
+    ]
+
+
+def _is_on_hub(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
+
+
+def _hub_data(source: str) -> dict[str, str] | None:
+    parts = _HUB_DATA.fullmatch(source)
+    if not parts or not _is_on_hub(parts["type"]):
+        return None
+    if not source.startswith("hf://") and _FILE_SUFFIX.search(parts["type"]):  # as in reading the data
+        return None
+    return {key: value for key, value in parts.groupdict().items() if value}
+
+
+def _data_name(source: str) -> str:
+    return source.removeprefix("hf://datasets/") if _hub_data(source) else Path(source).absolute().name
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>&|]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
+
+
+def _code(text: str) -> str:
+    fence, text = _fence(text, 1), " ".join(text.split())
+    return f"{fence} {text} {fence}" if len(fence) > 1 else f"`{text}`"
+
+
+def _fence(text: str, shortest: int) -> str:
+    """More backticks than the text has in a row, so that it can't end its own block."""
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
