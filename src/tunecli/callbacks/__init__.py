@@ -5,12 +5,18 @@ import pkgutil
 import sys
 from pathlib import Path
 
+from tunecli.callbacks.trackers import Tracker
 from tunecli.config import Config, Section, validate_section
 from tunecli.config.document import guess_types
 from tunecli.errors import UserError, first_line, suggest
 from tunecli.events import HOOKS
 
-BUILT_IN = {"early-stopping": "tunecli.callbacks.early_stopping:EarlyStopping"}
+BUILT_IN = {
+    "early-stopping": "tunecli.callbacks.early_stopping:EarlyStopping",
+    "mlflow": "tunecli.callbacks.trackers_mlflow:MLflow",
+    "tensorboard": "tunecli.callbacks.trackers_tensorboard:TensorBoard",
+    "wandb": "tunecli.callbacks.trackers_wandb:WeightsAndBiases",
+}
 
 
 def create_callbacks(config: Config) -> list[object]:
@@ -56,6 +62,8 @@ def _create(config: Config, index: int) -> object:
     if isinstance(kind, type) and issubclass(kind, Section):
         section = validate_section(kind, entry.options, config, "callbacks", index)
         check_hooks(section, place)
+        if isinstance(section, Tracker):
+            section.check_installed(place)
         return section
     if not callable(kind):
         raise UserError(f"{place}: '{entry.name}' is not a class.")
