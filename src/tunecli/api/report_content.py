@@ -1,0 +1,65 @@
+"""`report`: measures a run and describes its data. What can't be had is replaced by the reason."""
+
+from dataclasses import replace
+from typing import Any
+
+from tunecli.api.evaluation import run_evaluation
+from tunecli.api.options import EvalOptions
+from tunecli.api.serving import TargetModels
+from tunecli.api.targets import Target
+from tunecli.data.splits import load_splits
+from tunecli.data.statistics import describe
+from tunecli.errors import UserError
+from tunecli.events import Events
+from tunecli.methods import create_method
+from tunecli.report.answers import worth_answering
+from tunecli.report.content import RunContent
+from tunecli.runs import RunRecord
+
+
+def gather(name: str, target: Target, options: EvalOptions, events: Events) -> RunContent:
+    folder, record = target.folder, target.record
+    content = RunContent(name, target.config.to_dict(), record, [])
+    if folder and record:
+        # The target's config has the run's own tokenizer in place of the one that it was trained from.
+        content.config, content.lines = folder.read_config().to_dict(), folder.read_metrics()
+    has_weights = folder is not None and (folder.has_adapter or folder.has_model)
+    if record and not has_weights:
+        content.why_no_result = _why_no_weights(record, content.steps)
+    else:
+        try:
+            comparison = run_evaluation(target, options, events, worth_answering)
+            content.result, content.rows = comparison.result, comparison.rows
+        except UserError as error:
+            if options.data or options.generate:  # a measurement that was asked for by name is owed
+                raise
+            content.why_no_result = str(error)
+    if record:
+        try:
+            # Without weights the folder has no tokenizer either, so the base's is used.
+            content.statistics = _statistics(target if has_weights else replace(target, folder=None), record)
+        except UserError as error:
+            content.why_no_statistics = f"The data can't be described. {error}"
+    return content
+
+
+def _why_no_weights(record: RunRecord, steps: int) -> str:
+    place = f"step {steps:,} of {record.total_steps:,}"
+    match record.status:
+        case "failed":
+            return f"The run failed after {place}, so it has no result to measure. {record.error or ''}".strip()
+        case "stopped":
+            return f"The run was stopped after {place}, so it has no result to measure. --resume continues it."
+        case "running":
+            return f"The run is at {place}: it is still training, or was killed. It has no result to measure yet."
+        case "finished":
+            return "The run finished, but its weights are no longer in its folder."
+
+
+def _statistics(target: Target, record: RunRecord) -> dict[str, Any]:
+    config = target.config
+    kind, encoder = create_method(config).rows, TargetModels(target).encoder
+    splits = load_splits(config.data, encoder, kind, config.train.seed, Events())
+    if splits.fingerprints() != record.data_fingerprints:
+        raise UserError("It has changed since the run was trained.")
+    return describe(splits)
