@@ -11,7 +11,9 @@ if "real_model" not in sys.argv:  # read when huggingface_hub is imported
     os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and test processes run side by side
 
 import tunecli
-from tests import tiny
+from tests import tiny, tiny_tasks
+
+ROWS = {"sft": tiny.answer_rows, "kto": tiny.feedback_rows, "classify": tiny.label_rows, "embed": tiny.anchor_rows}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
@@ -25,7 +27,7 @@ def token_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     """The folder of a tiny model, shared between tests, so not to be changed."""
-    return functools.cache(lambda name: tiny.make_model(tmp_path_factory.mktemp(name), name))
+    return functools.cache(lambda name: tiny_tasks.make_any(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def make_config(tmp_path, model):
 
     def make(rows=None, method="sft", **keys):
         number = next(numbers)
-        rows = rows or (tiny.answer_rows(8) if method == "sft" else tiny.pair_rows(8))
+        rows = rows or ROWS.get(method, tiny.pair_rows)(8)
         config = {
             "model": {"name": str(keys.pop("model", model))},
             "method": {"name": method},

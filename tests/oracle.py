@@ -98,8 +98,22 @@ def train(base, rows, method, *, adapter=None, bits=None, batch_size=4, rate=0.0
     return steps, get_peft_model_state_dict(model, save_embedding_layers=False) if adapter else model.state_dict()
 
 
+def descend(model, batches, loss_of, rate=0.05):
+    """SGD on any loss. Returns each step's loss and gradient norm."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, steps = torch.optim.SGD(parameters, lr=rate), []
+    for batch in batches:
+        (loss := loss_of(batch)).backward()
+        steps += [loss.item(), torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None]).item()]
+        optimizer.step()
+        optimizer.zero_grad()
+    return steps
+
+
 def saved_tensors(folder):
     adapter = Path(folder) / "adapter_model.safetensors"
+    if Path(folder, "task.json").exists() and not adapter.exists():
+        return load_file(Path(folder, "model.safetensors"))
     return load_file(adapter) if adapter.exists() else load_base(folder).state_dict()
 
 

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tunecli
 from tests import tiny
+from tunecli.models.devices import fastest_precision, find_device
 
 pytestmark = pytest.mark.real_model
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,6 +57,7 @@ def test_margins_rise_with_qlora(data, tmp_path, method):
     assert last["margin"] > first["margin"]
 
 
+@pytest.mark.skipif(fastest_precision(find_device("auto")) != "bf16", reason="emulated bf16 would take hours")
 def test_fifty_steps_in_bf16_give_the_plain_loss_curve(data, tmp_path):
     with (data / "banking77" / "test.csv").open(encoding="utf-8", newline="") as file:
         rows = [{"prompt": row["text"], "completion": row["category"]} for row in csv.DictReader(file)]

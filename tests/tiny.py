@@ -80,6 +80,21 @@ def pair_rows(count, seed=0):
     ]
 
 
+def feedback_rows(count, seed=0):
+    return [row | {"label": index % 3 > 0} for index, row in enumerate(answer_rows(count, seed))]
+
+
+def label_rows(count, seed=0):
+    """The label is the text's first word."""
+    rng, labels = random.Random(seed), ("red", "green", "big")
+    return [{"text": f"{labels[index % 3]} {sentence(rng)}", "label": labels[index % 3]} for index in range(count)]
+
+
+def anchor_rows(count, seed=0):
+    rng = random.Random(seed)
+    return [{"anchor": f"{sentence(rng)} {index}", "positive": f"{index} {sentence(rng)}"} for index in range(count)]
+
+
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return Path(path)
@@ -92,6 +107,10 @@ def read_rows(path):
 def step_lines(run):
     """The optimizer steps in a run's metrics.jsonl."""
     return [line for line in read_rows(Path(run["output"]) / "metrics.jsonl") if "loss" in line]
+
+
+def losses_and_norms(run):
+    return [line[name] for line in step_lines(run) for name in ("loss", "grad_norm")]
 
 
 class Notices(list):

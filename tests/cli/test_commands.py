@@ -161,7 +161,8 @@ def test_a_log_has_plain_lines_and_none_from_libraries():
     result = python("-m", "tunecli", "train", "tune.yaml")
     assert (result.returncode, result.stdout) == (0, "")
     assert "\x1b" not in result.stderr
-    starts = ["8 rows to train on, 2 held out.", "Training ", "Held-out before", "Step 1/2  loss", "Step 2/2  loss"]
+    starts = ["Read 10 rows", "8 rows to train on, 2 held out.", "Training ", "Held-out before"]
+    starts += ["Step 1/2  loss", "Step 2/2  loss"]
     starts += ["Held-out at step 2", "Epoch 1: ", "Finished 2 steps", "Shared prefixes", "Held-out loss: "]
     starts += ["The adapter is in runs/tune", "  tunecli eval runs/tune", "  tunecli merge-adapter runs/tune"]
     lines = list(filter(None, result.stderr.splitlines()))

@@ -12,9 +12,10 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 
 import tunecli
-from tests import tiny
+from tests import tiny, tiny_tasks
 from tunecli.callbacks import BUILT_IN as CALLBACKS
 from tunecli.callbacks import import_dotted
+from tunecli.callbacks.trackers import Tracker
 from tunecli.config import Config
 from tunecli.config.hints import section_at
 from tunecli.config.optimizers import OPTIMIZERS
@@ -33,6 +34,9 @@ class Effect:
 
 
 DPO = ["data=pairs.jsonl", "method=dpo"]
+KTO = ["data=feedback.jsonl", "method=kto"]
+CLASSIFY = ["data=labels.jsonl", "method=classify", "model=sentences"]
+PICTURES = ["data=pictures", "method=classify-image", "model=dinov2"]
 SGD = ["train.optimizer=sgd"]
 MOMENTUM = [*SGD, "train.optimizer.momentum=0.9"]
 HELD_OUT = ["data.eval=rows.jsonl"]
@@ -55,6 +59,20 @@ EFFECTS = {
     "method.gamma (simpo)": Effect("1", "losses", given=["data=pairs.jsonl", "method=simpo"]),
     "method.beta (orpo)": Effect("0.5", "losses", given=["data=pairs.jsonl", "method=orpo"]),
     "method.nll_on_prompt (orpo)": Effect("true", "losses", given=["data=pairs.jsonl", "method=orpo"]),
+    "method.beta (kto)": Effect("1", "losses", given=KTO),
+    "method.desirable_weight (kto)": Effect("2", "losses", given=KTO),
+    "method.undesirable_weight (kto)": Effect("2", "losses", given=KTO),
+    "method.regression (classify)": Effect("true", "losses", given=CLASSIFY),
+    "method.keep_pooling (classify)": Effect("false", "losses", given=CLASSIFY),
+    "method.scale (embed)": Effect("5", "losses", given=["data=rows.jsonl", "method=embed", "model=sentences"]),
+    "method.augment (classify-image)": Effect("[flip, crop]", "losses", given=PICTURES),
+    "method.image_size (classify-image)": Effect("8", "tokens", given=PICTURES),
+    "adapter.ranks": Effect("{q_proj: 2}", "ranks", {2, 16}),
+    "adapter.rslora": Effect("true", "losses"),
+    "adapter.lora_plus": Effect("4", "weights"),
+    "adapter.init": Effect("pissa", "ranks", {32}),
+    "adapter.full_modules": Effect("[norm]", "losses"),
+    "train.head_learning_rate": Effect("0", "losses", given=CLASSIFY),
     "adapter.type": Effect("dora", "weights"),
     "adapter.rank": Effect("2", "ranks", {2}),
     "adapter.alpha": Effect("4", "losses"),
@@ -164,13 +182,19 @@ def accepted_keys():
         *(("callbacks", name, import_dotted(dotted, name)) for name, dotted in CALLBACKS.items()),
     ]
     for place, name, options in choices:
-        yield from (f"{place}.{key} ({name})" for key in options.keys())  # noqa: SIM118
+        if not issubclass(options, Tracker):  # test_trackers.py shows theirs
+            yield from (f"{place}.{key} ({name})" for key in options.keys())  # noqa: SIM118
 
 
 def write_inputs(model_of):
     rows = tiny.answer_rows(6)
     tiny.write_rows("rows.jsonl", rows)
     tiny.write_rows("pairs.jsonl", tiny.pair_rows(4))
+    tiny.write_rows("feedback.jsonl", tiny.feedback_rows(6))
+    tiny.write_rows("labels.jsonl", [row | {"label": len(row["label"])} for row in tiny.label_rows(6)])
+    tiny_tasks.write_pictures("pictures", 4)
+    for name in ("sentences", "dinov2"):
+        shutil.copytree(model_of(name), name)
     tiny.write_rows("uneven.jsonl", [{"prompt": "why", "completion": "a" + " cat" * count} for count in (1, 2, 60)])
     Path("broken.jsonl").write_text(Path("rows.jsonl").read_text() + "{not json\n")
     Path("wordy.jinja").write_text("the big red house\n" + tiny.CHATML)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from datasets import Dataset
 from transformers import AutoTokenizer
-from trl import DPOConfig, DPOTrainer
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
+from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from tests import oracle, tiny
@@ -13,7 +14,7 @@ from tests import oracle, tiny
 ROWS = [{**row, "chosen": f" {row['chosen']}", "rejected": f" {row['rejected']}"} for row in tiny.pair_rows(4)]
 
 
-def trl_losses(trainer_class, config_class, base, tmp_path, **models):
+def trl_losses(trainer_class, config_class, base, tmp_path, rows=ROWS, options=(), **models):
     config = config_class(
         output_dir=tmp_path / "trl",
         use_cpu=True,
@@ -30,11 +31,12 @@ def trl_losses(trainer_class, config_class, base, tmp_path, **models):
         report_to=[],
         disable_tqdm=True,
         beta=0.3,
+        **dict(options),
     )
     trainer = trainer_class(
         model=oracle.load_base(base),
         args=config,
-        train_dataset=Dataset.from_list(ROWS),
+        train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(base),
         **models,
     )
@@ -42,10 +44,10 @@ def trl_losses(trainer_class, config_class, base, tmp_path, **models):
     return [line["loss"] for line in trainer.state.log_history if "loss" in line]
 
 
-def our_losses(train, base, method, **keys):
+def our_losses(train, base, method, rows=ROWS, **keys):
     settings = {"adapter__type": "full", "data__chat": False, "train__max_steps": 3, "method__beta": 0.3}
     return [
-        line["loss"] for line in tiny.step_lines(train(ROWS, method, model=base, **tiny.PLAIN_SGD, **settings, **keys))
+        line["loss"] for line in tiny.step_lines(train(rows, method, model=base, **tiny.PLAIN_SGD, **settings, **keys))
     ]
 
 
@@ -53,6 +55,31 @@ def test_dpo(train, model, tmp_path):
     expected = trl_losses(DPOTrainer, DPOConfig, model, tmp_path, ref_model=oracle.load_base(model))
     assert expected[-1] < 0.6
     assert our_losses(train, model, "dpo") == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"loss_type": "ipo"}, {"method__loss": "ipo"}),
+        ({"loss_type": "hinge"}, {"method__loss": "hinge"}),
+        ({"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]}, {"method__sft_weight": 0.5}),
+    ],
+)
+def test_dpos_options(train, model, tmp_path, theirs, ours):
+    expected = trl_losses(DPOTrainer, DPOConfig, model, tmp_path, options=theirs, ref_model=oracle.load_base(model))
+    assert our_losses(train, model, "dpo", **ours) == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+def test_simpo(train, model, tmp_path):
+    expected = trl_losses(CPOTrainer, CPOConfig, model, tmp_path, options={"loss_type": "simpo", "cpo_alpha": 0})
+    assert our_losses(train, model, "simpo") == pytest.approx(expected, rel=1e-4)
+
+
+def test_kto(train, model, tmp_path):
+    rows = [row | {"completion": f" {row['completion']}"} for row in tiny.feedback_rows(4)]
+    expected = trl_losses(KTOTrainer, KTOConfig, model, tmp_path, rows, ref_model=oracle.load_base(model))
+    rows = Dataset.from_list(rows).shuffle(seed=42).to_list()  # as TRL does before it takes each row's neighbour
+    assert our_losses(train, model, "kto", rows) == pytest.approx(expected, rel=1e-4)
 
 
 def test_orpo(train, model, tmp_path):

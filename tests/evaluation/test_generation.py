@@ -80,7 +80,7 @@ def test_an_adapter_is_applied_and_a_shared_start_is_computed_once(model):
 
     scorer, embedded = Scorer(adapted(), torch.float32), []
     enable_fast_paths(scorer, 400, Events())
-    scorer.causal_lm.get_input_embeddings().register_forward_hook(lambda _, ids, __: embedded.append(ids[0].numel()))
+    scorer.transformer.get_input_embeddings().register_forward_hook(lambda _, ids, __: embedded.append(ids[0].numel()))
     assert_equal_one_at_a_time(adapted(), scorer, prompts(6, shared=150), 3)
     assert sum(embedded) < 2 * 150
 

@@ -7,6 +7,7 @@ from huggingface_hub import ModelCard
 
 from tunecli.config import load_config
 from tunecli.export.card import model_card
+from tunecli.methods import Task
 from tunecli.runs import RunRecord
 
 
@@ -14,7 +15,7 @@ def card_of(*overrides, task="generate", **record):
     """As the Hub's own library reads it."""
     config = load_config({"model": "owner/base", "data": "owner/rows:english@train"}, overrides)
     figures = {"eval_before": {"loss": 2.0}, "eval_after": {"loss": 0.5}}
-    return ModelCard(model_card(config, RunRecord(output="runs/tickets", date="2026-01-02", **figures | record), task))
+    return ModelCard(model_card(config, RunRecord(output="runs/tickets", date="2026-01-02", **figures | record), Task(task)))
 
 
 def test_the_metadata_names_the_base_the_data_and_the_evaluation():

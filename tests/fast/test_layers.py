@@ -26,7 +26,7 @@ def test_adapter_dropout_is_pefts(model_of, tmp_path, architecture, dora):
         return torch.autograd.grad(logits.square().mean(), [p for p in scorer.parameters() if p.requires_grad])
 
     plain = gradients()
-    FusedLayers(scorer.causal_lm, attention=False)
+    FusedLayers(scorer.transformer, attention=False)
     torch.testing.assert_close(gradients(), plain, rtol=1e-4, atol=1e-6)
 
 
@@ -58,11 +58,13 @@ def kept_bytes(scorer, length):
 
 def test_what_is_kept_is_little_linear_in_length_and_no_dequantised_weight(model, tmp_path):
     adapter, kept = oracle.make_adapter(model, tmp_path), {}
+    # For each token and layer: two norms' inputs and outputs, q, k and v, attention's output, gate and up, seven
+    # adapters' low ranks and a few scales. Then the last norm's input, the head's derivative and the rotary angles.
+    numbers = 2 * (4 * 64 + (64 + 32 + 32) + 64 + 2 * 128 + 7 * 4 + 8) + 2 * 64 + 2 * 16
     for bits in (None, 4):
         scorer = Scorer(oracle.load_tuned(model, adapter, bits), torch.float32)
-        plain = kept_bytes(scorer, 256)
         enable_fast_paths(scorer, 1025, Events())
         kept[bits] = kept_bytes(scorer, 256)
-        assert kept[bits] < plain / 3
+        assert kept[bits] <= 256 * 4 * numbers
         assert kept_bytes(scorer, 1024) == 4 * kept[bits]
     assert kept[4] == kept[None]

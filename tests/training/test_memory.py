@@ -42,7 +42,7 @@ def test_auto_follows_the_free_memory(train, with_free):
     for megabytes in (1000, 324, 321.5):
         with_free(megabytes * 2**20)
         settings = resolved(train(rows))
-        plans.append((settings["micro_batch_tokens"] < 1024, settings["activation_checkpointing"]))
+        plans.append((settings["micro_batch_tokens"] < 768, settings["activation_checkpointing"]))
     assert plans == [(False, False), (True, False), (True, True)]
 
 

@@ -14,7 +14,7 @@ import torch
 import yaml
 
 import tunecli
-from tests import oracle, tiny
+from tests import oracle, tiny, tiny_tasks
 from tests.stopping import checkpoints_of, record_of, resume, stop_at
 
 WORKER = """
@@ -75,7 +75,7 @@ def test_several_processes_equal_one(make_config, model_of, tmp_path, size):
     common = tiny.PLAIN_SGD | {"train__batch_size": 5, "train__epochs": 2, "data__eval": str(held_out)}
     common |= {"train__max_grad_norm": 0.5, "train__micro_batch_tokens": 60}
     variants = [{"method": method, "train__shard": shard} for method in ("sft", "dpo", "orpo") for shard in (0, 1)]
-    variants += [
+    others = [
         {"adapter__type": "qlora"},
         {"adapter__type": "full", "method": "dpo"},
         {"adapter__type": "full", "train__shard": 1, "train__optimizer": {"name": "sgd", "momentum": 0.5}},
@@ -85,7 +85,16 @@ def test_several_processes_equal_one(make_config, model_of, tmp_path, size):
         {"train__shard": 1, "model": model_of("gpt2"), "adapter__type": "full"},
         {"train__shard": 1, "model": tiny.make_model(tmp_path / "half", dtype="bfloat16")},
     ]
-    configs = [make_config(rows, **common | variant) for variant in variants]
+    configs = [make_config(rows, **common | variant) for variant in variants + others[size % 2 :: 2]]
+    keys, pictures = common | {"data__eval": 0.15, "train__shard": size == 2}, tmp_path / "pictures"
+    tiny_tasks.write_pictures(pictures, 7)
+    configs += [
+        make_config(tiny.feedback_rows(7), "kto", **keys),
+        make_config(tiny.label_rows(7), "classify", model=model_of("bert"), **keys),
+        make_config(tiny.anchor_rows(8), "embed", model=model_of("sentences"), **keys),
+        make_config(rows, "classify-image", model=model_of("vit"), data__train=str(pictures), **keys),
+        make_config(rows, "simpo", adapter__init="pissa", **keys),
+    ]
     for variant in ({}, {"adapter__type": "full", "train__shard": 1, "train__optimizer": {"name": "adam", "eps": 1}}):
         configs.append(make_config(rows, "dpo", **common | variant))
         stop_at(configs[-1], 1)  # begun by one process, and resumed by several

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 from tunecli.api.lessons import Lessons
 from tunecli.api.options import AnswerOptions, OwnMetric
@@ -13,6 +12,7 @@ from tunecli.errors import TunecliError, UserError, first_line
 from tunecli.evaluation.generation import Answer, generate
 from tunecli.evaluation.intervals import Tally, mean_of
 from tunecli.evaluation.labels import closed_set, confusions, invalid_labels, macro_f1
+from tunecli.evaluation.outputs import Marks
 from tunecli.evaluation.questions import Frame, final_answer, find_question, shown
 from tunecli.evaluation.text_metrics import text_tallies
 from tunecli.events import Events
@@ -37,7 +37,7 @@ class Quiz:
         self.decoding = replace(decoding, stop_ids={*decoding.stop_ids, *examples.store.report.stop_ids})
 
     def check(self, events: Events) -> None:
-        reason = "are bare text, or data.max_length cuts their answers short"
+        reason = "are bare text or bad answers, or data.max_length cuts their answers short"
         if not self.questions:
             raise UserError(f"--generate needs prompts and whole answers, and these rows {reason}. Leave it out.")
         if missing := len(self._examples) - len(self.questions):
@@ -46,7 +46,16 @@ class Quiz:
         if longer := sum(len(question.answer) > limit for question in self.questions.values()):
             events.warn(f"In {longer:,} of the rows the expected answer is over --max-new-tokens ({limit}).")
 
-    def ask(self, scorer: Scorer, indices: Iterable[int], events: Events, task: str) -> Answers:
+    def answer(self, scorer: Scorer, indices: Iterable[int], events: Events, task: str) -> Marks:
+        """Without judging."""
+        return Marks(self._shown(self._ask(scorer, indices, events, task)))
+
+    def mark(self, scorer: Scorer, own_metrics: Mapping[str, OwnMetric], events: Events, task: str) -> Marks:
+        answers, labels = self._ask(scorer, self.questions, events, task), self.labels
+        confused = confusions(self._expected, self._finals(answers), labels) if labels else None
+        return Marks(self._shown(answers), self._tallies(answers, own_metrics), confused)
+
+    def _ask(self, scorer: Scorer, indices: Iterable[int], events: Events, task: str) -> Answers:
         asked = [index for index in indices if index in self.questions]
         answers = generate(scorer, [self.questions[index].prompt for index in asked], self.decoding, events, task)
         return dict(zip(asked, answers, strict=True))
@@ -61,8 +70,8 @@ class Quiz:
             prompt, expected = sequence.ids[: start if start > 1 else None], None
         return {"input": self._frame.split(self._decode(prompt))[1], "expected": expected}
 
-    def text(self, answer: Answer | None) -> str | None:
-        return shown(self._decode(answer.ids)) if answer else None
+    def _shown(self, answers: Answers) -> dict[int, str]:
+        return {index: shown(self._decode(answer.ids)) for index, answer in answers.items()}
 
     @property
     def labels(self) -> list[str] | None:
@@ -72,7 +81,7 @@ class Quiz:
             return sorted(trained.union(self._expected))
         return closed_set(self._expected)
 
-    def tallies(self, answers: Answers, own_metrics: Mapping[str, OwnMetric]) -> list[Tally]:
+    def _tallies(self, answers: Answers, own_metrics: Mapping[str, OwnMetric]) -> list[Tally]:
         finals = self._finals(answers)
         tallies = text_tallies(self._expected, finals)
         if labels := self.labels:
@@ -82,9 +91,6 @@ class Quiz:
             rows = zip(answers, finals, self._expected, strict=True)
             tallies.append(mean_of(name, [self._own_score(name, metric, *row) for row in rows]))
         return tallies
-
-    def confusions(self, answers: Answers) -> list[dict[str, Any]]:
-        return confusions(self._expected, self._finals(answers), self.labels or ())
 
     def _finals(self, answers: Answers) -> list[str]:
         return [final_answer(self._decode(answer.ids)) for answer in answers.values()]

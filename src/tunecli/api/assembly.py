@@ -14,13 +14,14 @@ from tunecli.config.loading import optimizer_options
 from tunecli.events import Events
 from tunecli.methods import Method
 from tunecli.models.adapters import add_adapter, load_adapter
+from tunecli.models.heads import is_in_head, pooled_head
 from tunecli.models.loading import load_weights
 from tunecli.models.objective import Objective
 from tunecli.models.probe import enable_fast_paths
 from tunecli.models.processes import Processes
-from tunecli.models.saving import save_prompt_format, save_weights
-from tunecli.models.scorer import Scorer
+from tunecli.models.saving import save_companions, save_weights
 from tunecli.models.sharding import shard
+from tunecli.models.task_scorers import create_scorer
 from tunecli.runs import RunFolder, RunRecord
 from tunecli.training.keeper import Keeper
 from tunecli.training.loop import Loop
@@ -32,14 +33,16 @@ def build_loop(prepared: Preparation, method: Method, record: RunRecord, process
     config, settings = prepared.config, prepared.config.train
     model = _load_model(prepared, processes)
     start = time.perf_counter()
-    scorer = Scorer(model, prepared.dtype)
+    scorer = create_scorer(model, prepared.base, prepared.dtype)
     if settings.fast:
         longest = max(int(examples.column("length").max()) for examples in prepared.splits.sets)
         enable_fast_paths(scorer, min(longest, config.data.max_length), events)
     if prepared.memory.checkpointing:
         scorer.checkpoint_activations()
     objective = Objective(method, scorer, prepared.memory.micro_batch_tokens, processes, settings.batch_size)
-    optimizer = create_optimizer(model, optimizer_options(config), settings.weight_decay, partial(_peak_rate, config))
+    optimizer = create_optimizer(
+        model, optimizer_options(config), settings.weight_decay, partial(_peak_rate, config, model)
+    )
     record.fast_paths = scorer.fast_paths
     record.train_seconds += time.perf_counter() - start
 
@@ -58,11 +61,14 @@ def build_loop(prepared: Preparation, method: Method, record: RunRecord, process
 
 def save_result(prepared: Preparation, model: Any, folder: Path) -> None:
     save_weights(model, prepared.base, folder)
-    save_prompt_format(prepared.base, prepared.splits.train.store.report.stop_ids, folder)
+    save_companions(prepared.base, folder, prepared.splits.train.store.report.stop_ids, pooled_head(model))
 
 
-def _peak_rate(config: Config, name: str) -> float:
-    return float(config.train.learning_rate)
+def _peak_rate(config: Config, model: Any, name: str) -> float:
+    if is_in_head(model, name) and config.train.head_learning_rate != "auto":
+        return config.train.head_learning_rate
+    is_b = ".lora_B." in name or ".lora_embedding_B." in name
+    return float(config.train.learning_rate) * (config.adapter.lora_plus if is_b else 1)
 
 
 def _load_model(prepared: Preparation, processes: Processes) -> Any:
@@ -77,7 +83,7 @@ def _load_model(prepared: Preparation, processes: Processes) -> Any:
         model = load_adapter(model, Path(adapter.start), dropout=adapter.dropout)
     else:
         set_seed(prepared.config.train.seed)
-        model = add_adapter(model, adapter)
+        model = add_adapter(model, adapter, prepared.base.task)
     if is_sharded:
         shard(model, dtype, prepared.device, processes)
     return model

@@ -6,9 +6,10 @@ from typing import Any
 
 from tunecli.api.preparation import prepare
 from tunecli.config import Config
+from tunecli.data.encoder import Encoder
 from tunecli.data.examples import TokenSequence
+from tunecli.data.row_encoder import RowEncoder
 from tunecli.data.statistics import describe, place
-from tunecli.data.vocabulary import Vocabulary
 from tunecli.events import Callback, Events, Notice, Progress
 from tunecli.methods import Method
 from tunecli.models.devices import free_memory
@@ -31,9 +32,10 @@ class _AllButWarnings(Callback):
 def run_check(config: Config, method: Method, show: int, screen: Events) -> dict[str, Any]:
     events = Events([_AllButWarnings(screen)])
     prepared = prepare(config, method, date.today(), events)
-    store, vocabulary = prepared.splits.train.store, prepared.encoder.vocabulary
+    store = prepared.splits.train.store
     return {
         **describe(prepared.splits),
+        "kind": prepared.splits.kind,
         "max_length": config.data.max_length,
         "steps": prepared.steps.total_steps,
         "steps_per_epoch": prepared.steps.steps_per_epoch,
@@ -48,14 +50,19 @@ def run_check(config: Config, method: Method, show: int, screen: Events) -> dict
         },
         "warnings": events.warnings,
         "examples": [
-            place(store, row) | {"sequences": [_decoded(sequence, vocabulary) for sequence in store.sequences(row)]}
+            place(store, row)
+            | {"sequences": [_decoded(sequence, prepared.encoder) for sequence in store.sequences(row)]}
+            | ({} if store.label(row) is None else {"label": store.label(row)})
             for row in range(min(show, len(store.rows)))
         ],
     }
 
 
-def _decoded(sequence: TokenSequence, vocabulary: Vocabulary) -> dict[str, Any]:
-    text, spans = vocabulary.decode(sequence.ids), sequence.spans()
+def _decoded(sequence: TokenSequence, encoder: RowEncoder) -> dict[str, Any]:
+    text = encoder.decode(sequence)
+    if not isinstance(encoder, Encoder):
+        return {"text": text, "trained": [], "spans": [], "tokens": len(sequence), "trained_tokens": 0}
+    vocabulary, spans = encoder.vocabulary, sequence.spans()
 
     def offset(token: int) -> int:
         # Not a sum over the pieces: one decoded alone may lose its leading space, or end inside a character.

@@ -6,8 +6,8 @@ from tunecli.api.lessons import Lessons
 from tunecli.api.serving import TargetModels
 from tunecli.config.schema import DataSettings
 from tunecli.data.cache import tokenized
-from tunecli.data.encoder import Encoder
 from tunecli.data.findings import store_warnings
+from tunecli.data.row_encoder import RowEncoder
 from tunecli.data.splits import load_splits
 from tunecli.data.store import ExampleSet
 from tunecli.errors import UserError
@@ -19,7 +19,8 @@ class RowReader:
     """`kind` is what the method needs of a row."""
 
     def __init__(self, models: TargetModels, lessons: Lessons, kind: str, events: Events) -> None:
-        self._target, self._encoder, self._lessons = models.target, models.encoder, lessons
+        self._target, self._models, self._lessons = models.target, models, lessons
+        self._encoder = models.row_encoder
         self._settings, self._kind, self._events = models.target.config.data, kind, events
 
     def held_out(self) -> ExampleSet:
@@ -53,18 +54,18 @@ class RowReader:
             except UserError:
                 raise error from None
         system = self._lessons.system
-        if system and system.strip() not in self._encoder.vocabulary.decode(rows[0].sequences[0].ids):
-            rows = self._read([source], with_system(self._encoder, system), self._settings, self._kind)
+        if system and system.strip() not in self._encoder.decode(rows[0].sequences[0]):
+            rows = self._read([source], with_system(self._models.encoder, system), self._settings, self._kind)
         return self._with_warnings(rows)
 
     def general(self, source: str) -> ExampleSet:
         """Text from outside the task, so without the task's columns and system prompt."""
         settings = self._settings.model_copy(update={"columns": {}, "overlong": "truncate"})
-        return self._with_warnings(self._read([source], with_system(self._encoder, None), settings, "answers"))
+        return self._with_warnings(self._read([source], with_system(self._models.encoder, None), settings, "answers"))
 
     def under_system(self, rows: ExampleSet, sources: list[str], system: str) -> ExampleSet:
         """The same rows, with another system prompt for those that have none of their own."""
-        again = self._read(sources, with_system(self._encoder, system), self._settings, self._kind)
+        again = self._read(sources, with_system(self._models.encoder, system), self._settings, self._kind)
         places = set(_places(rows))
         again = again.subset(np.flatnonzero([place in places for place in _places(again)]))
         if not again:
@@ -89,7 +90,7 @@ class RowReader:
             warn(f"In {alike:,} of these {len(rows):,} rows the prompt was trained on, with another answer.")
         return same
 
-    def _read(self, sources: list[str], encoder: Encoder, settings: DataSettings, kind: str) -> ExampleSet:
+    def _read(self, sources: list[str], encoder: RowEncoder, settings: DataSettings, kind: str) -> ExampleSet:
         return ExampleSet.whole(tokenized(sources, encoder, settings, kind, self._events))
 
     def _with_warnings(self, rows: ExampleSet) -> ExampleSet:

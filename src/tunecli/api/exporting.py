@@ -27,6 +27,8 @@ def run_gguf_export(target: Target, output: Path, quant: str, events: Events, *,
         programs.require_quantizer(quant)
     recipe = _check_outputs(output, overwrite)
     source, encoder = open_source(target)
+    if not isinstance(encoder, Encoder):
+        raise UserError(f"GGUF is for models that generate text, and {target.name} doesn't. Use --format onnx.")
     tokenizer, stops = source.base.tokenizer, stop_ids(target, source, encoder)
     text = encoder.chat.prompt([{"role": "user", "content": _SAMPLE}]).text if encoder.wraps_prompts else _SAMPLE
     ids = tokenizer.encode(text, add_special_tokens=not encoder.wraps_prompts)

@@ -28,12 +28,15 @@ def inherit_adapter(config: Config) -> None:
         "rank": saved.get("r", 8),
         "alpha": saved.get("lora_alpha", 8),
         "targets": [targets] if isinstance(targets, str) else sorted(targets),
+        "ranks": saved.get("rank_pattern") or {},
+        "rslora": bool(saved.get("use_rslora")),
+        "full_modules": sorted(saved.get("modules_to_save") or []),
     }
     defaults: dict[str, Any] = {"type": "dora" if saved.get("use_dora") else "lora"}
     if folder.is_run:
         folder.read_record()
         earlier = folder.read_config()
-        shape["targets"] = earlier.adapter.targets
+        shape |= {"targets": earlier.adapter.targets, "full_modules": earlier.adapter.full_modules}
         defaults = {"type": earlier.adapter.type, "bits": earlier.adapter.bits}
         # In the earlier order, which gave them their ids.
         config.model.add_tokens = list(dict.fromkeys([*earlier.model.add_tokens, *config.model.add_tokens]))
@@ -48,7 +51,9 @@ def inherit_adapter(config: Config) -> None:
             )
         elif key in shape:
             setattr(adapter, key, value)
-    if adapter.uses_dora != bool(saved.get("use_dora")):
+    if adapter.init != "random":
+        raise UserError(f"{config.where('adapter', 'init')}: a continued adapter has its start. Remove adapter.init.")
+    if adapter.uses_dora != bool(saved.get("use_dora")) or (adapter.type == "head") != (defaults["type"] == "head"):
         raise UserError(
             f"{config.where('adapter', 'type')}: adapter.type is {adapter.type}, but the adapter in {folder.path} is "
             f"{defaults['type']}. Remove the key: it is inherited."

@@ -7,12 +7,13 @@ from typing import Any
 from tunecli.config.schema import DataSettings
 from tunecli.data.containers import read_rows, remarks
 from tunecli.data.findings import plural
-from tunecli.data.records import Message, Prompt
+from tunecli.data.records import Prompt
 from tunecli.data.rows import BadRow, Problem, Row, UnusableRow
 from tunecli.data.shapes import read_prompt
 from tunecli.data.sources import expand
 from tunecli.errors import UserError, suggest
 from tunecli.events import Events
+from tunecli.methods import Task
 
 _ROWS_TO_RECOGNISE = 512
 
@@ -25,7 +26,9 @@ class Input:
     problem: str = ""  # why it has no prompt
 
     @property
-    def shown(self) -> str | list[Message] | None:
+    def shown(self) -> str | list[Any] | None:
+        if self.prompt and self.prompt.second is not None:
+            return [self.prompt.input, self.prompt.second]
         return self.prompt.input if self.prompt else None
 
 
@@ -38,9 +41,10 @@ def text_inputs(texts: Sequence[str], events: Events) -> list[Input]:
     return _checked(inputs, events)
 
 
-def read_inputs(source: str, column: str | None, settings: DataSettings, events: Events) -> list[Input]:
+def read_inputs(source: str, column: str | None, settings: DataSettings, task: Task, events: Events) -> list[Input]:
+    kind = "prompts" if task.generates else "pictures" if task.name == "classify-image" else "texts"
     inputs: list[Input] = []
-    for file in expand([source], held_out=True, warn=events.warn):
+    for file in expand([source], held_out=True, pictures=kind == "pictures", warn=events.warn):
         rows = list(_whole_rows(file))
         for remark in remarks(file):
             events.warn(remark)
@@ -49,7 +53,9 @@ def read_inputs(source: str, column: str | None, settings: DataSettings, events:
         if column and column not in found:
             raise UserError(f"--column: {file} has no column '{column}'. {suggest(column, found)}")
         try:
-            read = read_prompt(first, {"prompt": column} if column else settings.columns)
+            columns = {"prompt": column} if column else settings.columns
+            # An embedding model reads one text, whatever stands beside it.
+            read = read_prompt(first, {**columns, "text_pair": "none"} if task.name == "embed" else columns, kind)
         except UserError as error:
             raise UserError(
                 f"{file}: it is unclear which column to answer. Name it with --column: {', '.join(found)}."

@@ -15,7 +15,7 @@ class Lessons:
     """The run's record answers where it can, since the training data may be gone."""
 
     def __init__(self, models: TargetModels) -> None:
-        self._target, self._encoder = models.target, models.encoder
+        self._target, self._models = models.target, models
         self._record = models.target.record
 
     @cached_property
@@ -26,7 +26,8 @@ class Lessons:
             return None
         settings = config.data.model_copy(update={"eval": "none"} if isinstance(config.data.eval, list) else {})
         try:
-            rows = load_splits(settings, self._encoder, create_method(config).rows, config.train.seed, Events()).train
+            encoder, kind = self._models.row_encoder, create_method(config).row_kind
+            rows = load_splits(settings, encoder, kind, config.train.seed, Events()).train
         except UserError:
             return None
         return rows if rows.fingerprint() == record.data_fingerprints["train"] else None
@@ -42,7 +43,7 @@ class Lessons:
     @property
     def takes_turns(self) -> bool:
         """Whether its prompts were conversations, in a template or written out, rather than plain text."""
-        return self._encoder.wraps_prompts or are_transcripts(self._record.warnings if self._record else ())
+        return self._models.encoder.wraps_prompts or are_transcripts(self._record.warnings if self._record else ())
 
     def required_labels(self) -> list[str]:
         if self.labels is None:

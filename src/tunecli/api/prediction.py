@@ -23,15 +23,15 @@ _PREDICT_TOKENS, _CHAT_TOKENS = 256, 1024
 
 
 class _Prompter:
-    def __init__(self, target: Target, options: AnswerOptions, default_tokens: int) -> None:
-        self.models = TargetModels(target)
+    def __init__(self, models: TargetModels, options: AnswerOptions, default_tokens: int) -> None:
+        self.models = models
         self.lessons = Lessons(self.models)
         labels = self.lessons.required_labels() if options.only_labels else None
         self.decoding = self.models.decoding(options.max_new_tokens or default_tokens, options.temperature, labels)
         self._encoder = with_system(self.models.encoder, None)
         self._system = self.lessons.system if options.system is None else options.system
         # Without markup, what all training prompts opened with can't be told from a system prompt.
-        self._may_be_included = options.system is None and not target.config.data.system
+        self._may_be_included = options.system is None and not models.target.config.data.system
 
     def tokens(self, prompt: Prompt) -> Tokens:
         given, system = prompt.input, prompt.system or self._system
@@ -50,10 +50,10 @@ class _Prompter:
 
 
 def run_prediction(
-    target: Target, inputs: Sequence[Input], options: AnswerOptions, tuned: bool, events: Events
+    models: TargetModels, inputs: Sequence[Input], options: AnswerOptions, tuned: bool, events: Events
 ) -> list[dict[str, Any]]:
     """The output, confidence and `stopped` of each input; all None for one that has no prompt."""
-    prompter, prompts = _Prompter(target, options, _PREDICT_TOKENS), {}
+    prompter, prompts = _Prompter(models, options, _PREDICT_TOKENS), {}
     decoding = prompter.decoding
     for index, item in enumerate(inputs):
         if item.prompt:
@@ -80,7 +80,7 @@ class Chat:
     """One conversation, which the tuned model and its base can take turns in. One of them is loaded at a time."""
 
     def __init__(self, target: Target, options: AnswerOptions, tuned: bool, events: Events) -> None:
-        self._prompter, self._events = _Prompter(target, options, _CHAT_TOKENS), events
+        self._prompter, self._events = _Prompter(TargetModels(target), options, _CHAT_TOKENS), events
         self._scorer: Scorer | None = None
         self.is_tuned = tuned
         self.turns: list[Message] = []

@@ -1,5 +1,6 @@
 """Everything that can be checked and decided before weights are loaded or anything is written."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -8,15 +9,18 @@ from typing import Any
 import torch
 
 from tunecli import launch
+from tunecli.api.encoders import create_encoder
 from tunecli.config import Config
 from tunecli.config.optimizers import OPTIMIZERS
-from tunecli.data.encoder import Encoder
+from tunecli.data.classes import for_evaluation, training_labels, unknown_labels
 from tunecli.data.findings import split_warnings
+from tunecli.data.row_encoder import RowEncoder
+from tunecli.data.shapes.wording import list_names
 from tunecli.data.splits import Splits, load_splits
 from tunecli.data.steps import StepPlan
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.methods import Method
+from tunecli.methods import Method, Task
 from tunecli.models.adapters import adapter_warnings, add_adapter, add_adapter_like
 from tunecli.models.base import BaseModel, open_base
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
@@ -30,7 +34,7 @@ from tunecli.training.memory import Footprint, MemoryPlan, plan_memory
 class Preparation:
     config: Config  # with every `auto` resolved
     base: BaseModel
-    encoder: Encoder
+    encoder: RowEncoder
     splits: Splits
     steps: StepPlan
     device: torch.device
@@ -50,20 +54,28 @@ def prepare(
     device = find_device(train.device)
     train.device, device = str(device), processes.take(device)
     _check_sharding(config, processes, events)
-    base = open_base(config.model, trained_in=start)
+    base = open_base(config.model, start, method.task)
     skeleton = build_skeleton(base)
     encoder = create_encoder(config, base, today)
-    splits = load_splits(config.data, encoder, method.rows, train.seed, events)
+    splits = load_splits(config.data, encoder, method.row_kind, train.seed, events)
+    if base.task.has_labels:
+        base, splits = _with_labels(base, splits, events)
+        skeleton = build_skeleton(base)
     steps = StepPlan(splits.train, train)
     _check_held_out_set(config, splits)
 
     if config.adapter.dropout and not method.allows_dropout:
         events.warn(f"adapter.dropout is off with {config.method.name}, whose scores must not be drawn at random.")
-    skeleton = add_adapter_like(skeleton, start) if start else add_adapter(skeleton, config.adapter)
+    if base.pooling and base.pooling.has_template:
+        events.warn(
+            f"sentence-transformers puts texts for {config.model.name} in its chat template. They are trained bare, "
+            "and the merged model reads them bare too."
+        )
+    skeleton = add_adapter_like(skeleton, start) if start else add_adapter(skeleton, config.adapter, base.task)
     for warning in (
         *split_warnings(splits),
         *adapter_warnings(skeleton),
-        *stop_warnings(skeleton, base, splits.train.store.report.stop_ids),
+        *(stop_warnings(skeleton, base, splits.train.store.report.stop_ids) if base.task.generates else ()),
     ):
         events.warn(warning)
 
@@ -75,21 +87,34 @@ def prepare(
     if train.loss_scale != "dynamic" and train.precision != "fp16":
         place = config.where("train", "loss_scale")
         raise UserError(f"{place}: train.loss_scale is for fp16, and the precision is {train.precision}. Remove it.")
-    if train.learning_rate == "auto":
-        is_full = config.adapter.type == "full"
-        train.learning_rate = method.full_learning_rate if is_full else method.adapter_learning_rate
+    _resolve_rates(config, method, base.task)
     memory = _plan_memory(config, skeleton, steps, device, processes)
     trained = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
     return Preparation(config, base, encoder, splits, steps, device, memory, trained)
 
 
-def create_encoder(config: Config, base: BaseModel, today: date) -> Encoder:
-    """Also resolves the data settings that depend on the model."""
-    data = config.data
-    data.max_length = min(data.max_length, base.max_length or data.max_length)
-    encoder = Encoder(base.tokenizer, data, base.stop_ids, today)
-    data.chat = encoder.wraps_prompts
-    return encoder
+def _with_labels(base: BaseModel, splits: Splits, events: Events) -> tuple[BaseModel, Splits]:
+    """A continued adapter keeps its labels. So does a base whose head has all of the data's."""
+    continued = base.task.labels
+    labels: Sequence[str] = continued or base.own_labels or ()
+    if new := unknown_labels(splits.train.with_classes(labels)):
+        if continued:
+            raise UserError(
+                f"The adapter in adapter.from has no class for the labels {list_names(new)}. Merge it with "
+                "`tunecli merge-adapter`, and train on the result, which then gets a new head."
+            )
+        labels = training_labels(splits.train, events)
+    held_out = splits.held_out and for_evaluation(splits.held_out, labels, events)
+    return base.with_labels(labels), replace(splits, train=splits.train.with_classes(labels), held_out=held_out)
+
+
+def _resolve_rates(config: Config, method: Method, task: Task) -> None:
+    train, kind = config.train, config.adapter.type
+    if train.learning_rate == "auto":
+        rates = {"full": method.full_learning_rate, "head": 1e-2 if task.pooled else 2e-3}
+        train.learning_rate = rates.get(kind, method.adapter_learning_rate)
+    if train.head_learning_rate == "auto" and task.has_head and kind != "head":
+        train.head_learning_rate = train.learning_rate * (10 if task.pooled else 2)  # pooled vectors are the smaller
 
 
 def _plan_memory(

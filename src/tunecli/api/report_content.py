@@ -58,7 +58,7 @@ def _why_no_weights(record: RunRecord, steps: int) -> str:
 
 def _statistics(target: Target, record: RunRecord) -> dict[str, Any]:
     config = target.config
-    kind, encoder = create_method(config).rows, TargetModels(target).encoder
+    kind, encoder = create_method(config).row_kind, TargetModels(target).row_encoder
     splits = load_splits(config.data, encoder, kind, config.train.seed, Events())
     if splits.fingerprints() != record.data_fingerprints:
         raise UserError("It has changed since the run was trained.")

@@ -13,10 +13,21 @@ import yaml
 
 from tunecli import files
 from tunecli.errors import UserError
-from tunecli.methods import find_method
+from tunecli.methods import BUILT_IN, Task, find_method
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SAMPLES = {"answers": "tickets.jsonl", "pairs": "ticket-pairs.jsonl"}
+_DEFAULT_MODELS = {
+    "generate": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "classify": "sentence-transformers/all-MiniLM-L6-v2",
+    "embed": "sentence-transformers/all-MiniLM-L6-v2",
+    "classify-image": "facebook/dinov2-small",
+}
+_SAMPLES = {
+    "answers": ("tickets.jsonl", "each with its ticket in JSON"),
+    "pairs": ("ticket-pairs.jsonl", "each with a right and a wrong ticket"),
+    "feedback": ("ticket-feedback.jsonl", "each with a ticket that is right or wrong"),
+    "labels": ("ticket-teams.jsonl", "each with its team"),
+    "anchors": ("ticket-neighbours.jsonl", "each with another for the same team"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,15 +47,21 @@ class Starter:
     epochs: Setting = Setting(3)
 
 
+def default_model(method: str) -> str:
+    return _DEFAULT_MODELS[Task.of(find_method(method, "--method").rows).name]
+
+
 def write_starter(output: Path, model: str, method: str, *, overwrite: bool = False) -> None:
     """Write a config, and beside it the sample that it trains on."""
-    name = _SAMPLES[find_method(method, "--method").rows]
+    if (kind := find_method(method, "--method").rows) not in _SAMPLES:
+        raise UserError(f"There is no sample for {method}. Name your data: tunecli init DATA --method {method}")
+    name, content = _SAMPLES[kind]
     sample, data = (resources.files("tunecli") / "samples" / name).read_text(encoding="utf-8"), output.parent / name
     files.check_new_file(output, overwrite)
     if output == data or (data.exists() and not (data.is_file() and data.read_bytes() == sample.encode())):
         raise UserError(f"{data} already exists and is not the sample. Name another folder with --output.")
     settings = {
-        "train": Setting(name, "a model-written sample: support messages, each with its ticket in JSON"),
+        "train": Setting(name, f"a model-written sample: support messages, {content}"),
         "eval": Setting(0.15, "held out, to measure whether the tuning helped"),
     }
     write_config(output, Starter(model, method, settings))
@@ -54,7 +71,7 @@ def write_starter(output: Path, model: str, method: str, *, overwrite: bool = Fa
 def write_config(output: Path, starter: Starter) -> None:
     document = {
         "model": Setting(spelled_for(output, starter.model), "a Hub id or a folder"),
-        "method": Setting(starter.method, "sft learns from answers; dpo and orpo from a chosen and a rejected one"),
+        "method": Setting(starter.method, f"one of {', '.join(BUILT_IN)}"),
     }
     sections = {
         "adapter": {"type": starter.adapter, "rank": Setting(16)},

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 
-from tunecli.api.preparation import create_encoder
-from tunecli.api.starter import Setting, Starter, spelled_for
+from tunecli.api.encoders import create_encoder
+from tunecli.api.starter import Setting, Starter, default_model, spelled_for
 from tunecli.config import Config, load_config
 from tunecli.config.schema import AdapterSettings, DataSettings
 from tunecli.data.containers import read_rows
+from tunecli.data.containers.picture_folder import has_pictures, is_picture
 from tunecli.data.findings import plural
 from tunecli.data.rows import Problem, Row
 from tunecli.data.shapes import Shape, guess_columns, recognise
@@ -20,7 +21,7 @@ from tunecli.data.statistics import lengths
 from tunecli.data.store import TokenStore
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.methods import find_method
+from tunecli.methods import create_method, find_method
 from tunecli.models.adapters import add_adapter
 from tunecli.models.base import BaseModel, open_base
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
@@ -34,16 +35,18 @@ _LONGEST, _SHORTEST = 8192, 256  # the range in which data.max_length is chosen
 _MOST_SKIPPED = 0.25  # more bad rows than this are a wrong setting, not stray faults
 
 
-def survey(data: str, model: str, method: str | None, output: Path, events: Events) -> Starter:
+def survey(data: str, model: str | None, method: str | None, output: Path, events: Events) -> Starter:
+    method = method or _evident_method(data)
     kind = find_method(method, "--method").rows if method else "answers"
-    found = [_shape_of(source, kind) for source in expand([data])]
+    found = [_shape_of(source, kind) for source in expand([data], pictures=kind == "images")]
     shapes = [shape for shape, _ in found]
-    starter = Starter(model, method or ("dpo" if all("chosen" in shape.columns for shape in shapes) else "sft"))
+    method = method or ("dpo" if all("chosen" in shape.columns for shape in shapes) else "sft")
+    starter = Starter(model := model or default_model(method), method)
     starter.data["train"] = Setting(spelled_for(output, data))
     columns = _choose_columns(starter, shapes, any(is_guess for _, is_guess in found), events)
     config = load_config({"model": model, "method": starter.method, "data": {"train": data, "columns": columns}})
     try:
-        base = open_base(config.model)
+        base = open_base(config.model, task=create_method(config).task)
     except UserError as error:
         events.warn(f"{error} The config is written without looking at lengths or memory.")
         return starter
@@ -51,6 +54,28 @@ def survey(data: str, model: str, method: str | None, output: Path, events: Even
     _describe_data(starter, config, splits, events)
     _fit_machine(starter, config, base, splits, events)
     return starter
+
+
+def _evident_method(data: str) -> str | None:
+    """For data that suits nothing but one of these methods."""
+    try:
+        source = expand([data])[0]
+    except UserError:
+        if has_pictures(Path(data)):
+            return "classify-image"
+        raise
+    rows = [item for item in itertools.islice(read_rows(source), _FIRST_ROWS) if isinstance(item, Row)]
+    answers = Shape(rows, {}, "answers")
+    if any(answers.is_bad_answer(row.values, reading) for row, reading in answers.first_rows):
+        return "kto"
+    if answers.name:
+        return None
+    return "embed" if Shape(rows, {}, "anchors").name else "classify-image" if _names_pictures(rows) else None
+
+
+def _names_pictures(rows: list[Row]) -> bool:
+    column = Shape(rows, {}, "images").columns.get("image")
+    return column is not None and is_picture(Path(str(rows[0].values.get(column))))
 
 
 def _shape_of(source: str, kind: str) -> tuple[Shape, bool]:
@@ -86,7 +111,7 @@ def _choose_columns(starter: Starter, shapes: Sequence[Shape], is_guess: bool, e
 
 def _read_whole(config: Config, base: BaseModel, events: Events) -> Splits:
     """At the usual length first, since `train` then finds the tokens in the cache."""
-    has_room = (base.max_length or _LONGEST) > _USUAL_LENGTH
+    has_room = base.task.name != "classify-image" and (base.max_length or _LONGEST) > _USUAL_LENGTH
     try:
         splits = _read(config, base, events)
         if not has_room or not _has_overlong_rows(splits.train.store):
@@ -130,9 +155,9 @@ def _describe_data(starter: Starter, config: Config, splits: Splits, events: Eve
     length = config.data.max_length
     if length > _USUAL_LENGTH and not _has_overlong_rows(store):
         length = min(length, 1 << (figures["max"] - 1).bit_length())
-    starter.data["max_length"] = Setting(
-        length, f"tokens; the median row has {figures['median']:,}, and the longest {figures['max']:,}"
-    )
+    if splits.kind != "images":
+        comment = f"tokens; the median row has {figures['median']:,}, and the longest {figures['max']:,}"
+        starter.data["max_length"] = Setting(length, comment)
     if config.data.bad_rows == "skip":
         starter.data["bad_rows"] = Setting("skip", "some rows can't be read; once they are mended, remove this")
         events.warn("Some rows can't be read, so the config has `data.bad_rows: skip`.")
@@ -148,7 +173,7 @@ def _fit_machine(starter: Starter, config: Config, base: BaseModel, splits: Spli
     """LoRA if it fits, since it is faster and exact; else QLoRA, and then shorter rows."""
     device = find_device("auto")
     free, dtype = free_memory(device), DTYPES[fastest_precision(device)]
-    skeleton = add_adapter(build_skeleton(base), config.adapter)
+    skeleton = add_adapter(build_skeleton(base), config.adapter, base.task)
     lora, qlora = (
         Footprint.of(skeleton, adapter, dtype, fast=True).tokens_that_fit(free, checkpointing=True)
         for adapter in (AdapterSettings(type="lora"), AdapterSettings(type="qlora"))
@@ -162,7 +187,7 @@ def _fit_machine(starter: Starter, config: Config, base: BaseModel, splits: Spli
     if qlora >= largest:
         return
     length = qlora // int(splits.train.column("sequences").max())
-    if length >= _SHORTEST:
+    if length >= _SHORTEST and splits.kind != "images":
         starter.data["max_length"] = Setting(length - length % _SHORTEST, f"tokens; longer rows don't fit in {room}")
         events.warn(f"The longest rows don't fit in {room}, so data.max_length cuts them.")
     else:

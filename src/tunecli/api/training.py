@@ -1,20 +1,20 @@
 """`train`: prepare, claim the folder, run the loop, save, and leave a true status however it ends."""
 
-import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import date
-from importlib.metadata import distributions
 from typing import Any
 
 from safetensors import SafetensorError
 
 from tunecli import files
 from tunecli.api.assembly import build_loop, save_result
+from tunecli.api.environment import versions
 from tunecli.api.preparation import Preparation, prepare
 from tunecli.api.resuming import automatic_keys, check_same_run, find_earlier, reuse_resolved, weights_fingerprint
 from tunecli.callbacks.metrics_file import MetricsFile
 from tunecli.config import Config
+from tunecli.data.encoder import Encoder
 from tunecli.data.findings import summary
 from tunecli.errors import Interrupted, TunecliError, UserError, first_line
 from tunecli.evaluation.questions import closed_labels, shared_system
@@ -29,7 +29,6 @@ from tunecli.training.keeper import MOST_ON_DISK
 from tunecli.training.loop import Loop
 from tunecli.training.signals import deferred_signals
 
-_LIBRARIES = ("tunecli", "torch", "transformers", "peft", "bitsandbytes", "accelerate", "tokenizers")
 _TOKENIZER_BYTES = 2**24
 
 
@@ -85,7 +84,7 @@ def _train_and_save(prepared: Preparation, loop: Loop, folder: RunFolder, proces
     if processes.is_main:
         with folder.adding(record) as stage:
             save_result(prepared, model, stage)
-        folder.write_card(model_card(config, record), record)
+        folder.write_card(model_card(config, record, prepared.base.task), record)
     record.status = "finished"
     events.emit(Save(record.steps, folder.path))
 
@@ -124,7 +123,9 @@ def _status_kept(folder: RunFolder, record: RunRecord, processes: Processes, eve
 def _new_record(prepared: Preparation, today: date, automatic: list[str], asked_revision: str | None) -> RunRecord:
     name, train, encoder = prepared.config.model.name, prepared.splits.train, prepared.encoder
     base = {"name": name, "revision": prepared.base.revision, "asked": asked_revision}
-    libraries = {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
+    labels, system = list(prepared.base.task.labels) or None, None
+    if isinstance(encoder, Encoder):
+        labels, system = closed_labels(train, encoder.vocabulary.decode), shared_system(train, encoder)
     return RunRecord(
         output=prepared.config.output,
         date=today.isoformat(),
@@ -132,9 +133,9 @@ def _new_record(prepared: Preparation, today: date, automatic: list[str], asked_
         automatic=automatic,
         base_model=base | {"weights": weights_fingerprint(name)},
         data_fingerprints=prepared.splits.fingerprints(),
-        labels=closed_labels(train, encoder.vocabulary.decode),
-        system=shared_system(train, encoder),
-        versions={"python": platform.python_version(), **libraries},
+        labels=labels,
+        system=system,
+        versions=versions(),
     )
 
 

@@ -10,7 +10,7 @@ from tunecli.cli.app import app
 from tunecli.errors import Interrupted, TunecliError, first_line
 
 # Each registers its commands, which --help lists in this order.
-for _topic in ("data", "training", "evaluation", "prediction", "report", "export"):
+for _topic in ("data", "training", "evaluation", "prediction", "report", "export", "environment"):
     importlib.import_module(f"tunecli.cli.{_topic}")
 
 

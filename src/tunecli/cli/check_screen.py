@@ -1,6 +1,6 @@
 """The result of `check`, for a person to read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.text import Text
@@ -10,7 +10,9 @@ from tunecli.cli.results import Result
 from tunecli.terminal import gibibytes
 
 _DROPPED_SHOWN = 50
+_LABELS_SHOWN = 8
 _BAR_WIDTH = 40
+_SEQUENCE_NAMES = {"pairs": ("chosen", "rejected"), "anchors": ("anchor", "positive", "negative")}
 
 
 def show_check(console: Console, result: Result) -> None:
@@ -18,10 +20,13 @@ def show_check(console: Console, result: Result) -> None:
     screen.section("Data", _data_lines(result))
     if result["eval_source"]:
         screen.section("Held-out data", _data_lines(result["eval_source"]))
-    screen.section("Tokens in a row's longest sequence", _length_lines(result, screen.bar))
+    if result["kind"] != "images":
+        screen.section("Tokens in a row's longest sequence", _length_lines(result, screen.bar))
+    if labels := result["labels"]:
+        screen.section(f"Training rows of the {len(labels):,} labels", _label_lines(labels))
     screen.section("Run", _run_lines(result))
     for example in result["examples"]:
-        screen.example(example, is_pair=result["length_bias"] is not None)
+        screen.example(example, result["kind"])
     for warning in result["warnings"]:
         is_listed_above = warning.startswith("Dropped ")
         console.print(
@@ -41,20 +46,25 @@ class _Screen:
         encoding = self._console.encoding
         return Text.assemble((terminal.printable(content).encode(encoding, "backslashreplace").decode(encoding), style))
 
-    def section(self, title: str, lines: Iterator[str]) -> None:
+    def section(self, title: str, lines: Iterable[str]) -> None:
         self._console.print(title, style="bold")
         for line in lines:
             self._console.print(self.text(f"  {line}"))
         self._console.print()
 
-    def example(self, example: Result, *, is_pair: bool) -> None:
+    def example(self, example: Result, kind: str) -> None:
         sequences = example["sequences"]
         for index, sequence in enumerate(sequences):
             part = f", sequence {index + 1} of {len(sequences)}" if len(sequences) > 1 else ""
-            title = (
-                f"{example['source']}, line {example['line']}{(', chosen', ', rejected')[index] if is_pair else part}: "
-                f"{sequence['trained_tokens']:,} of {sequence['tokens']:,} tokens are {self._open}trained{self._close}"
-            )
+            if names := _SEQUENCE_NAMES.get(kind):
+                part = f", {names[min(index, len(names) - 1)]}"
+            if "label" in example:
+                label = ("bad", "good")[int(example["label"])] if kind == "feedback" else example["label"]
+                part += f", {'group' if kind == 'anchors' else 'label'} {label}"
+            size = f"{sequence['tokens']:,} {'patches' if kind == 'images' else 'tokens'}"
+            if sequence["spans"]:
+                size = f"{sequence['trained_tokens']:,} of {size} are {self._open}trained{self._close}"
+            title = f"{example['source']}, line {example['line']}{part}: {size}"
             self._console.print(self.text(title, "bold"))
             self._console.print(self._marked(sequence["text"], sequence["spans"]))
             self._console.print()
@@ -89,6 +99,16 @@ def _data_lines(data: Result) -> Iterator[str]:
         )
 
 
+def _label_lines(labels: dict[str, int]) -> list[str]:
+    """The most and the least frequent."""
+    lines = [f"{rows:>7,}  {label}" for label, rows in labels.items()]
+    return (
+        lines
+        if len(lines) <= _LABELS_SHOWN
+        else [*lines[: _LABELS_SHOWN // 2], "    ...", *lines[-_LABELS_SHOWN // 2 :]]
+    )
+
+
 def _length_lines(result: Result, block: str) -> Iterator[str]:
     lengths, cut = result["lengths"], result["truncation"]
     bins = [(f"{part['from']:,}-{part['to']:,}", part["rows"]) for part in lengths["histogram"]]
@@ -98,13 +118,14 @@ def _length_lines(result: Result, block: str) -> Iterator[str]:
         yield f"{label:>{width}}  {rows:{len(f'{most:,}')},}  {bar}".rstrip()
     yield "Shortest {min:,}, median {median:,}, 95th percentile {p95:,}, longest {max:,}.".format(**lengths)
     cost = f"{cut['rows']:,} of the rows, and {cut['share_lost']:.1%} of the trained tokens are lost"
-    yield f"data.max_length ({result['max_length']:,}) cuts {cost if cut['rows'] else 'no answer short'}."
+    yield f"data.max_length ({result['max_length']:,}) cuts {cost if cut['rows'] else 'nothing short'}."
 
 
 def _run_lines(result: Result) -> Iterator[str]:
     for name, size in (("Training", result["train"]), ("Held-out", result["held_out"])):
         if size:
-            yield f"{name} rows: {size['rows']:,}, with {size['tokens']:,} tokens ({size['trained_tokens']:,} trained)."
+            trained = f" ({size['trained_tokens']:,} trained)" if size["trained_tokens"] < size["tokens"] else ""
+            yield f"{name} rows: {size['rows']:,}, with {size['tokens']:,} tokens{trained}."
     if shared := result["overlap"]:
         yield f"Rows in both sets: {shared['rows']:,}. With only the prompt in both: {shared['prompts_only']:,}."
     else:

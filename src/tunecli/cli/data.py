@@ -8,7 +8,6 @@ import typer
 
 from tunecli import terminal
 from tunecli.api.entry import data as api
-from tunecli.api.starter import DEFAULT_MODEL
 from tunecli.cli import results
 from tunecli.cli.app import ConfigFile, Json, Overrides, app
 from tunecli.cli.check_screen import show_check
@@ -19,8 +18,8 @@ def init(
     data: Annotated[
         str | None, typer.Argument(metavar="[DATA]", help="A file, folder, quoted glob or Hub data set.")
     ] = None,
-    model: Annotated[str, typer.Option(help="A Hub id or a folder.")] = DEFAULT_MODEL,
-    method: Annotated[str | None, typer.Option(help="By default dpo for preference pairs, and else sft.")] = None,
+    model: Annotated[str | None, typer.Option(help="A Hub id or a folder; by default a small one.")] = None,
+    method: Annotated[str | None, typer.Option(help="By default, the one that the data is shaped for.")] = None,
     output: Annotated[Path, typer.Option(help="The config file to write.")] = Path("tune.yaml"),
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the config file.")] = False,
 ) -> None:

@@ -37,17 +37,20 @@ def merge_adapter(
 @app.command()
 def export(
     run: Run,
-    format: Annotated[Literal["gguf"], typer.Option(help="gguf is for llama.cpp and Ollama.")],
+    format: Annotated[
+        Literal["gguf", "onnx"],
+        typer.Option(help="gguf for llama.cpp and Ollama; onnx for classifiers and embeddings."),
+    ],
     output: Annotated[Path, typer.Option(help="The file to write, such as model.gguf.")],
     quant: Annotated[
-        Literal["f16", "q8_0", "q4_0", "q4_k_m"],
-        typer.Option(case_sensitive=False, help="How weights are stored. q4_k_m needs llama-quantize."),
-    ] = "f16",
+        Literal["f16", "q8_0", "q4_0", "q4_k_m"] | None,
+        typer.Option(case_sensitive=False, help="For gguf; f16 by default. q4_k_m needs llama-quantize."),
+    ] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Write a run or a model as one file for llama.cpp, with an Ollama Modelfile beside it."""
-    with results.printing(as_json, _show_export) as show, _tidy_on_sigterm():
+    """Write a run or a model as one file for llama.cpp and Ollama, or for onnxruntime."""
+    with results.printing(as_json, _show_onnx if format == "onnx" else _show_gguf) as show, _tidy_on_sigterm():
         show(api.export_model(run, output, format=format, quant=quant, overwrite=overwrite))
 
 
@@ -63,14 +66,25 @@ def _tidy_on_sigterm() -> Iterator[None]:
 
 def _show_merge(console: Console, result: Result) -> None:
     console.print(terminal.printable(f"Wrote {result['output']} in {result['dtype']}."))
-    if gap := result["gap"]:
+    if "relative_error" in (gap := result["gap"] or {}):
+        console.print(f"The gap to base plus adapter on sample inputs: relative error {gap['relative_error']:.1e}.")
+    elif gap:
         console.print(
-            f"The gap to base plus adapter on sample prompts: KL divergence {gap['kl_divergence']:.1e}, "
-            f"the same top token at {gap['same_top_token']:.0%} of positions."
+            f"The gap to base plus adapter on sample inputs: KL divergence {gap['kl_divergence']:.1e}, "
+            f"the same first choice in {gap['same_top_token']:.0%} of cases."
         )
 
 
-def _show_export(console: Console, result: Result) -> None:
+def _show_onnx(console: Console, result: Result) -> None:
+    console.print(
+        terminal.printable(
+            f"Wrote {result['output']} ({result['bytes'] / 2**20:,.1f} MiB). It takes {', '.join(result['inputs'])}.\n"
+            f"In onnxruntime, its relative error on sample inputs is {result['relative_error']:.1e}."
+        )
+    )
+
+
+def _show_gguf(console: Console, result: Result) -> None:
     model, system = result["output"], result["system"]
     if result["chat"]:
         options = ["--jinja", "-st", *(["-sys", system] if system else []), "-p", "Your question"]

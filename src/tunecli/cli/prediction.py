@@ -40,13 +40,16 @@ def predict(
     ] = None,
     overwrite: Overwrite = False,
     only_labels: OnlyLabels = False,
+    prompt_name: Annotated[
+        str | None, typer.Option(help="One of an embedding model's own prompts, such as query.")
+    ] = None,
     base: Base = False,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest answer; 256 by default.")] = None,
     temperature: Temperature = 0.0,
     system: System = None,
     as_json: Json = False,
 ) -> None:
-    """Answer texts, the rows of a file, or standard input."""
+    """Answer, classify or embed texts, pictures, the rows of a file, or standard input."""
     if texts:
         texts = [_read_input() if text == "-" else text for text in texts]
     elif data is None and not sys.stdin.isatty():
@@ -63,6 +66,7 @@ def predict(
                 temperature=temperature,
                 system=system,
                 only_labels=only_labels,
+                prompt_name=prompt_name,
                 output=output,
                 overwrite=overwrite,
             )
@@ -79,13 +83,21 @@ def _read_input() -> str:
 def _show(console: Console, rows: list[Result]) -> None:
     """One answer stands alone; several stand under their inputs."""
     for row in rows:
-        answer = terminal.printable(row["output"] or "")
+        answer = terminal.printable(_spelled(row))
         if len(rows) > 1:
-            asked = row["input"][-1]["content"] if isinstance(row["input"], list) else row["input"] or ""
+            asked = row["input"] or ""
+            if isinstance(asked, list):  # turns, or a pair of texts
+                asked = asked[-1]["content"] if isinstance(asked[-1], dict) else " | ".join(asked)
             asked = " ".join(asked.split())
             console.print(terminal.printable(asked if len(asked) <= 200 else f"{asked[:197]}..."), style="dim")
             answer = textwrap.indent(answer, "  ")
         console.print(answer)
+
+
+def _spelled(row: Result) -> str:
+    if row.get("probabilities"):
+        return f"{row['output']} ({row['confidence']:.1%})"
+    return "" if row["output"] is None else str(row["output"])
 
 
 @app.command("chat")

@@ -108,8 +108,8 @@ class MethodSettings(Named):
 class AdapterSettings(Shorthand):
     """What is trained."""
 
-    type: Literal["lora", "qlora", "dora", "qdora", "full"] = "lora"
-    """`qlora` and `qdora` quantise the base; `full` trains every weight."""
+    type: Literal["lora", "qlora", "dora", "qdora", "head", "full"] = "lora"
+    """`qlora` and `qdora` quantise the base; `head` trains only a classifier's head; `full` trains every weight."""
     rank: Count = 16
     """The rank of each update."""
     alpha: Annotated[float, Field(gt=0)] = 32
@@ -117,11 +117,21 @@ class AdapterSettings(Shorthand):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input. The base model's own dropout is always off."""
     targets: Annotated[Literal["all-linear"] | Sources, BeforeValidator(_target_list)] = "all-linear"
-    """The modules to adapt, by the end of their names. `all-linear` leaves out the output head."""
+    """The modules to adapt, by the end of their names. `all-linear` leaves out the head."""
     bits: Annotated[Literal[4, 8], BeforeValidator(guess_types)] = 4
     """For `qlora` and `qdora`: 4 (NF4 with double quantisation) or 8."""
+    ranks: dict[Text, Count] = {}
+    """Other ranks for some modules, by the end of their names, such as `{q_proj: 8}`."""
+    rslora: bool = False
+    """Scale updates by `alpha / sqrt(rank)` instead, which keeps high ranks learning."""
+    lora_plus: Annotated[float, Field(gt=0)] = 1
+    """LoRA+: the B matrices learn this many times faster than the A matrices."""
+    init: Literal["random", "pissa"] = "random"
+    """`pissa` starts from each weight's largest singular vectors."""
+    full_modules: Annotated[list[Text], BeforeValidator(_listed)] = []
+    """Modules to train in full beside the adapter, such as `[norm, lm_head]`."""
     start: Text | None = Field(None, alias="from")
-    """A run or PEFT adapter to continue. Its type, rank, alpha and targets are inherited."""
+    """A run or PEFT adapter to continue. Its type and shape are inherited."""
 
     @property
     def quantized_bits(self) -> int | None:
@@ -134,8 +144,8 @@ class AdapterSettings(Shorthand):
     @property
     def unused_keys(self) -> set[str]:
         """The keys that mean nothing for this type."""
-        if self.type == "full":
-            return {"rank", "alpha", "dropout", "targets", "bits", "start"}
+        if self.type in ("head", "full"):
+            return set(AdapterSettings.model_fields) - {"type", *(["start"] if self.type == "head" else [])}
         return set() if self.quantized_bits else {"bits"}
 
     @model_validator(mode="after")
@@ -193,6 +203,8 @@ class TrainSettings(Section):
     """Tokens per forward pass. It sets memory, not the gradient; an example is never split."""
     learning_rate: Auto | Annotated[float, Field(ge=0)] = "auto"
     """The peak rate. `auto` depends on the method and the adapter type."""
+    head_learning_rate: Auto | Annotated[float, Field(ge=0)] = "auto"
+    """The peak rate of a classifier's head. `auto` is twice `learning_rate`, or ten times on a kept pooling."""
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     """A name, or a name with options such as `{name: sgd, momentum: 0.9}`."""
     schedule: Literal["constant", "linear", "cosine", "cosine-restarts", "step"] = "cosine"

@@ -13,9 +13,11 @@ from filelock import FileLock, Timeout
 
 from tunecli import charsets
 from tunecli.config.schema import DataSettings
-from tunecli.data.containers import remarks
+from tunecli.data.containers import read_rows, remarks
 from tunecli.data.containers.file import split_part
-from tunecli.data.encoder import Encoder
+from tunecli.data.row_encoder import RowEncoder
+from tunecli.data.rows import Row
+from tunecli.data.shapes.tasks import beside
 from tunecli.data.sources import expand
 from tunecli.data.store import TokenStore
 from tunecli.data.tokenizing import Tokenizing
@@ -32,12 +34,12 @@ def cache_folder() -> Path:
 
 
 def tokenized(
-    sources: Sequence[str], encoder: Encoder, settings: DataSettings, kind: str, events: Events
+    sources: Sequence[str], encoder: RowEncoder, settings: DataSettings, kind: str, events: Events
 ) -> TokenStore:
     """Any sources but `settings.train` are for evaluation, which decides the split of those that have several."""
     held_out = sources is settings.eval or list(sources) != settings.train
-    files = expand(sources, held_out=held_out, warn=events.warn)
-    content = _content(files)
+    files = expand(sources, held_out=held_out, pictures=kind == "images", warn=events.warn)
+    content = _content(files, kind)
     folder = cache_folder() / _key(content, encoder, settings, kind)
     try:
         if (guesses := _remarks_if_whole(folder)) is None:
@@ -75,7 +77,7 @@ def _build(folder: Path, content: list[tuple[str, str]], tokenizing: Tokenizing)
         tokenizing.write(files, partial)
         guesses = [remark for file in files for remark in remarks(file)]
         # Otherwise the new content's tokens would be kept under the old content's key.
-        if changed := set(content) - set(_content(files)):
+        if changed := set(content) - set(_content(files, tokenizing.kind)):
             raise UserError(f"{min(changed)[0]} changed while it was being read. Run again once it is written.")
         sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
         (partial / _MANIFEST).write_text(json.dumps({"sizes": sizes, "remarks": guesses}), encoding="utf-8")
@@ -103,7 +105,7 @@ def _sweep(root: Path) -> None:
             shutil.rmtree(partial)
 
 
-def _key(content: list[tuple[str, str]], encoder: Encoder, settings: DataSettings, kind: str) -> str:
+def _key(content: list[tuple[str, str]], encoder: RowEncoder, settings: DataSettings, kind: str) -> str:
     # The code that makes the tokens is part of the key, so no change to it can leave a stale store.
     code = [_digest(path) for path in (*sorted(Path(__file__).parent.rglob("*.py")), Path(charsets.__file__))]
     libraries = [version(name) for name in ("tokenizers", "transformers", "jinja2", "charset-normalizer")]
@@ -112,8 +114,19 @@ def _key(content: list[tuple[str, str]], encoder: Encoder, settings: DataSetting
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _content(files: Sequence[str]) -> list[tuple[str, str]]:
-    return [(file, _digest(split_part(file)[0])) for file in files]
+def _content(files: Sequence[str], kind: str) -> list[tuple[str, str]]:
+    return [(file, _digest(split_part(file)[0]) + (_named_files(file) if kind == "images" else "")) for file in files]
+
+
+def _named_files(source: str) -> str:
+    """A digest of the size and date of every file that a cell names. Reading them all would take as long as a build."""
+    digest = hashlib.sha256()
+    for row in read_rows(source):
+        for cell in row.values.values() if isinstance(row, Row) else ():
+            with suppress(OSError, ValueError):
+                if (path := Path(beside(source, str(cell)))).is_file():
+                    digest.update(json.dumps([str(path), path.stat().st_size, path.stat().st_mtime_ns]).encode())
+    return digest.hexdigest()
 
 
 def _digest(path: Path) -> str:

@@ -11,6 +11,7 @@ from tunecli.config.schema import DataSettings
 from tunecli.data.chat import ChatRenderer
 from tunecli.data.examples import TokenSequence
 from tunecli.data.records import Completion, Conversation, Document, Message, Sample
+from tunecli.data.row_encoder import RowEncoder
 from tunecli.data.rows import BadRow
 from tunecli.data.template import ChatTemplate
 from tunecli.data.vocabulary import Passage, Vocabulary, any_of
@@ -19,7 +20,7 @@ from tunecli.errors import UserError
 _TRIAL_ANSWER = "The"
 
 
-class Encoder:
+class Encoder(RowEncoder):
     def __init__(
         self,
         tokenizer: Any,
@@ -51,12 +52,20 @@ class Encoder:
         return self._chat
 
     def fingerprint(self) -> str:
-        """Covers everything that decides the tokens."""
         template = json.dumps(self._template_source)
         today = str(self._today) if "strftime_now" in template else None
         settings: list[Any] = [template, today, self.system, self.wraps_prompts, self._stops, self._added]
         settings.append(self.vocabulary.named_tokens)
         return hashlib.sha256((self.vocabulary.definition + json.dumps(settings, default=str)).encode()).hexdigest()
+
+    def render(self, samples: Sequence[Sample], kind: str, notes: set[str]) -> list[Passage]:
+        return self.passages(samples[0], notes) if kind == "answers" else self.pair(samples, notes)
+
+    def tokenize(self, passages: Sequence[Passage]) -> list[TokenSequence]:
+        return self.vocabulary.tokenize(passages)
+
+    def decode(self, sequence: TokenSequence) -> str:
+        return self.vocabulary.decode(sequence.ids)
 
     def passages(self, sample: Sample, notes: set[str]) -> list[Passage]:
         if isinstance(sample, Document):

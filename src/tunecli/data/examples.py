@@ -23,6 +23,11 @@ class TokenSequence:
         """The tokens that must be computed: those before the last target."""
         return self.ids[: np.flatnonzero(self.trained)[-1]]
 
+    @property
+    def context(self) -> NDArray[np.int32]:
+        """What the model is given: the tokens before the first target."""
+        return self.ids[: self.trained.argmax()]
+
     def spans(self) -> list[slice]:
         """Each unbroken run of trained tokens."""
         mask, spans, stop = self.trained.tobytes() + b"\0", [], 0
@@ -40,11 +45,39 @@ class TokenSequence:
 
 
 @dataclass(frozen=True, slots=True)
+class WholeInput(TokenSequence):
+    """A sequence that has one output instead of targets. `trained` marks the tokens that are pooled."""
+
+    second: int = 0  # where the second text of a pair starts, if the model tells them apart
+
+    @property
+    def inputs(self) -> NDArray[np.int32]:
+        return self.ids
+
+    @property
+    def context(self) -> NDArray[np.int32]:
+        return self.ids
+
+
+@dataclass(frozen=True, slots=True)
+class Picture(WholeInput):
+    """It has an id for each patch. They spell a hash of the file, so budgets and duplicates work as for text."""
+
+    path: str = ""  # without one, it is noise
+    augment: tuple[str, ...] = ()
+    seed: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Example:
     """One row. A pair has two sequences, chosen first; a chat has several if its template rewrites earlier turns."""
 
     sequences: tuple[TokenSequence, ...]
     index: int = 0  # its place in its set
+    label: float | None = None  # a class's or a group's number, a number to predict, or 1 for a good answer
+    texts: tuple[str, ...] = ()  # of whole inputs, as the file has them
+    mismatched: TokenSequence | None = None  # for feedback: its prompt with another row's answer
+    seed: tuple[int, ...] | None = None  # for its own random draws; None outside training
 
     @property
     def tokens(self) -> int:

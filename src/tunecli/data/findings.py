@@ -24,17 +24,20 @@ def summary(splits: Splits) -> str:
         f"{shape['name']} ({', '.join(f'{role}: {column}' for role, column in shape['columns'].items())})"
         for shape in store.report.shapes
     )
+    epoch = f"An epoch has {train['tokens']:,} tokens, of which {train['trained_tokens']:,} are trained."
+    if store.report.has_whole_inputs:
+        labels = statistics.label_counts(splits)
+        epoch = f"There are {len(labels):,} labels." if labels else f"An epoch has {train['tokens']:,} tokens."
     return (
         f"Read {plural(store.report.rows, 'row')} as {' and '.join(layouts)}.\n"
-        f"{plural(train['rows'], 'row')} to train on, {len(splits.held_out or ()):,} held out. "
-        f"An epoch has {train['tokens']:,} tokens, of which {train['trained_tokens']:,} are trained."
+        f"{plural(train['rows'], 'row')} to train on, {len(splits.held_out or ()):,} held out. {epoch}"
     )
 
 
 def split_warnings(splits: Splits) -> list[str]:
     stores = dict.fromkeys(examples.store for examples in splits.sets)
     warnings = [warning for store in stores for warning in store_warnings(store)]
-    return [*warnings, *_overlap_warnings(splits), *_length_bias_warnings(splits)]
+    return [*warnings, *_overlap_warnings(splits), *_length_bias_warnings(splits), *_feedback_warnings(splits)]
 
 
 def store_warnings(store: TokenStore) -> list[str]:
@@ -45,9 +48,10 @@ def store_warnings(store: TokenStore) -> list[str]:
     if report.dropped:
         warnings.append(f"Dropped {len(report.dropped):,} of {plural(report.rows, 'row')}:{_listed(report.dropped)}")
     if (cut := statistics.truncation(store))["rows"]:
+        lost = "the tokens" if report.has_whole_inputs else "the trained tokens and those answers' endings"
         warnings.append(
-            f"Truncated {plural(cut['rows'], 'row')}, which loses {cut['share_lost']:.1%} of the trained tokens and "
-            f"those answers' endings (first: {_at(cut['first'][0])}). "
+            f"Truncated {plural(cut['rows'], 'row')}, which loses {cut['share_lost']:.1%} of {lost} "
+            f"(first: {_at(cut['first'][0])}). "
             f"A data.max_length of {store.rows['length'].max()} would keep them whole."
         )
     if (copies := statistics.duplicates(store))["rows"]:
@@ -80,6 +84,15 @@ def _length_bias_warnings(splits: Splits) -> Iterator[str]:
         yield (
             f"The chosen answer is the longer one in {share:.0%} of the pairs, so the model may learn length rather "
             "than quality. Add pairs in which the shorter answer is chosen."
+        )
+
+
+def _feedback_warnings(splits: Splits) -> Iterator[str]:
+    counts = statistics.label_counts(splits) if splits.kind == "feedback" else None
+    if counts and max(counts.values()) >= _NEARLY_ALWAYS * len(splits.train):
+        yield (
+            f"{counts['good']:,} answers are good and {counts['bad']:,} are bad. Add some of the rarer kind, or weigh "
+            "them up with method.desirable_weight or method.undesirable_weight."
         )
 
 

@@ -27,24 +27,27 @@ class Completion:
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """Text that is trained whole."""
+    """Text that is trained or read whole, or a picture's path."""
 
     text: str
 
 
 Sample = Conversation | Completion | Document
+Label = str | float | None  # a name; a number to predict, or 1 for a good answer and 0 for a bad one
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    samples: tuple[Sample, ...]  # one, or a pair's chosen and rejected sides
+    samples: tuple[Sample, ...]  # one; chosen and rejected; two texts; or an anchor, its positive and its negatives
     notes: tuple[str, ...] = ()  # what the user should hear about the row, worded to follow "In 3 rows, "
+    label: Label = None
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """What to generate from."""
+    """What to answer, classify or embed."""
 
     input: str | list[Message]  # turns hold their own system prompt
     system: str | None = None
     tools: list[dict[str, Any]] | None = None
+    second: str | None = None  # of a pair of texts

@@ -10,6 +10,7 @@ from pathlib import Path
 from tunecli.data import hub
 from tunecli.data.containers import BINARY_SUFFIXES, JSON_SUFFIXES, PROSE_SUFFIXES, TABLE_SUFFIXES
 from tunecli.data.containers.file import inner_suffix, split_part
+from tunecli.data.containers.picture_folder import has_pictures
 from tunecli.errors import UserError, first_line, nearest, suggest
 
 _HUB_PREFIX = "hf://datasets/"
@@ -27,17 +28,22 @@ _STRAY = re.compile(
 
 
 def expand(
-    sources: Sequence[str], *, held_out: bool = False, warn: Callable[[str], None] = lambda message: None
+    sources: Sequence[str],
+    *,
+    held_out: bool = False,
+    pictures: bool = False,
+    warn: Callable[[str], None] = lambda message: None,
 ) -> list[str]:
     """The files for `read_rows`, in order.
 
     Of a source with splits, that is the training split, or with `held_out` the validation or test split. `warn` hears
-    of the data that is left out.
+    of the data that is left out. With `pictures`, a folder of them counts as one file.
     """
     files = []
     for source in sources:
         try:
-            files += _Expansion(os.path.expanduser(source), held_out, warn).files()  # noqa: PTH111 (keeps the spelling)
+            expansion = _Expansion(os.path.expanduser(source), held_out, warn)  # noqa: PTH111 (keeps the spelling)
+            files += (pictures and expansion.picture_folders()) or expansion.files()
         except OSError as error:
             raise UserError(f"The data in {source} can't be read: {error.strerror}.") from None
     return files
@@ -68,6 +74,20 @@ class _Expansion:
         if self._may_be_on_hub():
             return self._hub(self.source)
         raise self._missing()
+
+    def picture_folders(self) -> list[str]:
+        """Empty if the source is not a folder of pictures. A metadata table in one says more than its subfolders."""
+        path, split = split_part(self.source)
+        if not has_pictures(path):
+            return []
+
+        def content(folder: Path) -> list[str]:
+            return [str(table) for table in sorted(folder.glob("metadata.*")) if _is_data(table)] or [str(folder)]
+
+        folders = [each for each in sorted(path.iterdir()) if not _STRAY.fullmatch(each.name) and has_pictures(each)]
+        splits = {each.name.lower(): content(each) for each in folders}
+        are_splits = splits and all(any(name in words for words in _SPLIT_WORDS.values()) for name in splits)
+        return self._choose(splits if are_splits and content(path) == [str(path)] else {"train": content(path)}, split)
 
     def _may_be_on_hub(self) -> bool:
         if not (match := _HUB.fullmatch(self.source)):
@@ -121,7 +141,8 @@ class _Expansion:
         found = sorted(_walk(folder), key=_natural)
         files = [path for path in found if inner_suffix(path.name) not in PROSE_SUFFIXES] or found
         if not files:
-            raise UserError(f"The folder {folder} has no data files, such as .jsonl, .csv, .parquet or .txt.")
+            hint = " Its pictures are for `method: classify-image`." if has_pictures(folder) else ""
+            raise UserError(f"The folder {folder} has no data files, such as .jsonl, .csv, .parquet or .txt.{hint}")
         if len(files) < len(found):
             self.warn(f"{folder}: the text in {_some(sorted(set(found) - set(files)))} is left out beside the rows.")
         splits: dict[str, list[str]] = {}

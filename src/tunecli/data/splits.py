@@ -6,7 +6,7 @@ import numpy as np
 
 from tunecli.config.schema import DataSettings
 from tunecli.data.cache import tokenized
-from tunecli.data.encoder import Encoder
+from tunecli.data.row_encoder import RowEncoder
 from tunecli.data.store import ExampleSet
 from tunecli.errors import UserError
 from tunecli.events import Events
@@ -30,7 +30,7 @@ class Splits:
         return {"train": self.train.fingerprint(), "eval": self.held_out.fingerprint() if self.held_out else None}
 
 
-def load_splits(settings: DataSettings, encoder: Encoder, kind: str, seed: int, events: Events) -> Splits:
+def load_splits(settings: DataSettings, encoder: RowEncoder, kind: str, seed: int, events: Events) -> Splits:
     train = ExampleSet.whole(tokenized(settings.train, encoder, settings, kind, events))
     held_out = None
     if isinstance(settings.eval, list):

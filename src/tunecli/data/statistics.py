@@ -26,6 +26,7 @@ def describe(splits: Splits) -> Figures:
         "held_out": sizes(held_out) if held_out else None,
         "overlap": overlap(splits),
         "length_bias": length_bias(splits),
+        "labels": label_counts(splits),
     }
 
 
@@ -97,6 +98,16 @@ def overlap(splits: Splits) -> Figures | None:
         twin = train.rows[np.argmax(train.column(name) == held_out.store.rows[name][row])]
         first.append(place(held_out.store, row) | {"same_as": place(train.store, twin)})
     return {"rows": int(whole.sum()), "prompts_only": int((prompt & ~whole).sum()), "first": first}
+
+
+def label_counts(splits: Splits) -> dict[str, int] | None:
+    """The training rows of each label, the most frequent first."""
+    if splits.kind == "feedback":
+        good = int(splits.train.column("label").sum())
+        return {"good": good, "bad": len(splits.train) - good}
+    if splits.kind not in ("labels", "images"):
+        return None
+    return dict(sorted(splits.train.label_counts().items(), key=lambda item: -item[1]))
 
 
 def length_bias(splits: Splits) -> Figures | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +35,8 @@ class StepPlan:
                 np.random.default_rng([self._settings.seed, 0, epoch]).shuffle(order)
             self._order = epoch, order
         start = (step - 1) % self.steps_per_epoch * size
-        return [self.examples[index] for index in self._order[1][start : start + size]]
+        indices = self._order[1][start : start + size].tolist()
+        return [replace(self.examples[index], seed=(self._settings.seed, epoch, index)) for index in indices]
 
 
 def computed_tokens(examples: Iterable[Example]) -> int:

@@ -10,9 +10,9 @@ import numpy as np
 
 from tunecli.config.schema import DataSettings
 from tunecli.data.containers import read_rows
-from tunecli.data.encoder import Encoder
 from tunecli.data.examples import TokenSequence
-from tunecli.data.records import Completion, Conversation, Sample
+from tunecli.data.records import Completion, Conversation, Label, Sample
+from tunecli.data.row_encoder import RowEncoder
 from tunecli.data.rows import BadRow, Problem, Row, UnusableRow
 from tunecli.data.shapes import Shape, recognise
 from tunecli.data.store import Report, StoreWriter
@@ -29,17 +29,18 @@ class _Rendered:
     line: int
     passages: list[Passage]
     notes: set[str]
+    label: Label
 
 
 class Tokenizing:
-    """One pass over some sources. `kind` is what the method needs of a row: answers or pairs."""
+    """One pass over some sources. `kind` is what the method needs of a row."""
 
-    def __init__(self, encoder: Encoder, settings: DataSettings, kind: str, events: Events) -> None:
+    def __init__(self, encoder: RowEncoder, settings: DataSettings, kind: str, events: Events) -> None:
         self.encoder = encoder
         self.settings = settings
         self.kind = kind
         self.events = events
-        self.report = Report()
+        self.report = Report(kind, settings.max_length)
         self._errors: list[Problem] = []
         self._stop_ids: set[int] = set()
 
@@ -64,7 +65,7 @@ class Tokenizing:
             waiting: list[tuple[list[_Rendered], Future[list[TokenSequence]]]] = []
             for rows in self._rendered(source):
                 passages = [passage for row in rows for passage in row.passages]
-                waiting.append((rows, worker.submit(self.encoder.vocabulary.tokenize, passages)))
+                waiting.append((rows, worker.submit(self.encoder.tokenize, passages)))
                 if len(waiting) > 1:
                     self._store(source, *waiting.pop(0), writer)
             for batch in waiting:
@@ -100,9 +101,9 @@ class Tokenizing:
             record = shape.read(row.values)
             notes.update(record.notes)
             samples = record.samples
-            passages = self.encoder.pair(samples, notes) if samples[1:] else self.encoder.passages(samples[0], notes)
+            passages = self.encoder.render(samples, self.kind, notes)
             for passage in passages:
-                passage.text.encode()
+                (passage.text + (passage.second or "")).encode()
         except UnicodeEncodeError as error:
             half = f"\\u{ord(error.object[error.start]):04x}"
             self._reject(Problem(row.source, row.line, f"it has {half}, half of a character whose other half is lost"))
@@ -112,7 +113,7 @@ class Tokenizing:
             self.report.dropped.append(Problem(row.source, row.line, str(error)))
         else:
             self.report.reasoning = self.report.reasoning or _has_reasoning(samples[0])
-            return _Rendered(row.line, passages, notes)
+            return _Rendered(row.line, passages, notes, record.label)
         return None
 
     def _store(
@@ -122,35 +123,37 @@ class Tokenizing:
         for row in rows:
             whole = list(itertools.islice(sequences, len(row.passages)))
             try:
-                kept = self._fit(whole)
+                kept = self._fit(row.passages, whole)
             except UnusableRow as error:
                 self.report.dropped.append(Problem(source, row.line, str(error)))
                 continue
             except BadRow as error:
                 self._errors.append(Problem(source, row.line, str(error)))
                 continue
-            writer.add(len(self.report.sources) - 1, row.line, whole, kept)
-            for sequence in whole:
+            texts = _own_texts(row.passages) if self.report.has_whole_inputs else ()
+            writer.add(len(self.report.sources) - 1, row.line, whole, kept, row.label, texts)
+            for sequence in () if texts else whole:
                 self._stop_ids.update([sequence.ids.item(span.stop - 1) for span in sequence.spans()])
             for note in row.notes:
                 count, first = self.report.notes.get(note) or (0, f"{source}, line {row.line}")
                 self.report.notes[note] = (count + 1, first)
 
-    def _fit(self, whole: list[TokenSequence]) -> list[TokenSequence]:
+    def _fit(self, passages: list[Passage], whole: list[TokenSequence]) -> list[TokenSequence]:
         limit, longest = self.settings.max_length, max(map(len, whole))
         is_pair = self.kind == "pairs"
         if not all(sequence.trained_count for sequence in whole):
             raise UnusableRow("it has no token to train")
         if is_pair and np.array_equal(whole[0].ids, whole[1].ids):
             raise UnusableRow("the chosen and rejected answers are equal")
-        if longest <= limit:
+        if longest <= limit or self.kind == "images":
             return whole
         too_long = f"it has {longest} tokens, over data.max_length ({limit})"
         if self.settings.overlong == "error":
             raise BadRow(f"{too_long}; raise that, or set data.overlong to truncate or drop")
         if self.settings.overlong == "drop":
             raise UnusableRow(too_long)
-        kept = [cut for sequence in whole if (cut := sequence.truncated(limit)).trained.any()]
+        cuts = map(self.encoder.shorten, passages, whole, itertools.repeat(limit))
+        kept = [cut for cut in cuts if cut.trained.any()]
         if len(kept) < (2 if is_pair else 1):
             raise UnusableRow(f"the prompt alone fills data.max_length ({limit})")
         if is_pair and np.array_equal(kept[0].ids, kept[1].ids):
@@ -170,6 +173,11 @@ class Tokenizing:
         if any("data.overlong" not in problem.reason for problem in errors):
             lines.append("Mend these rows, or set `data.bad_rows: skip` to leave them out.")
         raise UserError("\n".join(lines))
+
+
+def _own_texts(passages: list[Passage]) -> list[str]:
+    """Without the model's prompts."""
+    return [text for each in passages for text in (each.text[each.spans[0][0] :], each.second) if text is not None]
 
 
 def _has_reasoning(sample: Sample) -> bool:

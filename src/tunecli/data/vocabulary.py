@@ -26,6 +26,7 @@ class Passage:
     text: str
     spans: list[tuple[int, int]]  # the characters to train
     templated: bool = True  # a template writes its own BOS; other text gets the tokenizer's
+    second: str | None = None  # of a pair of texts that a classifier reads together
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -31,7 +31,7 @@ class PlainDecoder:
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
-        takes_count = "logits_to_keep" in inspect.signature(scorer.causal_lm.forward).parameters
+        takes_count = "logits_to_keep" in inspect.signature(scorer.transformer.forward).parameters
         self._options = {"logits_to_keep": 1} if takes_count else {}
         self._cache: Any = None
 
@@ -48,7 +48,7 @@ class PlainDecoder:
     def _forward(self) -> Tensor:
         inputs = self._ids if self._cache is None else self._ids[:, -1:]
         past = {} if self._cache is None else {"cache": self._cache}
-        output = self._scorer.causal_lm(input_ids=inputs, use_cache=True, **past, **self._options)
+        output = self._scorer.transformer(input_ids=inputs, use_cache=True, **past, **self._options)
         self._cache = output.get("cache")  # a model without one reads everything again
         return output.logits[:, -1]
 
@@ -163,13 +163,13 @@ class ForestDecoder:
     def _logits(self, ids: Any, positions: Any, attention: Any, wanted: Any) -> Tensor:
         scorer = self._scorer
         assert scorer.transform is not None
-        hidden = scorer.causal_lm.base_model(
+        hidden = scorer.transformer.base_model(
             input_ids=scorer.tensor(ids)[None],
             position_ids=scorer.tensor(positions)[None],
             use_cache=False,
             forest=attention,
         )[0][0]
-        head = scorer.causal_lm.get_output_embeddings()
+        head = scorer.transformer.get_output_embeddings()
         if len(hidden) == len(self._rows):  # the rows that wait to leave keep the matmul's shape
             return scorer.transform(head(hidden)[scorer.tensor(wanted)].float())
         return scorer.transform(head(hidden[scorer.tensor(wanted)]).float())

@@ -159,10 +159,10 @@ def _batches(scorer: Scorer, prompts: Sequence[Tokens], decoding: Decoding) -> I
 
 def _cached_tokens(scorer: Scorer) -> int:
     """About how many tokens' keys and values may be held."""
-    config = scorer.causal_lm.config.get_text_config()
-    width = scorer.causal_lm.get_input_embeddings().weight.shape[1]
+    config = scorer.transformer.config.get_text_config()
+    width = scorer.transformer.get_input_embeddings().weight.shape[1]
     heads, key_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
     if isinstance(heads, int) and isinstance(key_heads, int):
         width = key_heads * (getattr(config, "head_dim", None) or width // heads)
     budget = _CPU_CACHE_BYTES if scorer.device.type == "cpu" else free_memory(scorer.device) // 3
-    return budget // (2 * max(len(repeated_layers(scorer.causal_lm)), 1) * width * scorer.dtype.itemsize)
+    return budget // (2 * max(len(repeated_layers(scorer.transformer)), 1) * width * scorer.dtype.itemsize)

@@ -32,7 +32,9 @@ class Question:
 
 def find_question(examples: ExampleSet, index: int, *, is_pair: bool) -> Question | None:
     """A row's last whole answer (of a pair, the chosen one) and all before it. Bare text has none."""
-    sequences = examples[index].sequences
+    if examples.store.report.kind == "feedback" and not examples.store.label(examples.rows[index]):
+        return None  # a bad answer is not one to expect
+    sequences = examples.store.sequences(examples.rows[index])
     was_cut = examples.store.rows["trained_lost"][examples.rows[index]] > 0
     for sequence in reversed(sequences[:1] if is_pair else sequences):
         for span in reversed(sequence.spans()):

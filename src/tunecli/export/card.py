@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from tunecli.config import Config
+from tunecli.methods import Task
 from tunecli.runs import RunRecord
 
 # For each task, the Hub's name for it, what `predict` is given, and what loads the finished model.
@@ -32,9 +33,11 @@ model.generation_config = GenerationConfig.from_pretrained(folder)  # the stop t
 ```"""
 
 
-def model_card(config: Config, record: RunRecord, task: str = "generate") -> str:
+def model_card(config: Config, record: RunRecord, task: Task) -> str:
     name, base = Path(record.output).resolve().name, config.model.name
-    metadata = yaml.safe_dump(_metadata(name, config, record, _TASKS[task][0]), sort_keys=False, allow_unicode=True)
+    metadata = yaml.safe_dump(
+        _metadata(name, config, record, _TASKS[task.name][0]), sort_keys=False, allow_unicode=True
+    )
     shown = f"[{base}](https://huggingface.co/{base})" if _is_on_hub(base) else _code(Path(base).name)
     blocks = [
         f"---\n{metadata}---",
@@ -78,8 +81,9 @@ def _held_out(config: Config) -> dict[str, str]:
     return {"name": f"held-out rows of {name}", "type": on_hub["type"] if on_hub else "custom"}
 
 
-def _usage(config: Config, record: RunRecord, task: str) -> list[str]:
-    _, given, loader = _TASKS[task]
+def _usage(config: Config, record: RunRecord, task: Task) -> list[str]:
+    _, given, loader = _TASKS[task.name]
+    loader = "sentence-transformers" if task.pooled else loader
     blocks = ["## Use", "With `RUN` for this folder:", f"```\ntunecli predict RUN {given}\n```"]
     if config.adapter.type == "full":
         blocks.append(f"The folder is a whole model, which {loader} loads.")
@@ -87,7 +91,7 @@ def _usage(config: Config, record: RunRecord, task: str) -> list[str]:
         blocks.append(f"`tunecli merge-adapter RUN --output DIR` writes a whole model, which {loader} loads.")
     if bits := config.adapter.quantized_bits:
         blocks.append(f"It was trained on the base in {bits} bits, and the merge is into those weights.")
-    if task == "generate":
+    if task.generates:
         blocks += ["Without tunecli:", _GENERATING]
         if system := config.data.system or record.system:
             fence = _fence(system, 3)

@@ -16,6 +16,7 @@ from tunecli.fast.weights import dense_weight
 from tunecli.models.adapters import load_adapter
 from tunecli.models.devices import free_memory
 from tunecli.models.loading import build_skeleton, load_weights
+from tunecli.models.saving import save_whole
 from tunecli.terminal import gibibytes
 
 _CPU = torch.device("cpu")
@@ -35,7 +36,7 @@ def open_merged(source: Source, events: Events) -> Merged:
 
 class LoadedModel:
     def __init__(self, source: Source) -> None:
-        self._model = _merge_in_memory(source)
+        self._model = merge_in_memory(source)
         self.config = self._model.config
         self._tensors = dict(self._model.named_parameters())
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
@@ -46,11 +47,11 @@ class LoadedModel:
     def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
         for name, parameter in self._tensors.items():
             parameter.data = narrowed(name, parameter.data, dtype)
-        self._model.save_pretrained(folder)
+        save_whole(self._model, folder)
 
 
 @torch.no_grad()
-def _merge_in_memory(source: Source) -> Any:
+def merge_in_memory(source: Source) -> Any:
     """The merged model in fp32.
 
     A quantised run merges into the dequantised weights, because its adapter has learnt to make up for their rounding.
@@ -75,7 +76,8 @@ def _merge_in_memory(source: Source) -> Any:
     if not hasattr(adapted, "merge_and_unload"):
         kind = adapted.active_peft_config.peft_type.value
         raise UserError(f"The adapter in {source.adapter} can't be merged: {kind} changes no weights.")
-    _untie_adapted_embeddings(model)
+    if source.base.task.generates:
+        _untie_adapted_embeddings(model)
     try:
         return adapted.merge_and_unload(safe_merge=True)
     except (ValueError, RuntimeError) as error:

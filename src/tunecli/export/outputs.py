@@ -58,7 +58,7 @@ def publish_folder(stage: Path, folder: Path, overwrite: bool) -> None:
     if taken := sorted(name for name in new - old if (folder / name).exists()):
         raise UserError(f"{folder / taken[0]} is in the way, and tunecli didn't write it. Move it, and merge again.")
     (stage / MANIFEST).write_text(_manifest(new), encoding="utf-8")
-    for path in stage.glob("*.safetensors"):  # written for their owner alone, and a server is often another user
+    for path in stage.rglob("*.safetensors"):  # written for their owner alone, and a server is often another user
         shutil.copymode(stage / MANIFEST, path)
     for path in (*stage.rglob("*"), stage):
         files.sync(path)

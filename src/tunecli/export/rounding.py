@@ -8,16 +8,15 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from tunecli.models.loading import bypassed_modules
+from tunecli.models.loading import unquantised_modules
 
 
 class Rounding:
     def __init__(self, skeleton: Any, bits: int, dtype: torch.dtype) -> None:
         """`dtype` is the run's precision: weights were cast to it before they were quantised."""
         self._bits, self._dtype = bits, dtype
-        bypassed = bypassed_modules(skeleton.config)
         skipped = HfQuantizer.get_modules_to_not_convert(
-            skeleton, [*bypassed, "lm_head"] if bypassed else None, skeleton._keep_in_fp32_modules
+            skeleton, unquantised_modules(skeleton), skeleton._keep_in_fp32_modules
         )
         self._is_transposed = {
             f"{name}.weight": isinstance(module, Conv1D)

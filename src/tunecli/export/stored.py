@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from tunecli.errors import UserError, first_line
-from tunecli.models.base import BaseModel, explained
+from tunecli.models.base import BaseModel
+from tunecli.models.hub import explained, find_file
 
 Shape = tuple[int, ...]
 
@@ -41,19 +42,10 @@ class StoredTensors:
 def open_checkpoint(base: BaseModel) -> StoredTensors:
     name = base.settings.name
 
-    def fetch(file: str) -> Path:
-        return Path(cached_file(name, file, revision=base.settings.revision))
-
-    def find(file: str) -> Path | None:
-        try:
-            return fetch(file)
-        except (OSError, TypeError):
-            return None
-
-    if single := find(SAFE_WEIGHTS_NAME):
+    if single := find_file(base.settings, SAFE_WEIGHTS_NAME):
         return StoredTensors([single])
-    if not (index := find(SAFE_WEIGHTS_INDEX_NAME)):
+    if not (index := find_file(base.settings, SAFE_WEIGHTS_INDEX_NAME)):
         raise NotStreamable("the model has no safetensors files")
     with explained(name, "model"):
         shards = set(json.loads(index.read_bytes()).get("weight_map", {}).values())
-        return StoredTensors(map(fetch, sorted(shards)))
+        return StoredTensors(Path(cached_file(name, file, revision=base.settings.revision)) for file in sorted(shards))

@@ -20,6 +20,7 @@ from tunecli.export.deltas import Deltas, open_adapter
 from tunecli.export.rounding import Rounding
 from tunecli.export.source import Source, narrowed
 from tunecli.export.stored import NotStreamable, Shape, open_checkpoint
+from tunecli.models.heads import POOLED_HEAD
 from tunecli.models.loading import build_skeleton
 
 SHARD_BYTES = 2**30
@@ -55,6 +56,7 @@ class StreamedModel:
 
     def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
         sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in self.shapes.items()}
+        sizes = {name: size for name, size in sizes.items() if not name.startswith(POOLED_HEAD)}  # it has its own file
         split = split_state_dict_into_shards_factory(
             sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
         )

@@ -11,13 +11,24 @@ from tunecli.methods.base import (
     Mean,
     Method,
     Scores,
+    Task,
     logsigmoid,
     lower_is_better,
     per_example,
     per_token,
 )
 
-__all__ = ["CoupledMethod", "Mean", "Method", "Scores", "logsigmoid", "lower_is_better", "per_example", "per_token"]
+__all__ = [
+    "CoupledMethod",
+    "Mean",
+    "Method",
+    "Scores",
+    "Task",
+    "logsigmoid",
+    "lower_is_better",
+    "per_example",
+    "per_token",
+]
 
 ENTRY_POINT_GROUP = "tunecli.methods"
 BUILT_IN = {
@@ -25,6 +36,10 @@ BUILT_IN = {
     "dpo": "tunecli.methods.dpo:DPO",
     "orpo": "tunecli.methods.orpo:ORPO",
     "simpo": "tunecli.methods.simpo:SimPO",
+    "kto": "tunecli.methods.kto:KTO",
+    "classify": "tunecli.methods.classify:Classify",
+    "embed": "tunecli.methods.embed:Embed",
+    "classify-image": "tunecli.methods.classify:ClassifyImage",
 }
 
 
@@ -51,4 +66,20 @@ def create_method(config: Config) -> Method:
     schema = find_method(chosen.name, config.where("method", "name"))
     method = validate_section(schema, chosen.options, config, "method")
     config.method = type(chosen)(name=chosen.name, **method.model_dump(mode="json", by_alias=True))
+    _refuse_unused_keys(config, method.task)
     return method
+
+
+def _refuse_unused_keys(config: Config, task: Task) -> None:
+    unused = [] if task.has_head and config.adapter.type != "head" else [("train", "head_learning_rate")]
+    if not task.generates:
+        unused += [("data", "system"), ("data", "chat"), ("model", "chat_template")]
+    if task.name == "classify-image":
+        unused += [("model", "tokenizer"), ("model", "add_tokens"), ("data", "max_length"), ("data", "overlong")]
+    chosen = f"method {config.method.name} and adapter.type {config.adapter.type}"
+    if config.adapter.type == "head" and not task.has_head:
+        raise UserError(f"{config.where('adapter', 'type')}: {chosen} don't go together; only a classifier has a head.")
+    for name, key in unused:
+        section = getattr(config, name)
+        if getattr(section, key) != type(section).model_fields[key].default:
+            raise UserError(f"{config.where(name, key)}: {name}.{key} has no effect with {chosen}; remove it.")

@@ -14,7 +14,42 @@ if TYPE_CHECKING:
 
     from tunecli.data.examples import Example
 
-RowKind = Literal["answers", "pairs", "feedback", "labels", "anchors", "images"]
+RowKind = Literal["answers", "pairs", "feedback", "labels", "numbers", "anchors", "images"]
+TaskName = Literal["generate", "classify", "embed", "classify-image"]
+
+_TASKS: dict[str, TaskName] = {
+    "labels": "classify",
+    "numbers": "classify",
+    "anchors": "embed",
+    "images": "classify-image",
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the model gives for a sequence: its tokens' `Scores`, a tensor of logits, or a vector."""
+
+    name: TaskName = "generate"
+    regression: bool = False
+    pooled: bool = False  # a classifier whose head reads a sentence-embedding model's own pooling
+    labels: tuple[str, ...] = ()  # a classifier's, once they are known
+    image_size: int | None = None  # in place of the model's own
+
+    @classmethod
+    def of(cls, rows: RowKind) -> Task:
+        return cls(_TASKS.get(rows, "generate"), regression=rows == "numbers")
+
+    @property
+    def generates(self) -> bool:
+        return self.name == "generate"
+
+    @property
+    def has_head(self) -> bool:
+        return self.name in ("classify", "classify-image")
+
+    @property
+    def has_labels(self) -> bool:
+        return self.has_head and not self.regression
 
 
 @dataclass(frozen=True)
@@ -82,6 +117,15 @@ class Method(Section):
     allows_dropout: ClassVar[bool] = True
     adapter_learning_rate: ClassVar[float] = 2e-4
     full_learning_rate: ClassVar[float] = 2e-5
+
+    @property
+    def row_kind(self) -> RowKind:
+        """`rows`, unless an option changes it."""
+        return self.rows
+
+    @property
+    def task(self) -> Task:
+        return Task.of(self.row_kind)
 
     def prepare(self, example: Example) -> Example:
         """The example as it is to be scored."""

@@ -7,40 +7,34 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import PeftConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from tunecli.config.schema import AdapterSettings
-from tunecli.errors import UserError, first_line, nearest
+from tunecli.errors import UserError, first_line
 from tunecli.fast.linear import ADAPTER
 from tunecli.fast.weights import dense_weight, is_frozen_linear
-from tunecli.models.embeddings import check_continued_rows, rows_to_train
-from tunecli.models.loading import bypassed_modules
+from tunecli.methods import Task
+from tunecli.models.adapter_shape import is_stacked_experts, lora_config
+from tunecli.models.embeddings import check_continued_rows
+from tunecli.models.pissa import start_from_principal_parts
 
 
-def add_adapter(model: Any, settings: AdapterSettings) -> Any:
+def add_adapter(model: Any, settings: AdapterSettings, task: Task) -> Any:
     """The model with a new adapter, or itself with every weight trainable."""
     if settings.type == "full":
         return model.requires_grad_(True)
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.rank,
-        lora_alpha=int(settings.alpha) if float(settings.alpha).is_integer() else settings.alpha,
-        lora_dropout=settings.dropout,
-        target_modules=_targets(model, settings),
-        use_dora=settings.uses_dora,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        trainable_token_indices=rows_to_train(model),
-    )
+    config = lora_config(model, settings, task)
     try:
         adapted = get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise UserError(f"adapter.targets can't be adapted: {first_line(error)}") from error
     _draw_start(adapted)
     _prepare_dora(adapted, is_new=True)
+    if settings.init == "pissa":
+        start_from_principal_parts(adapted)
     return _with_fp32_training(adapted)
 
 
@@ -92,7 +86,7 @@ def set_dropout(model: nn.Module, active: bool) -> None:
 
 def adapter_warnings(model: Any) -> Iterator[str]:
     """What a mixture of experts does differently from what its user may expect."""
-    experts = [parameter for name, parameter in model.named_parameters() if _is_stacked_experts(name, parameter)]
+    experts = [parameter for name, parameter in model.named_parameters() if is_stacked_experts(name, parameter)]
     adapted = any(getattr(module, "num_experts", 0) > 1 for module in _lora_layers(model))
     if experts and not adapted and not any(parameter.requires_grad for parameter in experts):
         yield "The experts stay frozen: they are stacked tensors, which these adapter settings don't reach."
@@ -101,32 +95,8 @@ def adapter_warnings(model: Any) -> Iterator[str]:
         yield "The router's load-balancing loss in the model's config is not applied: only the method's loss is."
 
 
-def _is_stacked_experts(name: str, parameter: torch.Tensor) -> bool:
-    return parameter.ndim == 3 and any(word in name for word in ("expert", "moe"))
-
-
 def _lora_layers(model: nn.Module) -> Iterator[Any]:
     return (module for module in model.modules() if isinstance(module, LoraLayer))
-
-
-def _targets(model: Any, settings: AdapterSettings) -> str | list[str]:
-    head = model.get_output_embeddings()
-    linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
-    if isinstance(settings.targets, list):
-        names = [name for name, _ in model.named_modules()]
-        for target in settings.targets:
-            if not any(name == target or name.endswith(f".{target}") for name in names):
-                choices = list(dict.fromkeys(name.rpartition(".")[2] for name in linear))
-                hint = f" Did you mean '{match}'?" if (match := nearest(target, choices)) else ""
-                raise UserError(
-                    f"adapter.targets: the model has no module '{target}'.{hint} It has: {', '.join(choices)}."
-                )
-        return list(settings.targets)
-    has_experts = any(_is_stacked_experts(*item) for item in model.named_parameters())
-    bypassed = bypassed_modules(model.config)
-    if bypassed or (has_experts and (settings.uses_dora or settings.dropout)):  # peft gives experts plain LoRA only
-        return [name for name, module in linear.items() if module is not head and not name.endswith(bypassed)]
-    return "all-linear"
 
 
 def _draw_start(model: Any) -> None:

@@ -1,27 +1,48 @@
 """Everything about the base model that is known without its weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors as hub
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer, GenerationConfig
 
 from tunecli.config.schema import ModelSettings
-from tunecli.errors import UserError, first_line
+from tunecli.errors import UserError
+from tunecli.methods import Task
+from tunecli.models.hub import explained
+from tunecli.models.sentences import Pooling
+from tunecli.models.tasks import is_decoder, own_task, settle_task
 from tunecli.models.tokens import add_tokens, saved_row_count
+
+_POSITIONS_AFTER_PAD = ("roberta", "mpnet", "camembert", "longformer")  # they count positions from their pad token's id
 
 
 @dataclass(frozen=True)
 class BaseModel:
     settings: ModelSettings
     config: Any  # its vocab_size has room for the added tokens
-    tokenizer: Any
-    generation: Any
+    tokenizer: Any  # for pictures, the image processor
+    generation: Any = None
     added_ids: tuple[int, ...] = ()  # the tokens whose embeddings a new adapter trains
+    task: Task = field(default_factory=Task)
+    pooling: Pooling | None = None  # as its files have it, for embedding and for a pooled classifier
+    own_labels: tuple[str, ...] | None = None  # of the head that its weights have; none for regression
+
+    def with_labels(self, labels: Sequence[str]) -> "BaseModel":
+        config, task = copy.deepcopy(self.config), replace(self.task, labels=tuple(labels))
+        config.update(_head_settings(task))
+        return replace(self, config=config, task=task)
+
+    @property
+    def head_settings(self) -> dict[str, Any]:
+        """What the task changes in the stored config."""
+        if not self.task.has_head:
+            return {}
+        pads = {"pad_token_id": self.text_config.pad_token_id} if self.task.name == "classify" else {}
+        return _head_settings(self.task) | pads
 
     @property
     def hub_options(self) -> dict[str, Any]:
@@ -42,7 +63,12 @@ class BaseModel:
     @property
     def max_length(self) -> int | None:
         limit = getattr(self.text_config, "max_position_embeddings", None)
-        return limit if isinstance(limit, int) and limit > 0 else None
+        limits = [limit] if isinstance(limit, int) and limit > 0 else []
+        if limits and any(family in self.config.model_type for family in _POSITIONS_AFTER_PAD):
+            limits[0] -= (self.config.pad_token_id or 0) + 1
+        if self.task.name in ("classify", "embed"):
+            limits += [self.tokenizer.model_max_length, self.pooling and self.pooling.max_length]
+        return min(filter(None, limits), default=None)
 
     @property
     def stop_ids(self) -> list[int]:
@@ -51,8 +77,11 @@ class BaseModel:
         return [number for number in dict.fromkeys(known) if number is not None]
 
 
-def open_base(settings: ModelSettings, trained_in: Path | None = None) -> BaseModel:
-    """`trained_in` is a run or adapter folder; its tokenizer and stop tokens go before the base's own."""
+def open_base(settings: ModelSettings, trained_in: Path | None = None, task: Task | None = None) -> BaseModel:
+    """`trained_in` is a run or adapter folder; its tokenizer, stop tokens and labels go before the base's own.
+
+    Without a `task`, it is the one that the folder or the model was made for.
+    """
     if settings.revision and Path(settings.name).is_dir():
         raise UserError(f"model.revision has no effect, since {settings.name} is a folder; remove it.")
     options = _hub_options(settings)
@@ -60,24 +89,72 @@ def open_base(settings: ModelSettings, trained_in: Path | None = None) -> BaseMo
         if (Path(settings.name) / "adapter_config.json").exists():
             raise UserError(f"{settings.name} is an adapter: name its base in model.name, and it in adapter.from.")
         config = AutoConfig.from_pretrained(settings.name, **options)
+    own = own_task(settings, config)
+    task, pooling = settle_task(task, own, settings, config, trained_in)
+    own_labels = own.labels if replace(own, labels=task.labels, image_size=task.image_size) == task else None
+    if task.name == "classify-image":
+        base = BaseModel(settings, config, _open_processor(settings, trained_in, task.image_size))
+    else:
+        tokenizer = _open_tokenizer(settings, trained_in)
+        added_ids = _fit_vocabulary(settings, config.get_text_config(), tokenizer, trained_in)
+        if task.generates:
+            return BaseModel(settings, config, tokenizer, _open_generation(settings, config, trained_in), added_ids)
+        _settle_padding(config, tokenizer)
+        base = BaseModel(settings, config, tokenizer, None, added_ids)
+    return replace(base, task=task, pooling=pooling, own_labels=own_labels).with_labels(task.labels)
+
+
+def _head_settings(task: Task) -> dict[str, Any]:
+    if not (names := ("value",) if task.regression else task.labels):
+        return {}
+    return {
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: number for number, name in enumerate(names)},
+        "problem_type": "regression" if task.regression else "single_label_classification",
+    }
+
+
+def _open_processor(settings: ModelSettings, trained_in: Path | None, size: int | None) -> Any:
+    is_saved = trained_in is not None and (trained_in / "preprocessor_config.json").exists()
+    with explained(settings.name, "image processor"):
+        if is_saved:
+            processor = AutoImageProcessor.from_pretrained(trained_in, backend="pil")
+        else:
+            processor = AutoImageProcessor.from_pretrained(settings.name, backend="pil", **_hub_options(settings))
+    if size:
+        square = {"height": size, "width": size}
+        return type(processor).from_dict(processor.to_dict() | {"size": square, "crop_size": square})
+    return processor
+
+
+def _settle_padding(config: Any, tokenizer: Any) -> None:
+    """A decoder's head reads the last token that isn't padding, so the model and its tokenizer must agree on that."""
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    text_config = config.get_text_config()
+    if tokenizer.pad_token is not None and (is_decoder(config) or getattr(text_config, "pad_token_id", None) is None):
+        text_config.pad_token_id = tokenizer.pad_token_id
+    tokenizer.padding_side = "right"  # or a model with absolute positions would answer otherwise in a batch
+
+
+def _open_tokenizer(settings: ModelSettings, trained_in: Path | None) -> Any:
     has_tokenizer = trained_in is not None and (trained_in / "tokenizer_config.json").exists()
     name = settings.tokenizer or (str(trained_in) if has_tokenizer else settings.name)
     with explained(name, "tokenizer"):
         revision = settings.revision if name == settings.name else None
-        tokenizer = AutoTokenizer.from_pretrained(name, **options | {"revision": revision})
+        tokenizer = AutoTokenizer.from_pretrained(name, **_hub_options(settings) | {"revision": revision})
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer.json. Set model.tokenizer to an id or folder that has one.")
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
-    added_ids = _fit_vocabulary(settings, config.get_text_config(), tokenizer, trained_in)
+    return tokenizer
+
+
+def _open_generation(settings: ModelSettings, config: Any, trained_in: Path | None) -> Any:
     has_stops = trained_in is not None and (trained_in / "generation_config.json").exists()
     try:
-        generation = GenerationConfig.from_pretrained(
-            trained_in if has_stops else settings.name, revision=settings.revision
-        )
+        return GenerationConfig.from_pretrained(trained_in if has_stops else settings.name, revision=settings.revision)
     except OSError:
-        generation = GenerationConfig.from_model_config(config)
-    return BaseModel(settings, config, tokenizer, generation, added_ids)
+        return GenerationConfig.from_model_config(config)
 
 
 def _fit_vocabulary(settings: ModelSettings, config: Any, tokenizer: Any, trained_in: Path | None) -> tuple[int, ...]:
@@ -110,42 +187,3 @@ def _read_template(path: str) -> str:
     except (OSError, UnicodeDecodeError) as error:
         reason = getattr(error, "strerror", None) or "it is not UTF-8"
         raise UserError(f"model.chat_template names a Jinja file, and {path} can't be read: {reason}.") from None
-
-
-@contextmanager
-def explained(name: str, what: str) -> Iterator[None]:
-    """Turns a failure to fetch or read `name` into one sentence."""
-    try:
-        yield
-    except (OSError, ValueError, ImportError, hub.StrictDataclassError, hub.RevisionResolutionError) as error:
-        raise UserError(_explain(error, name, what)) from error
-
-
-def _explain(error: BaseException, name: str, what: str) -> str:
-    causes = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
-
-    def caused_by(*kinds: type[BaseException]) -> bool:
-        return any(isinstance(cause, kinds) for cause in causes)
-
-    if "trust_remote_code" in str(error):
-        return f"The {what} {name} comes with its own code; if you trust it, set model.trust_remote_code: true."
-    if Path(name).is_dir():
-        if what == "model" and not (Path(name) / "config.json").exists():
-            return f"The folder {name} is not a model: it has no config.json."
-        return f"The {what} in {name} can't be loaded: {first_line(error)}"
-    if caused_by(hub.GatedRepoError):
-        return (
-            f"The {what} {name} is gated: accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
-        )
-    if caused_by(hub.RevisionNotFoundError):
-        return f"The {what} {name} has no such revision; check model.revision."
-    if caused_by(hub.HFValidationError) or Path(name).is_absolute():
-        return f"The {what} {name} is neither a folder nor a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
-    statuses = {cause.response.status_code for cause in causes if isinstance(cause, hub.HfHubHTTPError)}
-    if statuses & {401, 403, 404} and not caused_by(hub.RemoteEntryNotFoundError):
-        return f"The {what} {name} was not found as a folder or on the Hub; check the name, or `hf auth login` if it is private."  # noqa: E501
-    if caused_by(hub.LocalEntryNotFoundError, ConnectionError):
-        return f"The {what} {name} was not found as a folder or in the cache, and the Hub can't be reached."
-    return f"The {what} {name} can't be loaded: {first_line(error)}"

@@ -1,7 +1,7 @@
 """Scores as the leaves of a loss, for methods whose examples depend on each other.
 
-A first pass without gradients scores the whole step. The loss's gradient with respect to those scores is then cheap, and
-a second pass carries it into the weights a micro-batch at a time (Gao et al., 2021).
+A first pass without gradients scores the whole step. The loss's gradient with respect to those scores is then cheap,
+and a second pass carries it into the weights a micro-batch at a time (Gao et al., 2021).
 """
 
 from dataclasses import replace

@@ -14,9 +14,14 @@ from tunecli.errors import UserError
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def find_device(name: str) -> torch.device:
+def device_kinds() -> list[str]:
+    """Those that this machine has, the best first."""
     found = {"cuda": is_cuda_available(), "mps": is_mps_available(), "cpu": True}
-    present = [kind for kind, is_present in found.items() if is_present]
+    return [kind for kind, is_present in found.items() if is_present]
+
+
+def find_device(name: str) -> torch.device:
+    present = device_kinds()
     if name == "auto":
         return torch.device(present[0])
     kind, _, index = name.partition(":")

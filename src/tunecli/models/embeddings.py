@@ -1,7 +1,7 @@
 """The embedding rows of added tokens: making room for them, and choosing those that an adapter trains."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +27,20 @@ def fit_embeddings(model: Any, base: BaseModel) -> None:
             parameter[rows:] = parameter[:rows].mean(0, dtype=torch.float32)
 
 
-def rows_to_train(model: Any) -> dict[str, list[int]] | None:
+def rows_to_train(model: Any, in_full: Collection[Any]) -> dict[str, list[int]] | None:
     """peft's `trainable_token_indices`. It follows a tied head by itself, and must be told of an untied one."""
     if not (ids := getattr(model, "added_token_ids", None)):
         return None
     ends, head = [model.get_input_embeddings()], model.get_output_embeddings()
     if head is not None and head.weight is not ends[0].weight:
         ends.append(head)
-    return {name: list(ids) for name, module in model.named_modules() if module in ends}
+    return {
+        name: list(ids) for name, module in model.named_modules() if module in ends and module not in in_full
+    } or None
 
 
 def check_continued_rows(model: Any, folder: Path) -> None:
-    if _frozen_rows(model.get_input_embeddings(), getattr(model, "added_token_ids", ())):
+    if (ids := getattr(model, "added_token_ids", ())) and _frozen_rows(model.get_input_embeddings(), ids):
         raise UserError(
             f"The adapter in {folder} has no rows for the tokens that model.add_tokens or model.tokenizer adds, and "
             "a continued adapter keeps its shape. Merge it with `tunecli merge-adapter`, and train on the result."

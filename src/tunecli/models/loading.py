@@ -4,27 +4,57 @@ import copy
 from typing import Any
 
 import torch
+import transformers
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
 from tunecli.errors import UserError, first_line
-from tunecli.models.base import BaseModel, explained
+from tunecli.models.base import BaseModel
 from tunecli.models.embeddings import fit_embeddings
+from tunecli.models.heads import fit_head, is_in_head
+from tunecli.models.hub import explained
+
+# For each task, transformers' class for it, and what the user is to choose instead of a model that has none.
+_CLASSES = {
+    "generate": ("AutoModelForCausalLM", "a causal language model"),
+    "classify": ("AutoModelForSequenceClassification", "a text encoder or decoder, such as BERT or Llama"),
+    "embed": ("AutoModel", "a text encoder or decoder, such as BERT or Llama"),
+    "classify-image": ("AutoModelForImageClassification", "an image model, such as ViT or DINOv2"),
+}
 
 
 def build_skeleton(base: BaseModel) -> Any:
     """The model without weights, to check names against and to count."""
     name, config = base.settings.name, base.config
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not base.settings.trust_remote_code:
-        raise UserError(f"{name} is a {config.model_type} model, and this method needs a causal language model.")
+    is_known = type(config) in _class_for(base)._model_mapping or base.settings.trust_remote_code
+    if not is_known or (config.is_encoder_decoder and base.pooling):
+        raise UserError(f"{name} is a {config.model_type} model, and this method needs {_CLASSES[base.task.name][1]}.")
     with explained(name, "model"), init_empty_weights():
-        skeleton = AutoModelForCausalLM.from_config(
+        skeleton = _class_for(base).from_config(
             copy.deepcopy(config), trust_remote_code=base.settings.trust_remote_code
         )
+        fit_head(skeleton, base)
     skeleton.tie_weights()
     fit_embeddings(skeleton, base)
     return skeleton
+
+
+def _class_for(base: BaseModel) -> Any:
+    return getattr(transformers, _CLASSES["embed" if base.task.pooled else base.task.name][0])
+
+
+def unquantised_modules(skeleton: Any) -> list[str] | None:
+    """None leaves it to transformers, which spares a language model's head."""
+    bypassed = list(bypassed_modules(skeleton.config))
+    if skeleton.get_output_embeddings() is not None:
+        return [*bypassed, "lm_head"] if bypassed else None
+    return bypassed + [name for name, _ in skeleton.named_modules() if is_outside_body(skeleton, name)]
+
+
+def is_outside_body(model: Any, name: str) -> bool:
+    """A head, or the pooler that an embedding model carries along unused."""
+    return is_in_head(model, name) or "pooler" in name.split(".")
 
 
 def bypassed_modules(config: Any) -> tuple[str, ...]:
@@ -33,8 +63,8 @@ def bypassed_modules(config: Any) -> tuple[str, ...]:
 
 
 def load_weights(base: BaseModel, dtype: torch.dtype, device: torch.device, bits: int | None = None) -> Any:
-    options = base.hub_options
-    unquantised = [*bypassed_modules(base.config), "lm_head"] if bypassed_modules(base.config) else None
+    options = base.hub_options | base.head_settings | {"ignore_mismatched_sizes": base.task.has_head}
+    unquantised = unquantised_modules(build_skeleton(base)) if bits else None
     if bits == 4:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
@@ -50,12 +80,14 @@ def load_weights(base: BaseModel, dtype: torch.dtype, device: torch.device, bits
     name = base.settings.name
     try:
         with explained(name, "model"):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = _class_for(base).from_pretrained(
                 name, dtype=dtype, device_map={"": device}, output_loading_info=True, **options
             )
     except SafetensorError as error:
         raise UserError(f"The weights of {name} are damaged ({first_line(error)}); fetch them again.") from error
-    if missing := sorted(report["missing_keys"]):
+    absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    fit_head(model, base, absent)
+    if missing := sorted(key for key in absent if not is_outside_body(model, key)):
         raise UserError(
             f"{name} has no weights for {missing[0]} ({len(missing)} missing), so it would start at random."
         )

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tunecli.data.examples import Example, TokenSequence
+from tunecli.data.examples import Example
 from tunecli.data.steps import computed_tokens, deal, micro_batches
 from tunecli.errors import TunecliError
 from tunecli.methods import CoupledMethod, Mean, Method
@@ -19,8 +18,6 @@ from tunecli.models.references import References
 from tunecli.models.scorer import Scorer
 from tunecli.models.sharding import is_sharded
 
-_FILLER = TokenSequence(np.zeros(2, np.int32), np.array([False, True]))
-
 
 @dataclass(frozen=True)
 class Measurement:
@@ -29,6 +26,7 @@ class Measurement:
     index: int
     counts: dict[str, int]
     amounts: dict[tuple[str, str], float]  # by figure and by the count that divides it
+    outputs: tuple[Tensor, ...] = ()  # in an evaluation, each sequence's logits or vector
 
 
 def total_counts(counts: Iterable[dict[str, int]]) -> dict[str, int]:
@@ -44,7 +42,7 @@ def means(measurements: Sequence[Measurement]) -> dict[str, float]:
     figures: dict[str, float] = {}
     for measurement in sorted(measurements, key=lambda measurement: measurement.index):
         for (figure, count), amount in measurement.amounts.items():
-            figures[figure] = figures.get(figure, 0.0) + amount / totals[count]
+            figures[figure] = figures.get(figure, 0.0) + amount / (totals[count] or 1)
     return figures
 
 
@@ -109,10 +107,17 @@ class Objective:
         self.scorer.set_dropout(False)
         prepared, own = [self.method.prepare(example) for example in examples], []
         if isinstance(self.method, CoupledMethod):
-            return self._as_numbers(prepared, self._measure(prepared, self._survey(prepared, references)))
+            return self._evaluated(prepared, self._survey(prepared, references))
         for group, fillers in self._passes(prepared):
-            own += self._as_numbers(group, self._measure(group, self._score(group, fillers, references)[0]))
+            own += self._evaluated(group, self._score(group, fillers, references)[0])
         return [each for share in self.processes.gather_or_stop(own) for each in share]
+
+    def _evaluated(self, prepared: Sequence[Example], outputs: Sequence[Sequence[Output]]) -> list[Measurement]:
+        measurements = self._as_numbers(prepared, self._measure(prepared, outputs))
+        return [
+            replace(measurement, outputs=tuple(each.to("cpu", copy=True) for each in own if isinstance(each, Tensor)))
+            for measurement, own in zip(measurements, outputs, strict=True)
+        ]
 
     @torch.no_grad()
     def _survey(self, prepared: Sequence[Example], references: References) -> list[list[Output]]:
@@ -154,7 +159,7 @@ class Objective:
             return
         for groups in zip_longest(*map(self.micro_batches, shares), fillvalue=list[Example]()):
             calls = [sum(len(example.sequences) for example in group) for group in groups]
-            if self.scorer.kernel:
+            if self.scorer.batches:
                 calls = [min(count, 1) for count in calls]
             yield groups[self.processes.rank], max(calls) - calls[self.processes.rank]
 
@@ -163,7 +168,7 @@ class Objective:
     ) -> tuple[list[list[Any]], list[Tensor]]:
         """One forward pass: each example's outputs, and for each filler a zero that the backward pass goes through."""
         sequences = [sequence for example in prepared for sequence in example.sequences]
-        stream = iter(self.scorer(sequences + [_FILLER] * fillers))
+        stream = iter(self.scorer(sequences + [self.scorer.filler] * fillers))
         outputs = [[next(stream) for _ in example.sequences] for example in prepared]
         if references and self.method.needs_reference:
             outputs = list(map(references.attach, prepared, outputs))

@@ -15,6 +15,8 @@ from tunecli.fast.attention import Kernel
 from tunecli.fast.forest import Forest
 from tunecli.fast.logprobs import LogitTransform
 from tunecli.models.scorer import Scorer
+from tunecli.models.task_probe import choose_layout
+from tunecli.models.task_scorers import TaskScorer
 
 _TRIAL_LOGITS = [2.0**-10, 2.0**20, -60.0, -9.0, -1.0, 0.0, 2.0, 17.0, 45.0]
 
@@ -27,16 +29,19 @@ def enable_fast_paths(scorer: Scorer, longest: int, events: Events, kernels: Seq
     """`longest` is the length of the longest sequence that will be scored; `kernels` are by default the device's."""
     if scorer.device.type == "cpu":
         keep_freed_memory()
-    trial = _trial_sequences(scorer.causal_lm.config.get_text_config().vocab_size)
+    reasons: dict[Kernel | None, str] = {}
+    kernels = kernels or (("cuda", "tiled") if scorer.device.type == "cuda" else ("tiled",))
+    if _rotary_follows_length(scorer.transformer.config.get_text_config(), longest):
+        kernels, reasons["tiled"] = (), "its rotary scaling follows the longest sequence of a batch"
+    if isinstance(scorer, TaskScorer):
+        choose_layout(scorer, tuple(kernels), events)
+        return
+    trial = _trial_sequences(scorer.transformer.config.get_text_config().vocab_size)
     try:
         expected, transform = _observe_plain_pass(scorer, trial[-1])
     except _Misfit as misfit:
         events.say(f"Packing is off, and the plain path runs instead, because {misfit}.")
         return
-    reasons: dict[Kernel | None, str] = {}
-    kernels = kernels or (("cuda", "tiled") if scorer.device.type == "cuda" else ("tiled",))
-    if _rotary_follows_length(scorer.causal_lm.config.get_text_config(), longest):
-        kernels, reasons["tiled"] = (), "its rotary scaling follows the longest sequence of a batch"
     for kernel in (*kernels, None):
         # Autocast would reach into the fused functions, which choose their own types.
         for fused in (False,) if scorer.autocasts else (True, False):
@@ -83,7 +88,7 @@ def _trial_sequences(vocabulary: int) -> list[TokenSequence]:
 @torch.no_grad()
 def _observe_plain_pass(scorer: Scorer, sequence: TokenSequence) -> tuple[Tensor, LogitTransform]:
     """What the model's head reads, and what the model does to the head's output, seen by swapping in known values."""
-    head, seen = scorer.causal_lm.get_output_embeddings(), []
+    head, seen = scorer.transformer.get_output_embeddings(), []
     if head is None:
         raise _Misfit("the model has no separate output head")
 
@@ -113,7 +118,7 @@ def _compare(scorer: Scorer, trial: list[TokenSequence], expected: Tensor) -> No
 
     sequences = trial if scorer.kernel else trial[-1:]
     positions = [np.arange(0)] * (len(sequences) - 1) + [np.arange(len(expected))]
-    with scorer.causal_lm.get_input_embeddings().register_forward_hook(track), scorer.autocast():
+    with scorer.transformer.get_input_embeddings().register_forward_hook(track), scorer.autocast():
         hidden = scorer.hidden_states(sequences, positions).float()
     if scorer.kernel:
         # Rounding can hide a faint leak from a comparison of values, but a gradient is exactly zero or it isn't.
@@ -121,10 +126,7 @@ def _compare(scorer: Scorer, trial: list[TokenSequence], expected: Tensor) -> No
         gradient[0, Forest.of([sequence.inputs for sequence in sequences]).paths[-1]] *= 0
         if gradient.any():
             raise _Misfit("it carries state from one sequence to the next, as convolution and recurrent layers do")
-    is_rounded = scorer.dtype != torch.float32 or (
-        scorer.device.type != "cpu" and hasattr(scorer.model, "hf_quantizer")
-    )
     # Not the worst token in half precision, where rounding alone can send one to another expert.
-    error = ((hidden - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.75 if is_rounded else 1.0)
-    if not error < (0.1 if is_rounded else 1e-4):
+    error = ((hidden - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.75 if scorer.is_rounded else 1.0)
+    if not error < (0.1 if scorer.is_rounded else 1e-4):
         raise _Misfit("the result differs from the model's own")

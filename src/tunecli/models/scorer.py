@@ -17,11 +17,14 @@ from tunecli.fast.logprobs import LogitTransform, chunked_logprobs, plain_logpro
 from tunecli.fast.tiled_attention import BLOCK
 from tunecli.methods import Scores
 from tunecli.models.adapters import set_dropout
+from tunecli.models.heads import is_in_head
 from tunecli.models.structure import repeated_layers, unwrapped
 
 
 class Scorer(nn.Module):
     """It starts on the plain path: the model's own forward pass, one sequence at a time."""
+
+    filler = TokenSequence(np.zeros(2, np.int32), np.array([False, True]))  # for a process that has nothing to score
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         super().__init__()
@@ -33,18 +36,18 @@ class Scorer(nn.Module):
         self.checkpoints_activations = False
         self.computed_tokens = 0
         self._fused: FusedLayers | None = None
-        self._plain_attention = self.causal_lm.config._attn_implementation
-        # Adapters cast for themselves; whole fp32 modules in a half-precision pass need autocast.
+        self._plain_attention = self.transformer.config._attn_implementation
+        # Adapters and heads cast for themselves; whole fp32 modules in a half-precision pass need autocast.
         self.autocasts = dtype != torch.float32 and any(
             parameter.dtype == torch.float32 and (parameter.requires_grad or "modules_to_save" in name)
             for name, parameter in model.named_parameters()
-            if "lora_" not in name and "trainable_tokens" not in name
+            if "lora_" not in name and "trainable_tokens" not in name and not is_in_head(self.transformer, name)
         )
         self._dropout = False
         set_dropout(model, False)
 
     @property
-    def causal_lm(self) -> Any:
+    def transformer(self) -> Any:
         return unwrapped(self.model)
 
     @property
@@ -52,16 +55,26 @@ class Scorer(nn.Module):
         paths = {"chunked head": self.transform, "packing": self.kernel, "fused layers": self._fused}
         return [name for name, is_on in paths.items() if is_on]
 
+    @property
+    def is_rounded(self) -> bool:
+        """Whether two paths may differ by more than fp32's rounding."""
+        return self.dtype != torch.float32 or (self.device.type != "cpu" and hasattr(self.model, "hf_quantizer"))
+
+    @property
+    def batches(self) -> bool:
+        """Whether one call of the model takes all the sequences."""
+        return self.kernel is not None
+
     def use(self, kernel: Kernel | None, *, fused: bool) -> None:
         if self._fused:
             self._fused.detach()
         if kernel or self.kernel:
-            self.causal_lm.set_attn_implementation(IMPLEMENTATION if kernel else self._plain_attention)
+            self.transformer.set_attn_implementation(IMPLEMENTATION if kernel else self._plain_attention)
         self.kernel = kernel
-        self._fused = FusedLayers(self.causal_lm, attention=kernel is not None) if fused else None
+        self._fused = FusedLayers(self.transformer, attention=kernel is not None) if fused else None
 
     def layers(self) -> list[nn.Module]:
-        return repeated_layers(self.causal_lm)
+        return repeated_layers(self.transformer)
 
     def checkpoint_activations(self) -> None:
         self.checkpoints_activations = True
@@ -80,21 +93,21 @@ class Scorer(nn.Module):
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype if self.autocasts else None, enabled=self.autocasts)
 
-    def forward(self, sequences: Sequence[TokenSequence]) -> list[Scores]:
+    def forward(self, sequences: Sequence[TokenSequence]) -> list[Any]:
         positions = [np.flatnonzero(sequence.trained) for sequence in sequences]
         targets = [sequence.ids[where] for sequence, where in zip(sequences, positions, strict=True)]
         with self.autocast():
             if self.transform is None:
                 return list(map(self._plain_scores, sequences, positions, targets))
             hidden = self.hidden_states(sequences, [where - 1 for where in positions])
-            head = self.causal_lm.get_output_embeddings()
+            head = self.transformer.get_output_embeddings()
             logprobs, correct = chunked_logprobs(hidden, self.tensor(np.concatenate(targets)), head, self.transform)
         sizes = list(map(len, positions))
         return list(map(Scores, logprobs.split(sizes), correct.split(sizes)))
 
     def hidden_states(self, sequences: Sequence[TokenSequence], positions: Sequence[Any]) -> Tensor:
         """[all positions, width]: what the head reads at these positions of each sequence."""
-        backbone = self.causal_lm.base_model
+        backbone = self.transformer.base_model
         if self.kernel is None:
             self.computed_tokens += sum(map(len, sequences))
             states = (backbone(input_ids=self.tensor(each.ids)[None], use_cache=False)[0][0] for each in sequences)

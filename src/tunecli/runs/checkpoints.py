@@ -69,7 +69,7 @@ class Checkpoints:
         return sorted(int(match[1]) for path in self.path.glob("*") if (match := _NAME.fullmatch(path.name)))
 
     def size(self) -> int:
-        return sum(path.stat().st_size for step in self.steps() for path in self.at(step).path.glob("*"))
+        return sum(path.stat().st_size for step in self.steps() for path in self.at(step).path.rglob("*"))
 
     @contextmanager
     def writing(self, state: SavedState) -> Iterator[Checkpoint]:
@@ -81,7 +81,8 @@ class Checkpoints:
             draft.mkdir()
             yield Checkpoint(draft)
             (draft / _STATE).write_text(state.model_dump_json(indent=2), encoding="utf-8")
-            digests = {path.name: _digest(path) for path in sorted(draft.iterdir())}
+            written = sorted(path for path in draft.rglob("*") if path.is_file())
+            digests = {path.relative_to(draft).as_posix(): _digest(path) for path in written}
             checksums = {"format_version": state.record.format_version, "sha256": digests}
             (draft / _CHECKSUMS).write_text(json.dumps(checksums, indent=2), encoding="utf-8")
             files.publish(stage, self.path)

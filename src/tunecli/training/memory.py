@@ -52,7 +52,8 @@ class Footprint:
         width = sum(max(weight.shape) for weight in linear) // layers + 2 * hidden
         width += experts * (4 * expert_width + 2 * hidden) if experts and isinstance(expert_width, int) else 0
         is_full = adapter.type == "full"
-        copies = (1 if fast and not is_full else 4) + adapter.uses_dora + 2 * bool(adapter.dropout)
+        is_fused = fast and not is_full
+        copies = (4 if not is_fused else 1 if head is not None else 2) + adapter.uses_dora + 2 * bool(adapter.dropout)
         weights = sum(parameter.numel() for parameter in skeleton.parameters())
         trained = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
         quantisable = 0 if is_full else sum(weight.numel() for weight in linear)
@@ -64,7 +65,7 @@ class Footprint:
             layers=layers,
             hidden=hidden,
             layer_width=width * copies,
-            logits_width=0 if fast else 14 * getattr(config, "vocab_size", 0),
+            logits_width=0 if fast or head is None else 14 * getattr(config, "vocab_size", 0),
             bytes_per_number=dtype.itemsize,
             bits=adapter.quantized_bits,
             is_full=is_full,

@@ -9,7 +9,7 @@ from tunecli import files
 from tunecli.api.entry import PathLike
 from tunecli.api.inheritance import inherit_adapter
 from tunecli.api.reporting import reporting
-from tunecli.api.starter import DEFAULT_MODEL, write_config, write_starter
+from tunecli.api.starter import default_model, write_config, write_starter
 from tunecli.callbacks import create_callbacks
 from tunecli.config import ConfigSource, load_config
 from tunecli.errors import UserError
@@ -19,7 +19,7 @@ from tunecli.methods import create_method, find_method
 def init(
     data: PathLike | None = None,
     *,
-    model: str = DEFAULT_MODEL,
+    model: str | None = None,
     method: str | None = None,
     output: PathLike = "tune.yaml",
     overwrite: bool = False,
@@ -28,7 +28,7 @@ def init(
     """Write a commented config for `data`, or for the bundled sample."""
     path = Path(output).expanduser()
     if data is None:
-        write_starter(path, model, method or "sft", overwrite=overwrite)
+        write_starter(path, model or default_model(method or "sft"), method or "sft", overwrite=overwrite)
         return
     source = os.path.expanduser(data)  # noqa: PTH111 (keeps the spelling otherwise)
     if path.resolve() == Path(source).resolve():

@@ -63,7 +63,7 @@ def evaluate(
         comparison = run_evaluation(target, options, events)
         if table:
             write_table(table, comparison.rows)
-            events.say(f"Wrote each row's {'answers and ' if generate else ''}losses to {table}.")
+            events.say(f"Wrote each row's {'answers and ' if 'tuned' in comparison.rows[0] else ''}losses to {table}.")
     if require_better and comparison.result["verdict"] != "better":
         raise NotBetter(comparison.result)
     return comparison.result

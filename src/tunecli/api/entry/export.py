@@ -1,5 +1,6 @@
 """`merge-adapter` and `export`."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +33,25 @@ def export_model(
     output: PathLike,
     *,
     format: str = "gguf",
-    quant: str = "f16",
+    quant: str | None = None,
     overwrite: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Write a run, an adapter or a model as one GGUF file, with an Ollama Modelfile beside it."""
-    if format != "gguf":
-        raise UserError(f"There is no format '{format}'. Choose from: gguf.")
-    target = find_target(run)
+    """Write a run, an adapter or a model as one GGUF or ONNX file. `quant` is for GGUF, and by default f16."""
+    if format not in ("gguf", "onnx"):
+        raise UserError(f"There is no format '{format}'. Choose from: gguf, onnx.")
+    if format == "onnx" and quant:
+        raise UserError("--quant is for gguf; ONNX is written in fp32. Leave it out.")
+    if format == "onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UserError("ONNX export needs more packages. Install them: pip install 'tunecli[onnx]'")
+    target, path = find_target(run), Path(output).expanduser()
     with reporting(quiet) as events:
-        from tunecli.api.exporting import run_gguf_export
+        if format == "onnx":
+            from tunecli.api.onnx_export import run_onnx_export
 
-        result = run_gguf_export(target, Path(output).expanduser(), quant, events, overwrite=overwrite)
+            result = run_onnx_export(target, path, events, overwrite=overwrite)
+        else:
+            from tunecli.api.exporting import run_gguf_export
+
+            result = run_gguf_export(target, path, quant or "f16", events, overwrite=overwrite)
         return result | {"warnings": events.warnings}

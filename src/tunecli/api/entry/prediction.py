@@ -28,11 +28,12 @@ def predict(
     temperature: float = 0.0,
     system: str | None = None,
     only_labels: bool = False,
+    prompt_name: str | None = None,
     output: PathLike | None = None,
     overwrite: bool = False,
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
-    """Answer each of the texts, or each row of `data`. With `base`, as the model did before the run."""
+    """Answer, classify or embed each text, or each row of `data`. With `base`, as the model did before the run."""
     options = AnswerOptions(max_new_tokens, temperature, system, only_labels)
     texts = [texts] if isinstance(texts, str) else list(texts)
     source = None if data is None else os.path.expanduser(data)  # noqa: PTH111 (it may be a Hub id)
@@ -47,13 +48,21 @@ def predict(
     target = _find(run, base)
     with reporting(quiet) as events:
         from tunecli.api.inputs import joined, read_inputs, text_inputs
-
-        inputs = read_inputs(source, column, target.config.data, events) if source else text_inputs(texts, events)
         from tunecli.api.prediction import run_prediction
+        from tunecli.api.serving import TargetModels
+        from tunecli.api.task_prediction import run_task_prediction
 
-        results = run_prediction(target, inputs, options, not base, events)
+        models = TargetModels(target)
+        if prompt_name and models.task.name != "embed":
+            raise UserError(f"--prompt-name is for embedding models, and {target.name} is not one. Leave it out.")
+        data_settings, task = target.config.data, models.task
+        inputs = read_inputs(source, column, data_settings, task, events) if source else text_inputs(texts, events)
+        if task.generates or options != AnswerOptions():
+            results = run_prediction(models, inputs, options, not base, events)
+        else:
+            results = run_task_prediction(models, inputs, prompt_name, not base, events)
         if table:
-            write_table(table, joined(inputs, results, ("output", "confidence"), events))
+            write_table(table, joined(inputs, results, [name for name in results[0] if name != "stopped"], events))
             events.say(f"Wrote {len(results):,} {'row' if len(results) == 1 else 'rows'} to {table}.")
     return [{"input": item.shown, **result} for item, result in zip(inputs, results, strict=True)]
 

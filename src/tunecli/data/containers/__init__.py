@@ -6,9 +6,10 @@ import zipfile
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 from tunecli.charsets import unicode_form
-from tunecli.data.containers import arrow, delimited, excel, json_rows, prose
+from tunecli.data.containers import arrow, delimited, excel, json_rows, picture_folder, prose
 from tunecli.data.containers.file import DataFile
 from tunecli.data.rows import Problem, Row
 from tunecli.errors import UserError, first_line
@@ -35,11 +36,13 @@ _NOT_DATA = {
 def read_rows(source: str) -> Iterator[Row | Problem]:
     """A file's rows in order, with a Problem for each that can't be read. A file without rows is an error."""
     with _errors_of(source):
-        yield from _rows(DataFile(source))
+        yield from picture_folder.read(source) if Path(source).is_dir() else _rows(DataFile(source))
 
 
 def remarks(source: str) -> list[str]:
     """The guesses that reading this file takes, such as its encoding or sheet, for the user to know."""
+    if Path(source).is_dir():
+        return []
     with _errors_of(source):
         file = DataFile(source)
         with closing(_rows(file)) as rows:

@@ -13,11 +13,12 @@ _AS_JSON = "a list or an object stands where text is expected, and is written as
 
 
 class Cells:
-    __slots__ = ("columns", "notes", "values")
+    __slots__ = ("columns", "notes", "source", "values")
 
-    def __init__(self, values: Mapping[str, Any], columns: Mapping[str, str]) -> None:
+    def __init__(self, values: Mapping[str, Any], columns: Mapping[str, str], source: str = "") -> None:
         self.values = values
         self.columns = columns
+        self.source = source
         self.notes: list[str] = []
 
     def get(self, role: str) -> Any:

@@ -11,13 +11,29 @@ from tunecli.data.shapes.turns import as_turns
 from tunecli.errors import nearest
 
 _ROWS_SEEN = 200
-_WANTED = {"answers": ("prompt", "completion"), "pairs": ("prompt", "chosen", "rejected"), "prompts": ("prompt",)}
+_WANTED = {
+    "answers": ("prompt", "completion"),
+    "pairs": ("prompt", "chosen", "rejected"),
+    "prompts": ("prompt",),
+    "feedback": ("prompt", "completion", "label"),
+    "labels": ("text", "label"),
+    "numbers": ("text", "label"),
+    "images": ("image", "label"),
+    "anchors": ("anchor", "positive"),
+    "texts": ("text",),
+    "pictures": ("image",),
+}
 _HINTS = {
     **names.USUAL,
     "prompt": (*names.PROMPT, *names.TEXT, "sentence", "review", "message"),
     "completion": (*names.COMPLETION, *names.LABEL),
     "chosen": (*names.CHOSEN, "good", "better", "best", "winner", "positive"),
     "rejected": (*names.REJECTED, "bad", "worse", "worst", "loser", "negative"),
+    "text": names.PASSAGE,
+    "label": (*names.CLASS, *names.VERDICT),
+    "image": names.IMAGE,
+    "anchor": names.ANCHOR,
+    "positive": names.POSITIVE,
 }
 
 
@@ -35,7 +51,7 @@ def possible_labels(shape: Shape) -> list[str]:
         dict.fromkeys(
             column
             for row, reading in shape.first_rows
-            if reading.layout.name == "text"
+            if (reading.layout.name, reading.layout.kind) == ("text", "answers")
             for column in reading.unused
             if not (is_empty(row.values[column]) or isinstance(row.values[column], dict) or _is_aside(column))
         )
@@ -54,7 +70,7 @@ def guess_rest(rows: Sequence[Row], named: Mapping[str, str], kind: str) -> dict
     free = [column for column in cells if not _is_aside(column) and not _is_counter(cells[column])]
     if len(free) < len(wanted) and not (kind == "answers" and len(free) == 1):
         free += [column for column in cells if column not in free]
-    if kind != "pairs" and not guess:
+    if kind in ("answers", "prompts") and not guess:
         chats = [column for column in free if as_turns(cells[column][0])]
         if len(chats) == 1 and (kind == "prompts" or len(as_turns(cells[chats[0]][0]) or ()) > 1):
             return {"messages": chats[0]}

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from tunecli.data.records import Sample
-from tunecli.data.shapes import answers, names, pairs, prompts
+from tunecli.data.records import Label, Sample
+from tunecli.data.shapes import answers, names, pairs, prompts, tasks
 from tunecli.data.shapes.cells import Cells
 
 Reader = Callable[[Cells], tuple[Sample, ...]]
@@ -20,6 +20,7 @@ class Layout:
     takes: Names = field(default_factory=dict)
     unless: tuple[str, ...] = ()  # column names that rule it out, unless data.columns asks for it
     suits: Callable[[Cells], bool] | None = None  # for where names alone don't decide
+    read_label: Callable[[Cells], Label] | None = None
 
     def bind(self, columns: Iterable[str], named: Mapping[str, str | None]) -> dict[str, str] | None:
         """Each role's column, or None if the layout doesn't fit. `named` is data.columns, with None for `none`."""
@@ -84,6 +85,33 @@ _CHATS_AND_COMPLETIONS = (
     *(_completion(prompt, completion) for prompt, completion in names.COUPLES),
 )
 _INPUT_READERS = {"preference": prompts.read_shared_prompt, "messages": prompts.read_open_chat}
+_TEXTS = (
+    *(
+        Layout("text-pair", "texts", tasks.read_texts, {"text": (first,), "text_pair": (second,)})
+        for first, second in names.TEXT_PAIRS
+    ),
+    Layout("text", "texts", tasks.read_texts, {"text": names.PASSAGE}, {"text_pair": ("text_pair", "text2")}),
+)
+_PICTURE = Layout("image", "pictures", tasks.read_picture, {"image": names.IMAGE})
+_NUMBERED_NEGATIVES = {f"negative_{number}": (f"negative_{number}", f"negative{number}") for number in range(1, 65)}
+_ANCHORS = Layout(
+    "anchor-positive",
+    "anchors",
+    tasks.read_anchor,
+    {"anchor": names.ANCHOR, "positive": names.POSITIVE},
+    {"negative": names.NEGATIVE, "group": ("group",), **_NUMBERED_NEGATIVES},
+    read_label=tasks.read_group,
+)
+
+
+def _labelled(
+    layouts: Iterable[Layout], kind: str, usual: tuple[str, ...], read: Callable[[Cells], Label]
+) -> tuple[Layout, ...]:
+    return tuple(
+        replace(one, name=f"{one.name}-label", kind=kind, needs={**one.needs, "label": usual}, read_label=read)
+        for one in layouts
+    )
+
 
 # By what a method needs of a row. The first layout that fits a row reads it.
 LAYOUTS: dict[str, tuple[Layout, ...]] = {
@@ -98,7 +126,20 @@ LAYOUTS: dict[str, tuple[Layout, ...]] = {
         _question(_INSTRUCTION_FIRST),
         _question((*names.TEXT, *(name for prompt, _ in names.COUPLES for name in prompt))),
     ),
+    "feedback": _labelled(_CHATS_AND_COMPLETIONS[1:], "feedback", names.VERDICT, tasks.read_verdict),
+    "labels": _labelled(_TEXTS, "labels", names.CLASS, tasks.read_class),
+    "numbers": _labelled(_TEXTS, "numbers", names.NUMBER, tasks.read_number),
+    "images": _labelled([_PICTURE], "images", names.CLASS, tasks.read_class),
+    "anchors": (
+        replace(_ANCHORS, needs={**_ANCHORS.needs, "positive": names.POSITIVE[:3]}),
+        replace(_ANCHORS, unless=("label", "score")),  # which may say that the two don't belong together
+    ),
+    "texts": (*_TEXTS, replace(_TEXTS[-1], needs={"text": names.ANCHOR}, takes={})),
+    "pictures": (_PICTURE,),
 }
-ROLES = list(
-    dict.fromkeys(role for layouts in LAYOUTS.values() for one in layouts for role in (*one.needs, *one.takes))
-)
+GENERATING = ("answers", "pairs", "prompts")
+
+
+def roles_of(kind: str) -> list[str]:
+    layouts = [one for each in (GENERATING if kind in GENERATING else [kind]) for one in LAYOUTS[each]]
+    return list(dict.fromkeys(role for one in layouts for role in (*one.needs, *one.takes)))

@@ -23,6 +23,31 @@ HISTORY = _words("history chat_history")
 TOOLS = _words("tools functions")
 VERDICT = _words("label kto_tag desirable thumbs_up")
 LABEL = _words("label labels category class intent sentiment target tag tags topic rating")
+CLASS = (*_words("label_text label_name"), *LABEL, *_words("class_name emotion score similarity stars y"))
+NUMBER = _words("label score similarity rating target value stars y")
+PASSAGE = (*TEXT, *_words("sentence review message utterance tweet comment body document description"), *PROMPT)
+IMAGE = _words("image image_path path file_name filename file filepath file_path img picture photo")
+ANCHOR = _words("anchor query question prompt sentence1 text1")
+POSITIVE = _words("positive pos positives passage document answer context completion response sentence2 text2")
+NEGATIVE = _words("negative neg negatives hard_negative hard_negatives")
+TEXT_PAIRS = tuple(
+    _words(pair)
+    for pair in (
+        "premise hypothesis",
+        "sentence1 sentence2",
+        "sentence_1 sentence_2",
+        "sentence_a sentence_b",
+        "text1 text2",
+        "text_1 text_2",
+        "text_a text_b",
+        "question1 question2",
+        "question sentence",
+        "question passage",
+        "question answer",
+        "query passage",
+        "query document",
+    )
+)
 
 # By the prompt's column, those that hold the rest of the prompt. A column called "prompt" is taken to be whole.
 INPUT_BESIDE = {

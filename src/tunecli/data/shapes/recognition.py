@@ -3,16 +3,26 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tunecli.data.records import Completion, Conversation, Prompt
+from tunecli.data.records import Completion, Conversation, Document, Prompt
 from tunecli.data.rows import Row
 from tunecli.data.shapes import names
 from tunecli.data.shapes.guessing import guess_rest, possible_labels
-from tunecli.data.shapes.layouts import LAYOUTS, ROLES, find
+from tunecli.data.shapes.layouts import GENERATING, LAYOUTS, find, roles_of
 from tunecli.data.shapes.shape import Shape
 from tunecli.data.shapes.wording import list_names, spell_columns
 from tunecli.errors import UserError, nearest, suggest
 
 _ANSWER_ROLES = ("completion", "chosen", "rejected", "reasoning")
+_AS_CLASSIFIER = {"prompt": "text", "completion": "label"}  # so that one data section serves sft and classify
+_NEEDS = {
+    "feedback": "a prompt and a completion, or messages, and a true or false label",
+    "labels": "a text and a label",
+    "numbers": "a text and a number as its label",
+    "images": "a picture's path and a label",
+    "anchors": "an anchor and a positive that belongs with it",
+    "texts": "a text",
+    "pictures": "a picture's path",
+}
 
 
 def recognise(rows: Sequence[Row], columns: Mapping[str, str], kind: str) -> Shape:
@@ -27,30 +37,35 @@ def recognise(rows: Sequence[Row], columns: Mapping[str, str], kind: str) -> Sha
         if shape.is_bad_answer(row.values, reading):
             raise UserError(
                 f"{row.source}, line {row.line}: '{reading.verdict}' is false. These rows look like feedback on good "
-                "and bad answers, and this method would learn the bad ones too. Keep only the rows where it is true; "
-                "or, if the column means something else, set data.columns under `data:` in the config:"
-                + _line({**columns, "label": names.NONE})
+                "and bad answers, and this method would learn the bad ones too. Use `method: kto`, which learns from "
+                "both; keep only the rows where it is true; or, if the column means something else, "
+                "set data.columns under `data:` in the config:" + _line({**columns, "label": names.NONE})
             )
     return shape
 
 
-def read_prompt(rows: Sequence[Row], columns: Mapping[str, str]) -> Callable[[Mapping[str, Any]], Prompt]:
+def read_prompt(
+    rows: Sequence[Row], columns: Mapping[str, str], kind: str = "prompts"
+) -> Callable[[Mapping[str, Any]], Prompt]:
     """A reader of the input side of a file's rows, which raises BadRow or UnusableRow for a row that has none.
 
     `columns` may be those of a training file: the ones that this file lacks are passed over.
     """
     found = _found(rows)
     present = {role: name for role, name in columns.items() if name == names.NONE or find(name, found) is not None}
-    if "text" in present:
-        present["prompt"] = present.pop("text")
+    own, synonyms = {"prompts": "prompt", "texts": "text", "pictures": "image"}[kind], ("text", "prompt", "anchor")
+    present = {own if role in synonyms else role: name for role, name in present.items()}
+    present = {role: name for role, name in present.items() if role in roles_of(kind)}
     if "prompt" in present and not {"chosen", "rejected"} <= present.keys():
         present = {role: name for role, name in present.items() if role not in _ANSWER_ROLES}
-    if len(found) == 1 and not present and not Shape(rows, {}, "prompts").name:
-        present = guess_rest(rows, {}, "prompts")
-    shape = recognise(rows, present, "prompts")
+    if len(found) == 1 and not present and not Shape(rows, {}, kind).name:
+        present = guess_rest(rows, {}, kind)
+    shape = recognise(rows, present, kind)
 
     def read(values: Mapping[str, Any]) -> Prompt:
-        (sample,) = shape.read(values).samples
+        sample, *more = shape.read(values).samples
+        if isinstance(sample, Document):
+            return Prompt(sample.text, second=next((each.text for each in more if isinstance(each, Document)), None))
         if isinstance(sample, Completion):
             return Prompt(sample.prompt, sample.system)
         assert isinstance(sample, Conversation)
@@ -68,9 +83,10 @@ def _named_columns(rows: Sequence[Row], columns: Mapping[str, str], kind: str) -
     found, named, faults = _found(rows), dict[str, str | None](), []
     for given, name in columns.items():
         role, column = names.normal(given), find(name, found)
+        role = _AS_CLASSIFIER.get(role, role) if kind in ("labels", "numbers") else role
         is_none = column is None and names.normal(name) == names.NONE
-        if role not in ROLES and not (role == "label" and is_none):
-            faults.append(f"data.columns: '{given}' is not a role. {_advise_role(given, name, found)}")
+        if role not in roles_of(kind) and not (role == "label" and is_none):
+            faults.append(f"data.columns: '{given}' is not a role. {_advise_role(given, name, found, kind)}")
         elif column is None and not is_none:
             advice = suggest(name, found) if nearest(name, found) else f"Its columns are {list_names(found)}."
             faults.append(f"{rows[0].source} has no column '{name}', which data.columns gives as {role}. {advice}")
@@ -84,13 +100,14 @@ def _named_columns(rows: Sequence[Row], columns: Mapping[str, str], kind: str) -
     return named
 
 
-def _advise_role(given: str, name: str, found: list[str]) -> str:
-    if names.normal(name) in ROLES and find(given, found) is not None:
+def _advise_role(given: str, name: str, found: list[str], kind: str) -> str:
+    known = [role for role in roles_of(kind) if not role[-1].isdigit()]
+    if names.normal(name) in known and find(given, found) is not None:
         return f"The role comes first: write {spell_columns({names.normal(name): given})}."
     roles = {usual: role for role, usuals in names.USUAL.items() for usual in usuals} | {"label": "completion"}
-    roles |= {role: role for role in ROLES}
+    roles = {usual: role for usual, role in roles.items() if role in known} | {role: role for role in known}
     match = nearest(given, roles)
-    return f"Did you mean '{roles[match]}'?" if match else suggest(given, ROLES)
+    return f"Did you mean '{roles[match]}'?" if match else suggest(given, known)
 
 
 def _line(columns: Mapping[str, str]) -> str:
@@ -104,7 +121,11 @@ def _unclear(rows: Sequence[Row], found: list[str], named: Mapping[str, str | No
         return UserError(f"{source}, line {rows[0].line}: the rows have no columns.")
     guess = guess_rest(rows, given, kind)
     fits = any(given.keys() <= layout.needs.keys() | layout.takes.keys() for layout in LAYOUTS[kind])
-    if kind == "pairs":
+    if kind not in GENERATING:
+        message = f"{source}: this method needs {_NEEDS[kind]} in each row, and the file has {listed}."
+        if not fits or not guess:
+            return UserError(f"{message} Name them in data.columns.")
+    elif kind == "pairs":
         message = f"{source}: this method needs rows with a chosen and a rejected answer, and the file has {listed}."
         if not fits or not guess or (Shape(rows, named, "answers").name and not _has_spare(rows, named)):
             return UserError(f"{message} Name them in data.columns, or use `method: sft`.")

@@ -34,7 +34,7 @@ class Shape:
     """`name`, `columns` and `unused` describe the first rows. Where a later row departs, its record has a note."""
 
     def __init__(self, rows: Sequence[Row], named: Mapping[str, str | None], kind: str) -> None:
-        self._named = named
+        self._named, self._source = named, rows[0].source if rows else ""
         self._layouts = LAYOUTS[kind]
         self._candidates: dict[tuple[str, ...], list[Reading]] = {}
         self.found = list(dict.fromkeys(column for row in rows for column in row.values))
@@ -61,7 +61,7 @@ class Shape:
             raise BadRow(self._misfit(values))
         if self.is_bad_answer(values, reading):
             raise BadRow(f"its '{reading.verdict}' is false, which marks an answer that should not be learnt")
-        cells = Cells(values, reading.columns)
+        cells = Cells(values, reading.columns, self._source)
         samples = reading.layout.read(cells)
         notes = cells.notes
         if len(samples) > 1 and self.kind == "answers":
@@ -72,7 +72,8 @@ class Shape:
         for column in reading.unused:
             if column not in self.unused and not is_empty(values[column]):
                 notes.append(f"the column '{column}' is not used")
-        return Record(samples, tuple(dict.fromkeys(notes)) if notes else ())
+        label = reading.layout.read_label(cells) if reading.layout.read_label else None
+        return Record(samples, tuple(dict.fromkeys(notes)) if notes else (), label)
 
     def is_bad_answer(self, values: Mapping[str, Any], reading: Reading) -> bool:
         column = reading.verdict

@@ -1,0 +1,69 @@
+"""`predict` for classifiers and embedding models."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunecli.api.inputs import Input
+from tunecli.api.serving import TargetModels
+from tunecli.data.examples import Example
+from tunecli.data.findings import plural
+from tunecli.data.records import Document, Prompt
+from tunecli.data.rows import BadRow
+from tunecli.data.steps import micro_batches
+from tunecli.data.text_encoder import TextEncoder
+from tunecli.data.vocabulary import Passage
+from tunecli.errors import UserError, suggest
+from tunecli.events import Events, Progress
+from tunecli.methods import Task
+
+_TOKENS_AT_ONCE = 2048
+
+
+def run_task_prediction(
+    models: TargetModels, inputs: Sequence[Input], prompt_name: str | None, tuned: bool, events: Events
+) -> list[dict[str, Any]]:
+    """Each input's output, which is None for a blank one; for a label, also the probabilities."""
+    encoder, limit = models.row_encoder, models.target.config.data.max_length
+    passages = {}
+    for index, item in enumerate(inputs):
+        try:
+            passages |= {index: _passage(models, item.prompt, prompt_name)} if item.prompt else {}
+        except BadRow as error:
+            raise UserError(f"{item.place}: {error}.") from error
+    sequences = dict(zip(passages, encoder.tokenize(list(passages.values())), strict=True))
+    if isinstance(encoder, TextEncoder) and (long := [index for index in sequences if len(sequences[index]) > limit]):
+        events.warn(
+            f"{plural(len(long), 'text')} had to be cut to {limit:,} tokens. The first is {inputs[long[0]].place}."
+        )
+        sequences |= {index: encoder.shorten(passages[index], sequences[index], limit) for index in long}
+    scorer, outputs = models.load_scorer(limit, events, tuned=tuned), dict[int, Tensor]()
+    examples = [Example((sequence,), index) for index, sequence in sequences.items()]
+    for group in micro_batches(examples, _TOKENS_AT_ONCE, shared=False):
+        with torch.no_grad():
+            scored = scorer([example.sequences[0] for example in group])
+        outputs |= {example.index: output.cpu() for example, output in zip(group, scored, strict=True)}
+        events.emit(Progress("Predicting", len(outputs), len(examples)))
+    results = {index: _result(models.task, output) for index, output in outputs.items()}
+    blank = dict.fromkeys(next(iter(results.values())))
+    return [results.get(index, blank) for index in range(len(inputs))]
+
+
+def _passage(models: TargetModels, prompt: Prompt, prompt_name: str | None) -> Passage:
+    encoder, text = models.row_encoder, str(prompt.input)
+    if not isinstance(encoder, TextEncoder):
+        return encoder.render([Document(str(Path(text).expanduser()))], "images", set())[0]
+    prompts = encoder.format.prompts
+    if prompt_name and prompt_name not in prompts:
+        raise UserError(f"--prompt-name: the model has no prompt '{prompt_name}'. {suggest(prompt_name, prompts)}")
+    return encoder.passage(text, prompt.second, prompts[prompt_name] if prompt_name else None)
+
+
+def _result(task: Task, output: Tensor) -> dict[str, Any]:
+    if not task.has_labels:
+        return {"output": output.item() if task.regression else output.tolist()}
+    ranked = sorted(zip(task.labels, output.softmax(0).tolist(), strict=True), key=lambda pair: -pair[1])
+    return {"output": ranked[0][0], "confidence": ranked[0][1], "probabilities": dict(ranked)}

@@ -1,0 +1,48 @@
+"""The labels that a classifier is to have, and the rows that have others."""
+
+import re
+from collections.abc import Sequence
+
+from tunecli.data.findings import plural
+from tunecli.data.shapes.wording import list_names
+from tunecli.data.statistics import place
+from tunecli.data.store import ExampleSet
+from tunecli.errors import UserError
+from tunecli.events import Events
+
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_FEWEST_TO_JUDGE = 20  # labels; below that, even one row for each may be meant
+
+
+def training_labels(examples: ExampleSet, events: Events) -> list[str]:
+    """In order: numbers by their value, and names by the alphabet."""
+    counts, source = examples.label_counts(), ", ".join(examples.store.report.sources)
+    if len(counts) < 2:
+        raise UserError(f"{source}: every training row has the label {list_names(counts)}. A classifier needs two.")
+    are_numbers = all(map(_NUMBER.fullmatch, counts))
+    if len(counts) >= _FEWEST_TO_JUDGE and 2 * len(examples.store.report.labels) > len(examples.store.rows):
+        way = "To predict a number, set method.regression: true." if are_numbers else "Check data.columns."
+        events.warn(f"{source}: there are {len(counts):,} labels in {plural(len(examples), 'row')}. {way}")
+    spellings: dict[str, str] = {}
+    for label in counts:
+        if (twin := spellings.setdefault(label.casefold(), label)) != label:
+            events.warn(f"{source}: the labels '{twin}' and '{label}' differ only in case, and are two classes.")
+    return sorted(counts, key=float) if are_numbers else sorted(counts)
+
+
+def unknown_labels(examples: ExampleSet) -> dict[str, int]:
+    """Those that the set's classes lack, each with its number of rows."""
+    classes = dict(zip(examples.store.report.labels, examples.classes or (), strict=True))
+    return {label: rows for label, rows in examples.label_counts().items() if classes[label] is None}
+
+
+def for_evaluation(examples: ExampleSet, labels: Sequence[str], events: Events) -> ExampleSet:
+    examples = examples.with_classes(labels)
+    if unknown := unknown_labels(examples):
+        first = place(examples.store, next(row for row in examples.rows if examples.store.label(row) in unknown))
+        rows, where = sum(unknown.values()), f"first: {first['source']}, line {first['line']}"
+        message = f"In {rows:,} of {plural(len(examples), 'held-out row')} ({where}), training never saw the label"
+        if rows == len(examples):
+            raise UserError(f"{message}: {list_names(unknown)}. Use the model's labels: {list_names(labels)}.")
+        events.warn(f"{message}: {list_names(unknown)}. They count as wrong, and are left out of the loss.")
+    return examples

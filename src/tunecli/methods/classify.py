@@ -1,0 +1,86 @@
+"""Texts or pictures to a label, and texts to a number."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field, field_validator
+
+from tunecli.methods.base import Mean, Method, RowKind, Task, per_example
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunecli.data.examples import Example
+
+
+class _CrossEntropy(Method):
+    adapter_learning_rate = 5e-4
+    full_learning_rate = 3e-5
+
+    def counts(self, example: Example) -> dict[str, int]:
+        return {"examples": 1, "known": example.label is not None}
+
+    def measure(self, example: Example, scores: Sequence[Tensor]) -> dict[str, Mean]:
+        (logits,) = scores
+        if example.label is None:  # a held-out label that the model lacks: a miss, with no finite loss to add
+            return {"loss": Mean({"known": logits.new_zeros(())}), "accuracy": per_example(logits.new_zeros(()))}
+        return {
+            "loss": Mean({"known": -logits.log_softmax(0)[int(example.label)]}),
+            "accuracy": per_example(logits.argmax() == example.label),
+        }
+
+
+class Classify(_CrossEntropy):
+    """The cross-entropy of the label of a text, or of a pair of texts."""
+
+    rows = "labels"
+
+    regression: bool = False
+    """The labels are numbers, and the loss is the mean squared error."""
+    keep_pooling: bool = True
+    """On a sentence-embedding model, put the head on its own pooling. `false` takes transformers' usual head."""
+
+    @property
+    def row_kind(self) -> RowKind:
+        return "numbers" if self.regression else "labels"
+
+    @property
+    def task(self) -> Task:
+        return replace(super().task, pooled=self.keep_pooling)
+
+    def measure(self, example: Example, scores: Sequence[Tensor]) -> dict[str, Mean]:
+        if not self.regression:
+            return super().measure(example, scores)
+        assert example.label is not None
+        error = per_example((scores[0][0] - example.label).square())
+        return {"loss": error, "mean_squared_error": error}
+
+
+class ClassifyImage(_CrossEntropy):
+    """The cross-entropy of a picture's label."""
+
+    rows = "images"
+
+    augment: list[Literal["crop", "flip", "colour"]] = []  # noqa: RUF012 (pydantic copies it)
+    """Random changes to each training picture: `crop`, `flip` (left to right) and `colour`, in the order given."""
+    image_size: int | None = Field(None, gt=0)
+    """Scale pictures to this many pixels a side instead, on a model that takes any size, as DINOv2 does."""
+
+    @property
+    def task(self) -> Task:
+        return replace(super().task, image_size=self.image_size)
+
+    @field_validator("augment", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        names = [value] if isinstance(value, str) else value or []
+        return ["colour" if name == "color" else name for name in names] if isinstance(names, list) else value
+
+    def prepare(self, example: Example) -> Example:
+        if example.seed is None:
+            return example
+        picture: Any = example.sequences[0]
+        return replace(example, sequences=(replace(picture, augment=tuple(self.augment), seed=example.seed),))

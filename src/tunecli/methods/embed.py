@@ -1,0 +1,62 @@
+"""The multiple-negatives ranking loss (Henderson et al., 2017)."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from tunecli.methods.base import CoupledMethod, Mean, per_example
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunecli.data.examples import Example
+
+
+class Embed(CoupledMethod):
+    """Each anchor must find its positive among all the positives and hard negatives of the step."""
+
+    rows = "anchors"
+    adapter_learning_rate = 5e-4
+
+    scale: float = Field(20.0, gt=0)
+    """What the cosine similarities are multiplied by: one over the temperature."""
+
+    def measure_together(
+        self, examples: Sequence[Example], scores: Sequence[Sequence[Tensor]]
+    ) -> list[dict[str, Mean]]:
+        import torch  # not at the top, so that a config is checked without it
+
+        rows = range(len(examples))
+        # The positives come first, so that an anchor's own has its number.
+        places = [(row, 1) for row in rows] + [(row, place) for row in rows for place in range(2, len(scores[row]))]
+        anchors = torch.nn.functional.normalize(torch.stack([vectors[0] for vectors in scores]))
+        candidates = torch.nn.functional.normalize(torch.stack([scores[row][place] for row, place in places]))
+        is_spared = torch.tensor(_false_negatives(examples, places), device=anchors.device).fill_diagonal_(False)
+        logits = (self.scale * anchors @ candidates.T).masked_fill(is_spared, -torch.inf)
+        losses, hits = -logits.log_softmax(1).diagonal(), logits.argmax(1) == torch.arange(len(rows)).to(logits.device)
+        return [
+            {"loss": per_example(loss), "in_batch_accuracy": per_example(hit)}
+            for loss, hit in zip(losses, hits, strict=True)
+        ]
+
+
+def _false_negatives(examples: Sequence[Example], places: Sequence[tuple[int, int]]) -> list[list[bool]]:
+    """[anchors, candidates]: the anchor's own text, and what any row with that anchor or its group calls a positive."""
+
+    def spellings(example: Example, place: int) -> set[Hashable]:
+        return {example.texts[place], example.sequences[place].ids.tobytes()}
+
+    def kin(example: Example) -> set[Hashable]:
+        return spellings(example, 0) | ({example.label} - {None})
+
+    positives: dict[Hashable, set[Hashable]] = defaultdict(set)
+    for example in examples:
+        for key in kin(example):
+            positives[key] |= spellings(example, 1)
+    candidates = [spellings(examples[row], place) for row, place in places]
+    matches = (spellings(example, 0).union(*(positives[key] for key in kin(example))) for example in examples)
+    return [[not match.isdisjoint(candidate) for candidate in candidates] for match in matches]

@@ -1,0 +1,68 @@
+"""A classifier's head: which modules it is, and how it starts."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tunecli.models.base import BaseModel
+from tunecli.models.sentences import Dense
+
+# Not "classifier", or transformers would silently put it on another pooling than it was trained on.
+POOLED_HEAD = "pooled_head"
+_START_SEED, _START_SPREAD = 0, 0.02
+
+
+def fit_head(model: Any, base: BaseModel, missing: Collection[str] = ()) -> None:
+    """Notes the head's modules on the model. `missing` are the tensors that the model's files don't have."""
+    model.head_names = []
+    if not base.task.has_head:
+        return
+    if base.task.pooled:
+        assert base.pooling
+        width = base.text_config.hidden_size * len(base.pooling.modes)
+        model.add_module(POOLED_HEAD, nn.Linear(width, base.config.num_labels, device=model.device))
+        model.head_names = [POOLED_HEAD]
+    else:
+        children = model.named_children()
+        model.head_names = [
+            name for name, child in children if child is not model.base_model and any(map(len, child.parameters()))
+        ]
+        if getattr(model.base_model, "pooler", None) is not None:  # it serves only the head, and many files lack it
+            model.head_names.append("pooler")
+    has_head = base.own_labels == base.task.labels
+    generator = torch.Generator().manual_seed(_START_SEED)  # so that `eval` finds the same start again
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] in model.head_names:
+            module.float().register_forward_pre_hook(_in_own_type)
+    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    layers = [(name, module) for name, module in layers if is_in_head(model, name) and not module.weight.is_meta]
+    for name, layer in layers:
+        is_last = layer.out_features == base.config.num_labels
+        if has_head and base.pooling and base.task.pooled:
+            _set(layer, base.pooling.dense[-1].weight, base.pooling.dense[-1].bias)
+        elif f"{name}.weight" in missing or (is_last and not has_head):
+            _set(layer, _START_SPREAD * torch.randn(layer.weight.shape, generator=generator), None)
+
+
+def is_in_head(model: Any, name: str) -> bool:
+    """`name` is a module's or a tensor's."""
+    return any(head in name.split(".") for head in getattr(model, "head_names", ()))
+
+
+def pooled_head(model: Any) -> Dense | None:
+    head = getattr(model, POOLED_HEAD, None)
+    return None if head is None else Dense(head.weight, head.bias)
+
+
+@torch.no_grad()
+def _set(layer: nn.Linear, weight: Tensor, bias: Tensor | None) -> None:
+    layer.weight.copy_(weight)
+    if layer.bias is not None:
+        layer.bias.copy_(torch.zeros(()) if bias is None else bias)
+
+
+def _in_own_type(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The head is in fp32 on a base of any type."""
+    return (inputs[0].to(next(head.parameters()).dtype), *inputs[1:])
