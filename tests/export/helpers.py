@@ -42,11 +42,11 @@ def completion(model, *arguments):
     return llama("completion", model, *options, *arguments, until="total time")[0]
 
 
-def perplexity(model, path, window):
-    """Over the second half of the file's first window of tokens."""
-    options = ["-f", path, "-c", window, "-b", window, "--chunks", 1, "--no-escape", "--no-warmup", "-t", 1]
-    printed = "".join(llama("perplexity", model, *options, until="PPL = "))
-    return float(printed.partition("PPL = ")[2].split()[0])
+def perplexity(model, path, window, chunks=2):
+    """Over the second half of the file's first window of tokens. The further chunks give it time to be printed."""
+    options = ["-f", path, "-c", window, "-b", window, "--chunks", chunks, "--no-escape", "--no-warmup", "-t", 1]
+    printed = "".join(llama("perplexity", model, *options, until="[1]"))
+    return float(printed.partition("[1]")[2].partition(",")[0])
 
 
 def own_perplexity(model, ids, window):

@@ -15,7 +15,9 @@ def card_of(*overrides, task="generate", **record):
     """As the Hub's own library reads it."""
     config = load_config({"model": "owner/base", "data": "owner/rows:english@train"}, overrides)
     figures = {"eval_before": {"loss": 2.0}, "eval_after": {"loss": 0.5}}
-    return ModelCard(model_card(config, RunRecord(output="runs/tickets", date="2026-01-02", **figures | record), Task(task)))
+    return ModelCard(
+        model_card(config, RunRecord(output="runs/tickets", date="2026-01-02", **figures | record), Task(task))
+    )
 
 
 def test_the_metadata_names_the_base_the_data_and_the_evaluation():

@@ -75,10 +75,10 @@ def test_llama_cpp_scores_text_as_base_plus_adapter_does(tmp_path, architecture,
     base = tiny.make_model(tmp_path / "base", architecture, initializer_range=0.2, **settings)
     adapter = oracle.make_adapter(base, tmp_path / "adapter")
     assert export(adapter, tmp_path / "model.gguf")["warnings"] == []
-    (tmp_path / "text").write_text(text := tiny.sentence(random.Random(0), 200, 200))
+    (tmp_path / "text").write_text(text := tiny.sentence(random.Random(0), 3000, 3000))
     ids = torch.tensor(AutoTokenizer.from_pretrained(base).encode(text))
     expected = helpers.own_perplexity(oracle.load_tuned(base, adapter), ids, 64)
-    assert helpers.perplexity(tmp_path / "model.gguf", tmp_path / "text", 64) == pytest.approx(expected, rel=0.01)
+    assert helpers.perplexity(tmp_path / "model.gguf", tmp_path / "text", 64, 40) == pytest.approx(expected, rel=0.01)
 
 
 @needs_llama_cpp

@@ -20,7 +20,7 @@ from tunecli.data.splits import Splits, load_splits
 from tunecli.data.steps import StepPlan
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.methods import Method, Task
+from tunecli.methods import CoupledMethod, Method, Task
 from tunecli.models.adapters import adapter_warnings, add_adapter, add_adapter_like
 from tunecli.models.base import BaseModel, open_base
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
@@ -88,7 +88,7 @@ def prepare(
         place = config.where("train", "loss_scale")
         raise UserError(f"{place}: train.loss_scale is for fp16, and the precision is {train.precision}. Remove it.")
     _resolve_rates(config, method, base.task)
-    memory = _plan_memory(config, skeleton, steps, device, processes)
+    memory = _plan_memory(config, method, skeleton, steps, device, processes)
     trained = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
     return Preparation(config, base, encoder, splits, steps, device, memory, trained)
 
@@ -118,14 +118,15 @@ def _resolve_rates(config: Config, method: Method, task: Task) -> None:
 
 
 def _plan_memory(
-    config: Config, skeleton: Any, steps: StepPlan, device: torch.device, processes: Processes
+    config: Config, method: Method, skeleton: Any, steps: StepPlan, device: torch.device, processes: Processes
 ) -> MemoryPlan:
     train = config.train
     footprint = Footprint.of(skeleton, config.adapter, DTYPES[train.precision], fast=train.fast)
     if train.shard:
         footprint = replace(footprint, shards=processes.size)
     neighbours = launch.local_size() if device.type == "cpu" else 1
-    memory = plan_memory(footprint, steps, train, device, min(processes.gather(free_memory(device) // neighbours)))
+    free = min(processes.gather(free_memory(device) // neighbours))
+    memory = plan_memory(footprint, steps, train, device, free, is_coupled=isinstance(method, CoupledMethod))
     train.micro_batch_tokens, train.activation_checkpointing = memory.micro_batch_tokens, memory.checkpointing
     return memory
 

@@ -28,7 +28,7 @@ def run_task_prediction(
 ) -> list[dict[str, Any]]:
     """Each input's output, which is None for a blank one; for a label, also the probabilities."""
     encoder, limit = models.row_encoder, models.target.config.data.max_length
-    passages = {}
+    passages: dict[int, Passage] = {}
     for index, item in enumerate(inputs):
         try:
             passages |= {index: _passage(models, item.prompt, prompt_name)} if item.prompt else {}

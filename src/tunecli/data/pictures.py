@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageEnhance, ImageOps, UnidentifiedImageError
 
 from tunecli.data.examples import Picture, TokenSequence
 from tunecli.data.records import Document, Sample
@@ -55,7 +55,7 @@ def open_picture(path: str) -> Image.Image:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        is_unknown = isinstance(error, UnidentifiedImageError)
         reason = "it is not a picture" if is_unknown else getattr(error, "strerror", None) or first_line(error)
         raise BadRow(f"the picture {path} can't be read: {reason}") from error
 

@@ -7,7 +7,8 @@ import numpy as np
 from tunecli.data.store import ExampleSet
 from tunecli.events import Events, Progress
 from tunecli.methods import CoupledMethod, Method
-from tunecli.models.objective import Measurement, Objective, References, means
+from tunecli.models.objective import Measurement, Objective, means
+from tunecli.models.references import References
 
 _EXAMPLES_AT_ONCE = 64
 

@@ -20,7 +20,7 @@ _TASK_TYPES = {"generate": "CAUSAL_LM", "classify": "SEQ_CLS", "embed": "FEATURE
 
 def lora_config(model: Any, settings: AdapterSettings, task: Task) -> Any:
     in_full = _full_modules(model, settings)
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()] if task.generates else [None, None]
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()] if task.generates else []
     keeps_tie = any(end in in_full for end in ends) and ends[0].weight is ends[1].weight
     # PiSSA is stored as an adapter of twice the rank, at the same scale.
     width = 2 if settings.init == "pissa" else 1
@@ -61,7 +61,7 @@ def _linear(model: Any) -> dict[str, nn.Module]:
 
 
 def _matching(model: Any, endings: Iterable[str], key: str) -> dict[str, nn.Module]:
-    found, modules = {}, dict(model.named_modules())
+    found, modules = dict[str, nn.Module](), dict(model.named_modules())
     for ending in endings:
         matches = {name: module for name, module in modules.items() if f".{name}".endswith(f".{ending}")}
         if not matches:

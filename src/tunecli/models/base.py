@@ -67,7 +67,7 @@ class BaseModel:
         if limits and any(family in self.config.model_type for family in _POSITIONS_AFTER_PAD):
             limits[0] -= (self.config.pad_token_id or 0) + 1
         if self.task.name in ("classify", "embed"):
-            limits += [self.tokenizer.model_max_length, self.pooling and self.pooling.max_length]
+            limits += [self.tokenizer.model_max_length, (self.pooling and self.pooling.max_length) or 0]
         return min(filter(None, limits), default=None)
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
@@ -85,9 +85,8 @@ class Objective:
         ):
             with torch.random.fork_rng([self.scorer.device] if self.scorer.device.type == "cuda" else []):
                 leaves = self._survey(prepared, references)  # the second pass draws the same dropout
-            for outputs in leaves:
-                for output in outputs:
-                    differentiable(output).requires_grad_()
+            for leaf in chain.from_iterable(leaves):
+                differentiable(leaf).requires_grad_()
             measures = self._measure(prepared, leaves)
             torch.stack(terms(measures)).sum().backward()
             self._carry_back(prepared, leaves)

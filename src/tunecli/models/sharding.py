@@ -20,7 +20,8 @@ from tunecli.models.structure import repeated_layers, unwrapped
 
 def shard(model: Any, dtype: torch.dtype, device: torch.device, processes: Processes) -> None:
     """`model` is memory-mapped from its files. Each layer in turn is cast, moved, and cut down to a part."""
-    mesh = DeviceMesh.from_group(processes.tensor_group or distributed.group.WORLD, device.type)
+    group: Any = processes.tensor_group or distributed.group.WORLD
+    mesh = DeviceMesh.from_group(group, device.type)
     inner = unwrapped(model)
     layers = repeated_layers(inner)
     if not layers:

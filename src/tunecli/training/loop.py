@@ -11,7 +11,7 @@ from tunecli.data.steps import StepPlan
 from tunecli.errors import Interrupted, TunecliError, suggest
 from tunecli.evaluation.scoring import measure_set, summarise
 from tunecli.events import EpochEnd, EpochStart, Evaluation, Progress, StepEnd
-from tunecli.models.objective import References
+from tunecli.models.references import References
 from tunecli.runs import RunRecord
 from tunecli.runs.checkpoints import SavedState
 from tunecli.training.health import Health, check_evaluation

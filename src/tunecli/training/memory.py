@@ -99,8 +99,9 @@ class MemoryPlan:
 
 
 def plan_memory(
-    footprint: Footprint, steps: StepPlan, settings: TrainSettings, device: torch.device, free: int
+    footprint: Footprint, steps: StepPlan, settings: TrainSettings, device: torch.device, free: int, *, is_coupled: bool
 ) -> MemoryPlan:
+    """`is_coupled` says that a step which is cut up costs a second forward pass."""
     largest = int(steps.examples.column("tokens").max())
     whole_step = largest * settings.batch_size
     asked = None if settings.micro_batch_tokens == "auto" else settings.micro_batch_tokens
@@ -112,7 +113,7 @@ def plan_memory(
     if most < largest:
         raise UserError(_refusal(footprint, largest, checkpointing, device, free))
     tokens = asked or min(most, _MOST_TOKENS)
-    if asked is None and device.type == "cpu":
+    if asked is None and device.type == "cpu" and not is_coupled:
         tokens = _smallest_that_keeps_sharing(steps, tokens)
     estimate = footprint.total_bytes(max(largest, min(tokens, whole_step)), checkpointing)
     return MemoryPlan(tokens, checkpointing, estimate)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunecli.models.objective import References
+from tunecli.models.references import References
 from tunecli.models.sharding import is_part, own_part, placed_like, whole
 from tunecli.training.optimizers import trained_parameters
 from tunecli.training.step import Stepper

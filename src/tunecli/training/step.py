@@ -13,7 +13,8 @@ from tunecli.config.schema import TrainSettings
 from tunecli.data.examples import Example
 from tunecli.events import Events
 from tunecli.models.devices import peak_memory
-from tunecli.models.objective import Measurement, Objective, References, means
+from tunecli.models.objective import Measurement, Objective, means
+from tunecli.models.references import References
 from tunecli.models.sharding import is_part, own_part
 from tunecli.training.loss_scale import LossScale
 
@@ -91,7 +92,7 @@ class Stepper:
 
     def _reduce(self, shares: Sequence[_Share]) -> float:
         """Add up the processes' gradients, and return their norm. FSDP has added up those of sharded weights."""
-        whole, parts = [], []
+        whole, parts = list[torch.Tensor](), list[torch.Tensor]()
         for parameter, *found in zip(self._parameters, *(share.has_gradient for share in shares), strict=True):
             if any(found):
                 if parameter.grad is None:  # the step had no example for this process
