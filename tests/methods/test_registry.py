@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -29,6 +30,7 @@ scaled = outside_methods:Scaled
 unfinished = outside_methods:Unfinished
 stranger = outside_methods:Stranger
 absent = outside_methods:Absent
+slic = documented:SLiC
 """
 
 
@@ -39,6 +41,8 @@ def installed_plug_in(tmp_path, monkeypatch):
     (information / "METADATA").write_text("Metadata-Version: 2.1\nName: outside-methods\nVersion: 1.0\n")
     (information / "entry_points.txt").write_text(ENTRY_POINTS)
     (information.parent / "outside_methods.py").write_text(PLUG_IN)
+    page = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text(encoding="utf-8")
+    (information.parent / "documented.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     monkeypatch.syspath_prepend(information.parent)
     yield
     sys.modules.pop("outside_methods", None)
@@ -56,6 +60,14 @@ def test_a_plug_in_trains_and_evaluates_with_its_own_option(train):
     assert yaml.safe_load((run / "config.yaml").read_text())["method"] == {"name": "scaled", "lambda": 3}
     metrics = tunecli.evaluate(run, quiet=True)["metrics"]
     assert metrics["loss"]["tuned"] == pytest.approx(3 * metrics["plain_nll"]["tuned"])
+
+
+def test_the_plug_in_of_the_docs(train, tmp_path):
+    data = tiny.write_rows(tmp_path / "pairs.jsonl", rows := tiny.pair_rows(8))
+    run = train(rows, "slic", method__margin=2, data__eval=data, train__learning_rate=0.003, train__epochs=4)
+    metrics = tunecli.evaluate(run["output"], quiet=True)["metrics"]
+    assert metrics["loss"]["tuned"] < metrics["loss"]["base"]
+    assert metrics["preference_accuracy"]["tuned"] > metrics["preference_accuracy"]["base"]
 
 
 @pytest.mark.parametrize(

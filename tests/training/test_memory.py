@@ -37,13 +37,19 @@ def test_a_model_that_cannot_fit_is_refused_before_loading(make_config, tmp_path
     assert not Path(config["output"]).exists()
 
 
-def test_auto_follows_the_free_memory(train, with_free):
-    rows, plans = [{"text": f"{index} " + "big " * 400} for index in range(4)], []
-    for megabytes in (1000, 324, 321.5):
-        with_free(megabytes * 2**20)
-        settings = resolved(train(rows))
-        plans.append((settings["micro_batch_tokens"] < 768, settings["activation_checkpointing"]))
-    assert plans == [(False, False), (True, False), (True, True)]
+def test_auto_follows_the_free_memory(make_config, with_free):
+    config, plans = make_config([{"text": f"{index} " + "big " * 400} for index in range(4)]), []
+
+    def plan_with_ever_less():
+        for megabytes in range(316, 0, -1):
+            with_free(megabytes * 2**20)
+            memory = tunecli.check(config, quiet=True)["memory"]
+            assert memory["estimated_bytes"] < megabytes * 2**20
+            plans.append((memory["micro_batch_tokens"] < 768, memory["activation_checkpointing"]))
+
+    with pytest.raises(tunecli.UserError, match="This run needs about"):
+        plan_with_ever_less()
+    assert list(dict.fromkeys(plans)) == [(False, False), (True, False), (True, True)]
 
 
 def test_a_long_shared_prompt_is_computed_once_a_step(train, tmp_path):
