@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from rich.console import Console
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_LIBRARIES = "accelerate bitsandbytes datasets huggingface_hub kernels peft torch.distributed transformers".split()  # noqa: SIM905
+_LIBRARIES = ["accelerate", "bitsandbytes", "datasets", "huggingface_hub", "kernels", "peft", "transformers"]
+_LIBRARIES += ["onnx_ir", "onnxscript", "torch.distributed", "torch.onnx"]
 
 
 class _Console(Console):

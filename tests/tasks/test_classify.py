@@ -113,6 +113,42 @@ def test_stock_peft_loads_the_run(train, model_of, architecture, kind):
     assert any("lora_" in name for name in oracle.saved_tensors(folder)) == (kind == "lora")
 
 
+def test_sentence_transformers_loads_a_run_with_a_kept_pooling(train, model_of):
+    folder = train(None, "classify", model=model_of("sentences"), **QUICK)["output"]
+    logits = SentenceTransformer(folder).encode(TEXTS, convert_to_tensor=True)
+    torch.testing.assert_close(logits.softmax(-1), probabilities(folder))
+
+
+def test_a_head_without_names_is_replaced_and_labels_read_the_same_from_a_table(train, model_of, tmp_path):
+    AutoModelForSequenceClassification.from_pretrained(model_of("bert"), num_labels=9).save_pretrained(tmp_path / "b")
+    AutoTokenizer.from_pretrained(model_of("bert")).save_pretrained(tmp_path / "b")
+    (tmp_path / "rows.csv").write_text("text,label\na,1\nb,1.0\nc,0\nd,TRUE\ne,True\n")
+    assert train(None, "classify", model=tmp_path / "b", data__train=tmp_path / "rows.csv")["labels"] == [
+        "0",
+        "1",
+        "true",
+    ]
+
+
+def test_predict_reads_pairs_exactly_if_training_did(train, model_of, tmp_path):
+    rows = [{"question": row["text"], "answer": "a cat", "label": row["label"]} for row in tiny.label_rows(4)]
+    data, keys = tiny.write_rows(tmp_path / "rows.jsonl", rows), {"model": model_of("bert")}
+    paired, named = train(rows, "classify", **keys), train(rows, "classify", data__columns={"text": "question"}, **keys)
+    assert tunecli.predict(paired["output"], data=data, quiet=True)[0]["input"] == [rows[0]["question"], "a cat"]
+    for run in (named, train(None, "classify", **keys)):
+        assert tunecli.predict(run["output"], data=data, quiet=True)[0]["input"] == rows[0]["question"]
+    with pytest.raises(tunecli.UserError, match="trained on pairs"):
+        tunecli.predict(paired["output"], "a cat", quiet=True)
+
+
+def test_an_encoder_is_never_trained_to_generate(train, model_of, tmp_path):
+    with pytest.raises(tunecli.UserError, match="is an encoder"):
+        train(model=model_of("roberta"))
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.label_rows(6))
+    tunecli.init(data, model=str(model_of("roberta")), output=tmp_path / "tune.yaml", quiet=True)
+    assert tunecli.check(tmp_path / "tune.yaml", quiet=True)["kind"] == "labels"
+
+
 def test_metrics_agree_with_scikit_learn_and_an_unseen_label_is_named(train, model_of, tmp_path):
     rows = [*tiny.label_rows(20, seed=3), {"text": "a dog", "label": "blue"}]
     data = tiny.write_rows(tmp_path / "held-out.jsonl", rows)
@@ -124,6 +160,7 @@ def test_metrics_agree_with_scikit_learn_and_an_unseen_label_is_named(train, mod
     assert answers == [row["output"] for row in tunecli.predict(run["output"], data=data, quiet=True)]
     assert result["metrics"]["accuracy"]["tuned"] == pytest.approx(accuracy_score(expected, answers))
     assert result["metrics"]["macro_f1"]["tuned"] == pytest.approx(f1_score(expected, answers, average="macro"))
+    assert run["eval_after"]["macro_f1"] == pytest.approx(result["metrics"]["macro_f1"]["tuned"])
     assert (result["examples"], result["decided_by"]) == (21, "accuracy")
     assert {"expected": "blue", "answer": answers[-1], "rows": 1} in result["confusions"]
     tunecli.write_report(run["output"], output=tmp_path / "report.html", quiet=True)

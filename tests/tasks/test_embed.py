@@ -98,6 +98,7 @@ def test_recall_and_mrr_agree_with_sentence_transformers(train, model_of, tmp_pa
         assert result["metrics"][ours]["base"] == pytest.approx(theirs[f"cosine_{name}"])
         assert result["metrics"][ours]["verdict"]
     assert result["metrics"]["loss"]["tuned"] == pytest.approx(run["eval_after"]["loss"], rel=1e-4)
+    assert result["metrics"]["mrr"]["tuned"] == pytest.approx(run["eval_after"]["mrr"])
     tunecli.write_report(run["output"], output=tmp_path / "report.html", quiet=True)
     assert "mrr" in (tmp_path / "report.html").read_text()
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import PeftModel
 from PIL import Image
-from transformers import AutoImageProcessor, AutoModelForImageClassification
+from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForImageClassification
 
 import tunecli
 from tests import oracle, tiny, tiny_tasks
@@ -116,6 +116,16 @@ def test_a_table_of_paths_equals_its_folder(configure, pictures, model_of, tmp_p
     for data in (pictures, tmp_path / "table.csv"):
         tunecli.init(data, model=str(model_of("vit")), output=tmp_path / "tune.yaml", overwrite=True, quiet=True)
         assert tunecli.check(tmp_path / "tune.yaml", quiet=True)["labels"] == {"green": 4, "red": 4}
+
+
+def test_a_model_without_linear_layers_trains_its_head(make_config, pictures, tmp_path):
+    shape = {"embedding_size": 8, "hidden_sizes": [8], "depths": [1]}
+    AutoModel.from_config(AutoConfig.for_model("resnet", **shape)).save_pretrained(tmp_path / "resnet")
+    tiny_tasks.VISION["vit"](size={"height": 16, "width": 16}).save_pretrained(tmp_path / "resnet")
+    config = make_config(None, "classify-image", model=tmp_path / "resnet", data__train=pictures)
+    with pytest.raises(tunecli.UserError, match="no linear layers"):
+        tunecli.train(config, quiet=True)
+    assert tunecli.train(config, overrides=["adapter=head"], quiet=True)["status"] == "finished"
 
 
 def test_only_a_model_that_takes_any_size_gets_another(configure):

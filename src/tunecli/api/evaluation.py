@@ -88,6 +88,9 @@ class _Job:
             if options.generate:
                 self.judge.check(events)
         else:
+            if task.paired not in (None, self.examples.store.report.has_text_pairs):
+                trained, given = ("pairs of texts", "single texts")[:: 1 if task.paired else -1]
+                events.warn(f"The model was trained on {trained}, and these rows are read as {given}.")
             self.examples = for_evaluation(self.examples, task.labels, events) if task.has_labels else self.examples
             self.judge = OutputJudge(task, self.examples)
 

@@ -54,8 +54,8 @@ def read_inputs(source: str, column: str | None, settings: DataSettings, task: T
             raise UserError(f"--column: {file} has no column '{column}'. {suggest(column, found)}")
         try:
             columns = {"prompt": column} if column else settings.columns
-            # An embedding model reads one text, whatever stands beside it.
-            read = read_prompt(first, {**columns, "text_pair": "none"} if task.name == "embed" else columns, kind)
+            reads_one = task.name == "embed" or task.paired is False  # whatever stands beside that text
+            read = read_prompt(first, {**columns, "text_pair": "none"} if reads_one else columns, kind)
         except UserError as error:
             raise UserError(
                 f"{file}: it is unclear which column to answer. Name it with --column: {', '.join(found)}."

@@ -77,6 +77,11 @@ def run_merge(
         elif check:
             events.warn("The merged model was not checked against base plus adapter: it doesn't fit in free memory.")
         outputs.publish_folder(stage, output, overwrite)
+    if is_pooled:
+        events.say(
+            "Load it with sentence-transformers, whose `encode` gives the logits. For a classifier that transformers "
+            "loads, train with method.keep_pooling: false."
+        )
     return {"output": str(output), "dtype": dtype, "gap": gap}
 
 

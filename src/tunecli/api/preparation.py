@@ -56,8 +56,13 @@ def prepare(
     _check_sharding(config, processes, events)
     base = open_base(config.model, start, method.task)
     skeleton = build_skeleton(base)
+    asked_length = config.data.max_length if "max_length" in config.data.model_fields_set else 0
     encoder = create_encoder(config, base, today)
+    if start and not base.task.generates and asked_length > config.data.max_length:
+        events.warn(f"data.max_length is {config.data.max_length:,}, the limit that was saved with adapter.from.")
     splits = load_splits(config.data, encoder, method.row_kind, train.seed, events)
+    if base.task.name == "classify":
+        base = replace(base, task=replace(base.task, paired=splits.train.store.report.has_text_pairs))
     if base.task.has_labels:
         base, splits = _with_labels(base, splits, events)
         skeleton = build_skeleton(base)
@@ -66,6 +71,10 @@ def prepare(
 
     if config.adapter.dropout and not method.allows_dropout:
         events.warn(f"adapter.dropout is off with {config.method.name}, whose scores must not be drawn at random.")
+    if base.task.name == "embed" and train.batch_size == 1 and splits.train.column("sequences").max() < 3:
+        raise UserError(
+            "With train.batch_size 1 and no negatives, an anchor has no wrong choice. Set it to 32 or more."
+        )
     if base.pooling and base.pooling.has_template:
         events.warn(
             f"sentence-transformers puts texts for {config.model.name} in its chat template. They are trained bare, "
@@ -97,12 +106,12 @@ def _with_labels(base: BaseModel, splits: Splits, events: Events) -> tuple[BaseM
     """A continued adapter keeps its labels. So does a base whose head has all of the data's."""
     continued = base.task.labels
     labels: Sequence[str] = continued or base.own_labels or ()
-    if new := unknown_labels(splits.train.with_classes(labels)):
-        if continued:
-            raise UserError(
-                f"The adapter in adapter.from has no class for the labels {list_names(new)}. Merge it with "
-                "`tunecli merge-adapter`, and train on the result, which then gets a new head."
-            )
+    if continued and (new := unknown_labels(splits.train.with_classes(labels))):
+        raise UserError(
+            f"The adapter in adapter.from has no class for the labels {list_names(new)}. Merge it with "
+            "`tunecli merge-adapter`, and train on the result, which then gets a new head."
+        )
+    if not continued and splits.train.label_counts().keys() - set(labels):
         labels = training_labels(splits.train, events)
     held_out = splits.held_out and for_evaluation(splits.held_out, labels, events)
     return base.with_labels(labels), replace(splits, train=splits.train.with_classes(labels), held_out=held_out)

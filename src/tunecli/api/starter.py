@@ -73,12 +73,15 @@ def write_config(output: Path, starter: Starter) -> None:
         "model": Setting(spelled_for(output, starter.model), "a Hub id or a folder"),
         "method": Setting(starter.method, f"one of {', '.join(BUILT_IN)}"),
     }
+    batch_size = Setting(8, "examples per optimizer step; memory is planned apart from this")
+    if find_method(starter.method).rows == "anchors":
+        batch_size = Setting(32, "examples per optimizer step, which are each other's negatives")
     sections = {
         "adapter": {"type": starter.adapter, "rank": Setting(16)},
         "data": starter.data,
         "train": {
             "epochs": starter.epochs,
-            "batch_size": Setting(8, "examples per optimizer step; memory is planned apart from this"),
+            "batch_size": batch_size,
             "learning_rate": Setting("auto"),
         },
     }

@@ -2,13 +2,15 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
 from tunecli.api.encoders import create_encoder
 from tunecli.api.starter import Setting, Starter, default_model, spelled_for
 from tunecli.config import Config, load_config
-from tunecli.config.schema import AdapterSettings, DataSettings
+from tunecli.config.schema import AdapterSettings, DataSettings, ModelSettings
+from tunecli.data.classes import training_labels
 from tunecli.data.containers import read_rows
 from tunecli.data.containers.picture_folder import has_pictures, is_picture
 from tunecli.data.findings import plural
@@ -21,11 +23,12 @@ from tunecli.data.statistics import lengths
 from tunecli.data.store import TokenStore
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.methods import create_method, find_method
+from tunecli.methods import Task, create_method, find_method
 from tunecli.models.adapters import add_adapter
 from tunecli.models.base import BaseModel, open_base
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
 from tunecli.models.loading import build_skeleton
+from tunecli.models.tasks import is_encoder
 from tunecli.terminal import gibibytes
 from tunecli.training.memory import Footprint
 
@@ -36,7 +39,7 @@ _MOST_SKIPPED = 0.25  # more bad rows than this are a wrong setting, not stray f
 
 
 def survey(data: str, model: str | None, method: str | None, output: Path, events: Events) -> Starter:
-    method = method or _evident_method(data)
+    method = method or _evident_method(data) or _method_of(model)
     kind = find_method(method, "--method").rows if method else "answers"
     found = [_shape_of(source, kind) for source in expand([data], pictures=kind == "images")]
     shapes = [shape for shape, _ in found]
@@ -51,6 +54,8 @@ def survey(data: str, model: str | None, method: str | None, output: Path, event
         events.warn(f"{error} The config is written without looking at lengths or memory.")
         return starter
     splits = _read_whole(config, base, events)
+    if base.task.has_labels:
+        training_labels(splits.train, events)  # for its warnings
     _describe_data(starter, config, splits, events)
     _fit_machine(starter, config, base, splits, events)
     return starter
@@ -58,12 +63,9 @@ def survey(data: str, model: str | None, method: str | None, output: Path, event
 
 def _evident_method(data: str) -> str | None:
     """For data that suits nothing but one of these methods."""
-    try:
-        source = expand([data])[0]
-    except UserError:
-        if has_pictures(Path(data)):
-            return "classify-image"
-        raise
+    if Path(data).is_dir() and sum(map(has_pictures, Path(data).iterdir())) > 1:
+        return "classify-image"
+    source = expand([data])[0]
     rows = [item for item in itertools.islice(read_rows(source), _FIRST_ROWS) if isinstance(item, Row)]
     answers = Shape(rows, {}, "answers")
     if any(answers.is_bad_answer(row.values, reading) for row, reading in answers.first_rows):
@@ -71,6 +73,14 @@ def _evident_method(data: str) -> str | None:
     if answers.name:
         return None
     return "embed" if Shape(rows, {}, "anchors").name else "classify-image" if _names_pictures(rows) else None
+
+
+def _method_of(model: str | None) -> str | None:
+    """An encoder can't answer, so its rows' answers are taken for labels."""
+    with suppress(UserError):
+        if model and is_encoder(open_base(ModelSettings(name=model), task=Task("classify")).config):
+            return "classify"
+    return None
 
 
 def _names_pictures(rows: list[Row]) -> bool:

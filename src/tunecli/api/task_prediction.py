@@ -56,6 +56,8 @@ def _passage(models: TargetModels, prompt: Prompt, prompt_name: str | None) -> P
     encoder, text = models.row_encoder, str(prompt.input)
     if not isinstance(encoder, TextEncoder):
         return encoder.render([Document(str(Path(text).expanduser()))], "images", set())[0]
+    if models.task.paired and prompt.second is None:
+        raise BadRow("it is one text, and the model was trained on pairs; give --data a file with both columns")
     prompts = encoder.format.prompts
     if prompt_name and prompt_name not in prompts:
         raise UserError(f"--prompt-name: the model has no prompt '{prompt_name}'. {suggest(prompt_name, prompts)}")

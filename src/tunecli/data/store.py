@@ -61,6 +61,10 @@ class Report:
     def has_whole_inputs(self) -> bool:
         return self.kind in _WHOLE_KINDS
 
+    @property
+    def has_text_pairs(self) -> bool:
+        return any("text_pair" in shape["columns"] for shape in self.shapes)
+
 
 class TokenStore:
     def __init__(self, folder: Path) -> None:

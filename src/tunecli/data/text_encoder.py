@@ -46,6 +46,8 @@ class TextEncoder(RowEncoder):
     def render(self, samples: Sequence[Sample], kind: str, notes: set[str]) -> list[Passage]:
         first, *rest = (sample.text for sample in samples if isinstance(sample, Document))
         if kind != "anchors":
+            if rest and not self._whole.num_special_tokens_to_add(True):
+                notes.add("the tokenizer puts nothing between a pair's texts; end the first with a mark of your own")
             return [self.passage(first, *rest)]
         query, document = self.format.prompt("query"), self.format.prompt("document", "passage", "corpus")
         return [self.passage(first, prompt=query), *(self.passage(text, prompt=document) for text in rest)]

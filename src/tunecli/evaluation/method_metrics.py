@@ -1,5 +1,6 @@
 """A method's measurements, ready to be resampled."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,6 +35,8 @@ def method_tallies(method: Method, *sides: Sequence[Measurement]) -> list[Tally]
 
 
 def row_loss(measurement: Measurement) -> float:
-    """The loss of a step that held this example alone."""
-    parts = measurement.amounts.items()
-    return sum(amount / (measurement.counts[count] or 1) for (name, count), amount in parts if name == "loss")
+    """The loss of a step that held this example alone; NaN if it has none, as with a label that was never seen."""
+    parts = [
+        (amount, measurement.counts[count]) for (name, count), amount in measurement.amounts.items() if name == "loss"
+    ]
+    return sum(amount / count for amount, count in parts if count) if any(count for _, count in parts) else math.nan

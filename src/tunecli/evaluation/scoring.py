@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tunecli.data.store import ExampleSet
+from tunecli.evaluation.outputs import OutputJudge
 from tunecli.events import Events, Progress
 from tunecli.methods import CoupledMethod, Method
 from tunecli.models.objective import Measurement, Objective, means
 from tunecli.models.references import References
+from tunecli.models.scorer import Scorer
+from tunecli.models.task_scorers import TaskScorer
 
 _EXAMPLES_AT_ONCE = 64
 
@@ -32,3 +35,11 @@ def measure_set(
 def summarise(method: Method, measurements: Sequence[Measurement]) -> dict[str, float]:
     figures = means(measurements)
     return {"loss": figures["loss"], **method.derive(figures), **figures}
+
+
+def output_figures(scorer: Scorer, examples: ExampleSet, measurements: Sequence[Measurement]) -> dict[str, float]:
+    """Those that take the whole set's logits or vectors, such as macro F1 and MRR."""
+    if not isinstance(scorer, TaskScorer):
+        return {}
+    tallies = OutputJudge(scorer.base.task, examples).mark(measurements).tallies
+    return {name: value.item() for each in tallies for name, value in each.figures(each.rows.sum(0)[None]).items()}

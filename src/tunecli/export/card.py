@@ -89,6 +89,8 @@ def _usage(config: Config, record: RunRecord, task: Task) -> list[str]:
         blocks.append(f"The folder is a whole model, which {loader} loads.")
     else:
         blocks.append(f"`tunecli merge-adapter RUN --output DIR` writes a whole model, which {loader} loads.")
+    if task.pooled:
+        blocks.append("Its `encode` gives the logits. The head is on the base's own pooling, which transformers lacks.")
     if bits := config.adapter.quantized_bits:
         blocks.append(f"It was trained on the base in {bits} bits, and the merge is into those weights.")
     if task.generates:

@@ -44,6 +44,8 @@ class Packing:
             yield
 
     def _pack(self, _: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if len(inputs) > 1:
+            raise ValueError("its layers take their mask in another form than BERT's")
         (hidden,) = inputs or [options.pop("hidden_states")]
         is_foreign = self._owners[:, None, :, None] != self._owners[:, None, None, :]
         mask = hidden.new_zeros(is_foreign.shape).masked_fill_(is_foreign, torch.finfo(hidden.dtype).min)

@@ -33,6 +33,7 @@ class Task:
     regression: bool = False
     pooled: bool = False  # a classifier whose head reads a sentence-embedding model's own pooling
     labels: tuple[str, ...] = ()  # a classifier's, once they are known
+    paired: bool | None = None  # whether a classifier was trained on pairs of texts, if that is known
     image_size: int | None = None  # in place of the model's own
 
     @classmethod

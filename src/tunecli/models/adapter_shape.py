@@ -89,5 +89,9 @@ def _targets(model: Any, settings: AdapterSettings, task: Task) -> str | list[st
     is_plain = not (settings.uses_dora or settings.dropout or settings.init == "pissa")  # all that experts can have
     bypassed = bypassed_modules(model.config)
     if bypassed or not task.generates or (has_experts and not is_plain):
-        return [name for name in _linear(model) if not name.endswith(bypassed)]
+        if not (names := [name for name in _linear(model) if not name.endswith(bypassed)]):
+            raise UserError(
+                "The model has no linear layers. Name adapter.targets, or set adapter.type to head or full."
+            )
+        return names
     return "all-linear"

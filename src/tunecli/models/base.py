@@ -14,7 +14,7 @@ from tunecli.errors import UserError
 from tunecli.methods import Task
 from tunecli.models.hub import explained
 from tunecli.models.sentences import Pooling
-from tunecli.models.tasks import is_decoder, own_task, settle_task
+from tunecli.models.tasks import is_decoder, is_encoder, own_task, settle_task
 from tunecli.models.tokens import add_tokens, saved_row_count
 
 _POSITIONS_AFTER_PAD = ("roberta", "mpnet", "camembert", "longformer")  # they count positions from their pad token's id
@@ -91,7 +91,14 @@ def open_base(settings: ModelSettings, trained_in: Path | None = None, task: Tas
         config = AutoConfig.from_pretrained(settings.name, **options)
     own = own_task(settings, config)
     task, pooling = settle_task(task, own, settings, config, trained_in)
-    own_labels = own.labels if replace(own, labels=task.labels, image_size=task.image_size) == task else None
+    own_labels = (
+        own.labels if (own.name, own.regression, own.pooled) == (task.name, task.regression, task.pooled) else None
+    )
+    if task.generates and is_encoder(config):
+        raise UserError(
+            f"{settings.name} is an encoder, which sees the tokens that it would have to predict. Use `method: "
+            "classify` or `method: embed`, or choose a causal language model."
+        )
     if task.name == "classify-image":
         base = BaseModel(settings, config, _open_processor(settings, trained_in, task.image_size))
     else:

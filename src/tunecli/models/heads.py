@@ -26,10 +26,9 @@ def fit_head(model: Any, base: BaseModel, missing: Collection[str] = ()) -> None
         model.head_names = [POOLED_HEAD]
     else:
         children = model.named_children()
-        model.head_names = [
-            name for name, child in children if child is not model.base_model and any(map(len, child.parameters()))
-        ]
-        if getattr(model.base_model, "pooler", None) is not None:  # it serves only the head, and many files lack it
+        model.head_names = [name for name, child in children if child is not model.base_model and _has_weights(child)]
+        pooler = getattr(model.base_model, "pooler", None)
+        if pooler is not None and _has_weights(pooler):  # it serves only the head, and many files lack it
             model.head_names.append("pooler")
     has_head = base.own_labels == base.task.labels
     generator = torch.Generator().manual_seed(_START_SEED)  # so that `eval` finds the same start again
@@ -39,7 +38,7 @@ def fit_head(model: Any, base: BaseModel, missing: Collection[str] = ()) -> None
     layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     layers = [(name, module) for name, module in layers if is_in_head(model, name) and not module.weight.is_meta]
     for name, layer in layers:
-        is_last = layer.out_features == base.config.num_labels
+        is_last = layer is layers[-1][1]
         if has_head and base.pooling and base.task.pooled:
             _set(layer, base.pooling.dense[-1].weight, base.pooling.dense[-1].bias)
         elif f"{name}.weight" in missing or (is_last and not has_head):
@@ -54,6 +53,10 @@ def is_in_head(model: Any, name: str) -> bool:
 def pooled_head(model: Any) -> Dense | None:
     head = getattr(model, POOLED_HEAD, None)
     return None if head is None else Dense(head.weight, head.bias)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
 
 
 @torch.no_grad()

@@ -78,7 +78,11 @@ def read_pooling(model: ModelSettings) -> Pooling | None:
         return None
     kinds = [module["type"].rpartition(".")[2] for module in modules]
     tail = kinds[2:-1] if kinds[-1] == "Normalize" else kinds[2:]
-    if kinds[:2] != ["Transformer", "Pooling"] or modules[0]["path"] or set(tail) - {"Dense"}:
+    if modules[0]["path"]:
+        raise UserError(
+            f"{model.name} keeps its model in a subfolder. Save it again with today's sentence-transformers."
+        )
+    if kinds[:2] != ["Transformer", "Pooling"] or set(tail) - {"Dense"}:
         raise UserError(
             f"{model.name} is made of {', '.join(kinds)}. Choose a model of a Transformer, a Pooling, and perhaps "
             "Dense layers and a Normalize."

@@ -27,10 +27,13 @@ def write_task(task: Task, folder: Path) -> None:
 
 
 def is_decoder(config: Any) -> bool:
-    kind = config.model_type
-    return kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and (
-        kind not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    )
+    return config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder(config)
+
+
+def is_encoder(config: Any) -> bool:
+    """BERT and its kin load as causal models too, and then still attend in both directions."""
+    is_masked = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return is_masked and not getattr(config, "is_decoder", False)
 
 
 def own_task(model: ModelSettings, config: Any) -> Task:
@@ -51,6 +54,8 @@ def settle_task(
     trained = _trained_task(trained_in, own, config) if trained_in else None
     if asked and trained and (asked.name, asked.regression) != (trained.name, trained.regression):
         raise UserError(f"{trained_in} was trained to {_verb(trained)}, and this method is to {_verb(asked)}.")
+    if asked and trained and trained.pooled and not asked.pooled:
+        raise UserError(f"{trained_in} has its head on the base's pooling. Remove method.keep_pooling.")
     task = trained or asked or own
     if asked:
         task = replace(task, image_size=asked.image_size)

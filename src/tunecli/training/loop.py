@@ -9,7 +9,7 @@ from tunecli.config import Config
 from tunecli.data.splits import Splits
 from tunecli.data.steps import StepPlan
 from tunecli.errors import Interrupted, TunecliError, suggest
-from tunecli.evaluation.scoring import measure_set, summarise
+from tunecli.evaluation.scoring import measure_set, output_figures, summarise
 from tunecli.events import EpochEnd, EpochStart, Evaluation, Progress, StepEnd
 from tunecli.models.references import References
 from tunecli.runs import RunRecord
@@ -130,6 +130,7 @@ class Loop:
             return
         measurements = measure_set(self.objective, self.held_out, self.references["eval"], self.events)
         metrics = summarise(self.objective.method, measurements)
+        metrics |= output_figures(self.objective.scorer, self.held_out, measurements)
         check_evaluation(metrics, step)
         if (watched := self.keeper.metric) not in metrics:
             raise TunecliError(f"early-stopping: there is no '{watched}'. {suggest(watched, metrics)}")

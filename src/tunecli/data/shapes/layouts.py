@@ -132,7 +132,9 @@ LAYOUTS: dict[str, tuple[Layout, ...]] = {
     "images": _labelled([_PICTURE], "images", names.CLASS, tasks.read_class),
     "anchors": (
         replace(_ANCHORS, needs={**_ANCHORS.needs, "positive": names.POSITIVE[:3]}),
-        replace(_ANCHORS, unless=("label", "score")),  # which may say that the two don't belong together
+        replace(
+            _ANCHORS, unless=(*names.NUMBER, "is_duplicate", "relevance", "relevant")
+        ),  # which may say that the two don't belong together
     ),
     "texts": (*_TEXTS, replace(_TEXTS[-1], needs={"text": names.ANCHOR}, takes={})),
     "pictures": (_PICTURE,),

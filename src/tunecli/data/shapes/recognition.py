@@ -95,6 +95,8 @@ def _named_columns(rows: Sequence[Row], columns: Mapping[str, str], kind: str) -
         named[role] = column
     if faults:
         raise UserError("\n".join(faults))
+    if "text" in named and "text_pair" in roles_of(kind):  # its partner is then read only if it is named too
+        named.setdefault("text_pair", None)
     if "messages" in named and "prompt" not in named and (kind == "pairs" or named.keys() & set(_ANSWER_ROLES)):
         named["prompt"] = named.pop("messages")  # turns beside an answer are its prompt
     return named

@@ -1,6 +1,7 @@
 """Readers of rows with a label, and of the texts or the picture that a model reads whole."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -76,9 +77,9 @@ def read_verdict(cells: Cells) -> Label:
 
 
 def _name(label: Any) -> str:
-    """The same in every container: a table with a gap turns a column of 1 into 1.0."""
-    is_whole = isinstance(label, float) and label.is_integer()
-    return as_text(int(label) if is_whole else label, []).strip()
+    """The same in every container: a table with a gap turns 1 into 1.0, and each has its own spelling of true."""
+    name = as_text(label, []).strip()
+    return name.lower() if name.lower() in ("true", "false") else re.sub(r"\A(-?\d+)\.0+\Z", r"\1", name)
 
 
 def _listed(cell: Any) -> list[Any]:
