@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 import sys
@@ -17,6 +18,10 @@ ROWS = {"sft": tiny.answer_rows, "kto": tiny.feedback_rows, "classify": tiny.lab
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each of the many collections after a model is dropped would walk all of the libraries' objects
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -126,7 +126,7 @@ def test_a_stop_token_that_the_base_never_learnt_gets_a_warning_until_its_rows_a
 
     def warnings(folder, adapter="lora", **settings):
         base = open_base(ModelSettings(name=str(folder), **settings))
-        skeleton = add_adapter(build_skeleton(base), AdapterSettings(type=adapter))
+        skeleton = add_adapter(build_skeleton(base), AdapterSettings(type=adapter), base.task)
         return list(stop_warnings(skeleton, base, base.tokenizer.encode("<|im_end|>")))
 
     for settings in ({}, {"tokenizer": str(model)}):
