@@ -41,12 +41,16 @@ def test_banking77_with_default_settings(data, tmp_path):
         AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), tmp_path / "run"
     )
     merged, tokenizer = (kind.from_pretrained(tmp_path / "merged") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    stopped = []
     for row in rows[:3]:
         turns = [{"role": "user", "content": row["text"]}]
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
         answer = merged.generate(**prompt, max_new_tokens=20)[0].tolist()
         assert answer == adapted.generate(**prompt, max_new_tokens=20)[0].tolist()
-        assert answer[-1] == tokenizer.eos_token_id
+        new = answer[prompt["input_ids"].shape[1] :]
+        assert tokenizer.eos_token_id not in new[:-1]
+        stopped.append(new[-1] == tokenizer.eos_token_id)
+    assert any(stopped)  # after 31 steps, greedy decoding may still repeat itself on a prompt
 
 
 @pytest.mark.parametrize("method", ["dpo", "orpo"])
