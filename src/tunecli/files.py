@@ -12,6 +12,11 @@ from tunecli.errors import UserError
 STAGING_PREFIX = ".partial-"
 
 
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunecli"
+    return Path(os.environ.get("TUNECLI_CACHE") or default)
+
+
 def sync(path: Path) -> None:
     """Wait until a file's content, or a folder's list of names, is on the disk."""
     if os.name == "nt" and path.is_dir():

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tests import oracle, tiny
 from tunecli.data.examples import TokenSequence
 from tunecli.events import Events
+from tunecli.fast.ops import Ops
 from tunecli.models.probe import enable_fast_paths
 from tunecli.models.scorer import Scorer
 
@@ -34,10 +35,14 @@ def twins(tmp_path_factory):
         folder = tmp_path_factory.mktemp("forests")
         base = tiny.make_model(folder / "base", architecture, **({"sliding_window": window} if window else {}))
         adapter = oracle.make_adapter(base, folder / "adapter", use_dora=architecture == "qwen3")
-        plain, fast = (Scorer(oracle.load_tuned(base, adapter), torch.float32) for _ in range(2))
-        enable_fast_paths(fast, 400, Events())
-        assert fast.fast_paths == ["chunked head", "packing", "fused layers"]
-        return plain, fast
+        plain, native, in_torch = (Scorer(oracle.load_tuned(base, adapter), torch.float32) for _ in range(3))
+        for fast in (native, in_torch):
+            enable_fast_paths(fast, 400, Events())
+            assert fast.fast_paths == ["chunked head", "packing", "fused layers"]
+        assert native.has_native_kernels == tiny.HAS_KERNELS
+        in_torch.ops = Ops()
+        in_torch.use("tiled", fused=True)
+        return plain, native, in_torch
 
     return make
 
@@ -65,6 +70,7 @@ def test_loss_and_gradient(twins, architecture, window, forest):
             loss, [parameter for parameter in scorer.parameters() if parameter.requires_grad]
         )
         results.append((torch.cat([score.logprobs for score in scores]), torch.cat([g.flatten() for g in gradients])))
-    (plain_logprobs, plain_gradient), (fast_logprobs, fast_gradient) = results
-    torch.testing.assert_close(fast_logprobs, plain_logprobs, rtol=1e-5, atol=1e-5)
-    assert (fast_gradient - plain_gradient).norm() < 1e-4 * plain_gradient.norm()
+    plain_logprobs, plain_gradient = results[0]
+    for fast_logprobs, fast_gradient in results[1:]:
+        torch.testing.assert_close(fast_logprobs, plain_logprobs, rtol=1e-5, atol=1e-5)
+        assert (fast_gradient - plain_gradient).norm() < 1e-4 * plain_gradient.norm()

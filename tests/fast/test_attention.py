@@ -6,6 +6,7 @@ from tests import oracle, tiny
 from tunecli.events import Events
 from tunecli.fast.attention import ForestAttention, Window, sequence_starts
 from tunecli.fast.forest import Forest, forest_size
+from tunecli.fast.ops import Ops
 from tunecli.fast.tiled_attention import plan_tiles
 from tunecli.models.probe import enable_fast_paths
 from tunecli.models.scorer import Scorer
@@ -34,7 +35,8 @@ def test_flex_attention_sees_the_same_forest(window, softcap):
     torch.manual_seed(0)
     query, key, value = (torch.randn(32, heads, 16) for heads in (4, 2, 2))
     flex, tiled = (
-        ForestAttention(forest, kernel)(query, key, value, Window(window), 0.3, softcap) for kernel in ("cuda", "tiled")
+        ForestAttention(forest, kernel, Ops())(query, key, value, Window(window), 0.3, softcap)
+        for kernel in ("cuda", "tiled")
     )
     torch.testing.assert_close(flex, tiled)
 

@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests import oracle
+from tests import oracle, tiny
 from tunecli.data.examples import TokenSequence
 from tunecli.events import Events
 from tunecli.fast.layers import FusedLayers
 from tunecli.fast.logprobs import LogitTransform, chunked_logprobs, plain_logprobs
+from tunecli.fast.native.check import checked_ops
+from tunecli.fast.ops import Ops
+from tunecli.files import cache_root
 from tunecli.models.probe import enable_fast_paths
 from tunecli.models.scorer import Scorer
 
@@ -26,18 +29,21 @@ def test_adapter_dropout_is_pefts(model_of, tmp_path, architecture, dora):
         return torch.autograd.grad(logits.square().mean(), [p for p in scorer.parameters() if p.requires_grad])
 
     plain = gradients()
-    FusedLayers(scorer.transformer, attention=False)
+    FusedLayers(scorer.transformer, scorer.ops, attention=False)
     torch.testing.assert_close(gradients(), plain, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.25), LogitTransform(2.0, 5.0)])
 @pytest.mark.parametrize("vocabulary", [1025, 3000])
-def test_the_chunked_head_over_many_blocks(transform, vocabulary):
+@pytest.mark.parametrize("native", [False, True])
+def test_the_chunked_head_over_many_blocks(transform, vocabulary, native):
+    ops = checked_ops(torch.float32, cache_root() / "kernels") if native and tiny.HAS_KERNELS else Ops()
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(16, vocabulary).requires_grad_(False), (8 * torch.randn(2100, 16)).requires_grad_()
     targets, weights = torch.randint(vocabulary, (2100,)), torch.randn(2100)
     targets[::2], targets[1] = head(hidden).argmax(-1)[::2], vocabulary - 1
-    ours, theirs = chunked_logprobs(hidden, targets, head, transform), plain_logprobs(transform(head(hidden)), targets)
+    ours = chunked_logprobs(ops, hidden, targets, head, transform)
+    theirs = plain_logprobs(transform(head(hidden)), targets)
     torch.testing.assert_close(ours[0], theirs[0])
     assert ours[1][::2].all() and not ours[1][theirs[0] < -9].any()
     torch.testing.assert_close(*(torch.autograd.grad(each[0] @ weights, hidden) for each in (ours, theirs)))

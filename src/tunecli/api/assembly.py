@@ -43,7 +43,7 @@ def build_loop(prepared: Preparation, method: Method, record: RunRecord, process
     optimizer = create_optimizer(
         model, optimizer_options(config), settings.weight_decay, partial(_peak_rate, config, model)
     )
-    record.fast_paths = scorer.fast_paths
+    record.fast_paths, record.native_kernels = scorer.fast_paths, scorer.has_native_kernels
     record.train_seconds += time.perf_counter() - start
 
     keeper = Keeper(

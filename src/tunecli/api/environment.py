@@ -70,7 +70,7 @@ class _Notes(Callback):
         self.messages.append(event.message)
 
 
-def _try_fast_paths(device: torch.device, dtype: torch.dtype) -> dict[str, list[str]]:
+def _try_fast_paths(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """By the probe that training runs, on a tiny random Llama."""
     notes = _Notes()
     try:
@@ -78,5 +78,5 @@ def _try_fast_paths(device: torch.device, dtype: torch.dtype) -> dict[str, list[
         scorer = Scorer(add_adapter(model.to(device), AdapterSettings(), Task()), dtype)
         enable_fast_paths(scorer, 1, Events([notes]))
     except RuntimeError as error:  # a broken device is what a bug report should show
-        return {"fast_paths": [], "notes": [first_line(error)]}
-    return {"fast_paths": scorer.fast_paths, "notes": notes.messages}
+        return {"fast_paths": [], "native_kernels": False, "notes": [first_line(error)]}
+    return {"fast_paths": scorer.fast_paths, "native_kernels": scorer.has_native_kernels, "notes": notes.messages}

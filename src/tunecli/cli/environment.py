@@ -23,7 +23,8 @@ def _show(console: Console, result: Result) -> None:
         lines = [
             f"memory      {gibibytes(device['free_bytes'])} free of {gibibytes(device['memory_bytes'])}",
             f"precisions  {', '.join(device['precisions'])} at full speed; auto takes {device['precision']}",
-            f"fast paths  {', '.join(device['fast_paths']) or 'none'}",
+            f"fast paths  {', '.join(device['fast_paths']) or 'none'}"
+            + ", on native kernels" * device["native_kernels"],
             *device["notes"],
         ]
         console.print("\n".join(f"  {line}" for line in lines))

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
@@ -23,14 +22,13 @@ from tunecli.data.store import TokenStore
 from tunecli.data.tokenizing import Tokenizing
 from tunecli.errors import UserError
 from tunecli.events import Events, Notice
-from tunecli.files import sync
+from tunecli.files import cache_root, sync
 
 _MANIFEST = "manifest.json"
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunecli"
-    return Path(os.environ.get("TUNECLI_CACHE") or default) / "tokens"
+    return cache_root() / "tokens"
 
 
 def tokenized(

@@ -137,7 +137,7 @@ class ForestDecoder:
         for slots, path in zip(own, forest.paths, strict=True):
             slots[: len(path) - self._shared] = path[self._shared :]
         shared = scorer.tensor(forest.paths[0][: self._shared])
-        attention = _PromptPass(ForestAttention(forest, scorer.kernel), shared, scorer.tensor(own))
+        attention = _PromptPass(ForestAttention(forest, scorer.kernel, scorer.ops), shared, scorer.tensor(own))
         self._layers = attention.layers
         return self._logits(forest.ids, forest.positions, attention, np.array([path[-1] for path in forest.paths]))
 

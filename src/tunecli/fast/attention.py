@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tunecli.fast.forest import Forest
+from tunecli.fast.native.ops import NativeOps
+from tunecli.fast.ops import Ops
 from tunecli.fast.tiled_attention import Tile, plan_tiles, tiled_attention
 
 IMPLEMENTATION = "tunecli_forest"
@@ -29,7 +31,8 @@ class Window:
 class ForestAttention:
     """Attention within one forest. Plans are made once and serve every layer."""
 
-    def __init__(self, forest: Forest, kernel: Kernel) -> None:
+    def __init__(self, forest: Forest, kernel: Kernel, ops: Ops) -> None:
+        self._native = ops if isinstance(ops, NativeOps) else None
         self.forest = forest
         self.kernel = kernel
         self._tiles: dict[int | None, list[Tile]] = {}
@@ -46,6 +49,8 @@ class ForestAttention:
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary leaves them in fp32
         with torch.autocast(value.device.type, enabled=False):
             if self.kernel == "tiled":
+                if self._native and softcap is None and self._native.attends(query, key, value):
+                    return self._native.attend(query, key, value, self.forest, size, scale)
                 if size not in self._tiles:
                     self._tiles[size] = plan_tiles(self.forest, size, value)
                 return tiled_attention(query, key, value, self._tiles[size], scale, softcap)

@@ -5,49 +5,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunecli.fast.ops import Ops
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+
+def rms_norm(ops: Ops, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """For a frozen weight."""
-    return _RMSNorm.apply(x, weight, epsilon)
+    return _RMSNorm.apply(ops, x, weight, epsilon)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of [tokens, heads, width] by angles of [tokens, 1, width], paired half with half."""
-    return _Rotate.apply(x, cos, sin)
+def rotate(ops: Ops, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary embedding of [tokens, heads, width] by angles of [tokens, 1, width]."""
+    return _Rotate.apply(ops, x, cos, sin)
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = x.to(torch.float32, copy=True)
-        inverse_rms = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1])
-        inverse_rms.add_(epsilon).rsqrt_()
+    def forward(ctx: Any, ops: Ops, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        output, inverse_rms = ops.normalize(x, weight, epsilon)
+        ctx.ops = ops
         ctx.save_for_backward(x, weight, inverse_rms)
-        return wide.mul_(inverse_rms).to(x.dtype).mul_(weight)
+        return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, inverse_rms = ctx.saved_tensors
-        d_unit, wide = (d_output * weight).float(), x.float()
-        along_x = torch.linalg.vecdot(d_unit, wide)[..., None].mul_(inverse_rms.square()).div_(x.shape[-1])
-        return d_unit.addcmul_(wide, along_x, value=-1).mul_(inverse_rms).to(x.dtype), None, None
-
-
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    half = x.shape[-1] // 2
-    turned = x * cos
-    turned[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-direction)
-    turned[..., half:].addcmul_(x[..., :half], sin[..., half:], value=direction)
-    return turned
+        return None, ctx.ops.normalize_backward(d_output, *ctx.saved_tensors), None, None
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, ops: Ops, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.ops = ops
         ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin, 1)
+        return ops.turn(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors
-        return _turn(d_output, cos, sin, -1), None, None
+        return None, ctx.ops.turn(d_output, *ctx.saved_tensors, -1), None, None

@@ -4,14 +4,16 @@ The parameters stay peft's own, so the files are stock PEFT. Layers that read th
 through together: one matmul serves all their A matrices, and their input gradients add up in place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from tunecli.fast.ops import Ops
 from tunecli.fast.weights import dense_weight, is_frozen_linear
 
 ADAPTER = "default"
@@ -94,30 +96,30 @@ class Projection:
         return self._update
 
 
-def project(x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor]:
+def project(ops: Ops, x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor]:
     """Each projection of `x`."""
     if any(projection.dropout for projection in projections):
-        return [_project_with_dropout(x, projection) for projection in projections]
-    return _Project.apply(_Pass(projections, x.dtype), x, *_parameters(projections))
+        return [_project_with_dropout(ops, x, projection) for projection in projections]
+    return _Project.apply(_Pass(ops, projections, x.dtype), x, *_parameters(projections))
 
 
-def project_gated(gate: Tensor, up: Tensor, projection: Projection) -> Tensor:
+def project_gated(ops: Ops, gate: Tensor, up: Tensor, projection: Projection) -> Tensor:
     """The projection of `silu(gate) * up`. The product is recomputed in the backward pass instead of kept."""
     if projection.dropout:
-        return _project_with_dropout(nn.functional.silu(gate) * up, projection)
-    return _ProjectGated.apply(_Pass([projection], up.dtype), gate, up, *projection.parameters)
+        return _project_with_dropout(ops, nn.functional.silu(gate) * up, projection)
+    return _ProjectGated.apply(_Pass(ops, [projection], up.dtype), gate, up, *projection.parameters)
 
 
 def _parameters(projections: Sequence[Projection]) -> list[Tensor]:
     return [parameter for projection in projections for parameter in projection.parameters]
 
 
-def _project_with_dropout(x: Tensor, projection: Projection) -> Tensor:
+def _project_with_dropout(ops: Ops, x: Tensor, projection: Projection) -> Tensor:
     def frozen(rows: Tensor) -> Tensor:
-        return _Project.apply(_Pass([Projection(projection.base)], x.dtype), rows)[0]
+        return _Project.apply(_Pass(ops, [Projection(projection.base)], x.dtype), rows)[0]
 
     def adapted(rows: Tensor) -> Tensor:
-        return _Project.apply(_Pass([projection], x.dtype), rows, *projection.parameters)[0]
+        return _Project.apply(_Pass(ops, [projection], x.dtype), rows, *projection.parameters)[0]
 
     if projection.dropout is None:
         return adapted(x)
@@ -133,52 +135,57 @@ def _project_with_dropout(x: Tensor, projection: Projection) -> Tensor:
 class _Pass:
     """The forward and backward maths of projections that share an input, on [tokens, width] tensors."""
 
-    def __init__(self, projections: Sequence[Projection], dtype: torch.dtype) -> None:
+    def __init__(self, ops: Ops, projections: Sequence[Projection], dtype: torch.dtype) -> None:
+        self.ops = ops
         self.layers = [(projection, projection.update(dtype)) for projection in projections]
         self.downs = [update.a for _, update in self.layers if update]
+        self.ranks = [a.shape[0] for a in self.downs]
 
     def _stacked_a(self) -> Tensor:
         return torch.cat(self.downs) if len(self.downs) > 1 else self.downs[0]
 
     def forward(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and what the backward pass needs beside `x`."""
-        lows = iter((x @ self._stacked_a().T).split([len(a) for a in self.downs], 1) if self.downs else ())
+        lows = iter(self.ops.multiply(x, self._stacked_a().T).split(self.ranks, 1) if self.downs else ())
         outputs, kept = [], []
         for projection, update in self.layers:
-            output = x @ dense_weight(projection.base, x.dtype).T
+            terms = [(x, dense_weight(projection.base, x.dtype).T)]
             if update:
                 kept.append(next(lows).contiguous())
-                output.addmm_(kept[-1], update.b.T)
-                if update.gain is not None:
-                    kept.append(output)
-                    output = torch.addcmul(output, output, update.gain)
+                terms.append((kept[-1], update.b.T))
+            output = self.ops.add_products(terms)
+            if update and update.gain is not None:
+                kept.append(output)
+                output = torch.addcmul(output, output, update.gain)
             outputs.append(output if projection.base.bias is None else output.add_(projection.base.bias))
         return outputs, kept
 
     def backward(
-        self, d_outputs: Sequence[Tensor], x: Tensor, kept: Sequence[Tensor], needs_input: bool
-    ) -> tuple[Tensor | None, list[Tensor]]:
-        """The gradients of `x` and of the parameters."""
-        saved = iter(kept)
-        d_x, d_lows, d_others = None, [], []
+        self, d_outputs: Sequence[Tensor], kept: Sequence[Tensor], needs_input: bool
+    ) -> tuple[Tensor | None, Callable[[Tensor], list[Tensor]]]:
+        """The gradient of `x`, and a function from `x`, which may yet have to be recomputed, to the parameters'."""
+        multiply, saved = self.ops.multiply, iter(kept)
+        d_bases, d_lows, d_others = [], [], []
         for (projection, update), d_output in zip(self.layers, d_outputs, strict=True):
             if update:
                 low, d_magnitude = next(saved), []
                 if update.gain is not None and update.norms is not None:
                     d_magnitude = [(d_output * next(saved)).sum(0).float() / update.norms]
                     d_output = torch.addcmul(d_output, d_output, update.gain)
-                d_lows.append(d_output @ update.b)
-                d_others.append([(low.T @ d_output).T.float().mul_(projection.scale), *d_magnitude])
-            if needs_input:
-                weight = dense_weight(projection.base, x.dtype)
-                d_x = d_output @ weight if d_x is None else d_x.addmm_(d_output, weight)
+                d_lows.append(multiply(d_output, update.b))
+                d_others.append([multiply(low.T, d_output).T.float().mul_(projection.scale), *d_magnitude])
+            d_bases.append((d_output, projection.base))
+        terms = ((d_output, dense_weight(base, d_output.dtype)) for d_output, base in d_bases)  # expanded one by one
         if not d_lows:
-            return d_x, []
+            return self.ops.add_products(terms) if needs_input else None, lambda x: []
         d_low = torch.cat(d_lows, 1) if len(d_lows) > 1 else d_lows[0]
-        if d_x is not None:
-            d_x.addmm_(d_low, self._stacked_a())
-        d_downs = (d_low.T @ x).float().split([len(a) for a in self.downs])
-        return d_x, [gradient for d_a, rest in zip(d_downs, d_others, strict=True) for gradient in (d_a, *rest)]
+        d_x = self.ops.add_products(chain(terms, [(d_low, self._stacked_a())])) if needs_input else None
+
+        def d_parameters(x: Tensor) -> list[Tensor]:
+            d_downs = multiply(d_low.T, x).float().split(self.ranks)
+            return [gradient for d_a, rest in zip(d_downs, d_others, strict=True) for gradient in (d_a, *rest)]
+
+        return d_x, d_parameters
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -197,14 +204,14 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         x, *kept = ctx.saved_tensors
-        d_x, d_parameters = ctx.maths.backward(list(map(_rows, d_outputs)), _rows(x), kept, ctx.needs_input_grad[1])
-        return None, None if d_x is None else d_x.view(x.shape), *d_parameters
+        d_x, d_parameters = ctx.maths.backward(list(map(_rows, d_outputs)), kept, ctx.needs_input_grad[1])
+        return None, None if d_x is None else d_x.view(x.shape), *d_parameters(_rows(x))
 
 
 class _ProjectGated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, maths: _Pass, gate: Tensor, up: Tensor, *parameters: Tensor) -> Tensor:
-        (output,), kept = maths.forward(_rows(nn.functional.silu(gate).mul_(up)))
+        (output,), kept = maths.forward(_rows(maths.ops.swiglu(gate, up)))
         ctx.maths = maths
         ctx.save_for_backward(gate, up, *kept)
         return output.view(*up.shape[:-1], output.shape[-1]).detach()
@@ -212,8 +219,6 @@ class _ProjectGated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, *kept = ctx.saved_tensors
-        activated = nn.functional.silu(gate)
-        d_product, d_parameters = ctx.maths.backward([_rows(d_output)], _rows(activated * up), kept, True)
-        d_product = d_product.view(up.shape)
-        d_up = activated.mul_(d_product)
-        return None, torch.ops.aten.silu_backward(d_product.mul_(up), gate), d_up, *d_parameters
+        d_product, d_parameters = ctx.maths.backward([_rows(d_output)], kept, True)
+        d_gate, d_up, product = ctx.maths.ops.swiglu_backward(d_product.view(up.shape), gate, up)
+        return None, d_gate, d_up, *d_parameters(_rows(product))

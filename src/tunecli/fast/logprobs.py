@@ -1,6 +1,5 @@
 """Log-probabilities of target tokens from hidden states, without ever holding the full logits."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-# Logits alive at once: what stays in a CPU's cache, or what keeps a GPU busy.
-_CPU_LOGITS, _GPU_LOGITS = 2**20, 2**26
-_LOG2_E = math.log2(math.e)
+from tunecli.fast.ops import Ops
+
+_GPU_LOGITS = 2**26  # alive at once: what keeps a GPU busy
 _ROWS = 2048
 _ROW_MULTIPLE = 32
 
@@ -35,7 +34,7 @@ def plain_logprobs(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def chunked_logprobs(
-    hidden: Tensor, targets: Tensor, head: nn.Module, transform: LogitTransform
+    ops: Ops, hidden: Tensor, targets: Tensor, head: nn.Module, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
     """The twin of `plain_logprobs(transform(head(hidden)), targets)`."""
     count = len(targets)
@@ -49,7 +48,7 @@ def chunked_logprobs(
     if type(head) is nn.Linear and not any(parameter.requires_grad for parameter in head.parameters()):
         with torch.autocast(hidden.device.type, enabled=False):
             chunks = [
-                _FrozenHead.apply(rows.to(head.weight.dtype), wanted, head, transform)
+                _FrozenHead.apply(rows.to(head.weight.dtype), wanted, head, transform, ops)
                 for rows, wanted in zip(hidden.split(_ROWS), targets.split(_ROWS), strict=True)
             ]
     else:
@@ -72,34 +71,37 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, targets: Tensor, head: nn.Linear, transform: LogitTransform
+        ctx: Any, hidden: Tensor, targets: Tensor, head: nn.Linear, transform: LogitTransform, ops: Ops
     ) -> tuple[Tensor, Tensor]:
         rows, weight, needs_gradient = len(hidden), head.weight, ctx.needs_input_grad[0]
-        budget = _CPU_LOGITS if hidden.device.type == "cpu" else _GPU_LOGITS
+        budget = ops.cpu_logits if hidden.device.type == "cpu" else _GPU_LOGITS
         width = max(512, 1 << (budget // rows).bit_length() - 1)
+        row = torch.arange(rows, device=hidden.device)[:, None]
         target_logit = hidden.new_zeros(rows, 1, dtype=torch.float32)
         best_rival = torch.full_like(target_logit, torch.finfo(torch.float32).min)
         rival_mass = torch.zeros_like(target_logit)  # the sum of exp(logit - best_rival)
         rival_pull = torch.zeros_like(hidden, dtype=torch.float32)  # their weight rows, summed with those factors
         for start in range(0, len(weight), width):
             block = weight[start : start + width]
-            bias = None if head.bias is None else head.bias[start : start + width]
-            logits = transform(nn.functional.linear(hidden, block, bias).float())  # [rows, width]
-            slope = _slope(logits, transform) if needs_gradient and transform.cap is not None else None
+            logits, scale, slope = ops.multiply(hidden, block.T), transform.scale, None  # [rows, width]
+            if head.bias is not None:
+                logits += head.bias[start : start + width]
+            if transform.cap is not None or scale <= 0:  # more than `exponentiate` can do on its way
+                logits, scale = transform(logits.float()), 1.0
+                slope = _slope(logits, transform) if needs_gradient else None
 
             offset = targets[:, None] - start
             column = offset.clamp(0, len(block) - 1)
-            is_here, found = column == offset, logits.gather(1, column)
-            target_logit = torch.where(is_here, found, target_logit)
-            logits.scatter_(1, column, found.masked_fill(is_here, -torch.inf))
+            is_here, found = column == offset, logits[row, column]
+            target_logit = torch.where(is_here, scale * found.float(), target_logit)
+            logits[row, column] = found.masked_fill(is_here, -torch.inf)  # scatter_ copies bf16 blocks twice
 
-            best = torch.maximum(best_rival, logits.amax(1, keepdim=True))
+            factors, best, mass = ops.exponentiate(logits, scale, best_rival)
             shrink, best_rival = (best_rival - best).exp_(), best
-            factors = logits.sub_(best).mul_(_LOG2_E).exp2_()  # on AMD CPUs, a third of the time of exp_
-            rival_mass.mul_(shrink).add_(factors.sum(1, keepdim=True))
+            rival_mass.mul_(shrink).add_(mass)
             if needs_gradient:
                 factors = factors if slope is None else factors.mul_(slope)
-                rival_pull.mul_(shrink).add_(factors.to(block.dtype) @ block)
+                rival_pull.mul_(shrink).add_(ops.multiply(factors.to(block.dtype), block))
 
         log_odds = target_logit - best_rival - rival_mass.log()
         if needs_gradient:
@@ -113,7 +115,7 @@ class _FrozenHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (derivative,) = ctx.saved_tensors
-        return (derivative * d_logprobs[:, None]).to(ctx.dtype), None, None, None
+        return (derivative * d_logprobs[:, None]).to(ctx.dtype), None, None, None, None
 
 
 def _slope(capped: Tensor, transform: LogitTransform) -> Tensor | float:

@@ -14,6 +14,10 @@ from tunecli.fast.allocator import keep_freed_memory
 from tunecli.fast.attention import Kernel
 from tunecli.fast.forest import Forest
 from tunecli.fast.logprobs import LogitTransform
+from tunecli.fast.native.check import checked_ops
+from tunecli.fast.native.library import Unavailable
+from tunecli.fast.ops import Ops
+from tunecli.files import cache_root
 from tunecli.models.scorer import Scorer
 from tunecli.models.task_probe import choose_layout
 from tunecli.models.task_scorers import TaskScorer
@@ -29,6 +33,8 @@ def enable_fast_paths(scorer: Scorer, longest: int, events: Events, kernels: Seq
     """`longest` is the length of the longest sequence that will be scored; `kernels` are by default the device's."""
     if scorer.device.type == "cpu":
         keep_freed_memory()
+        if not isinstance(scorer, TaskScorer) or scorer.is_causal:
+            scorer.ops = _cpu_ops(scorer.dtype, events)
     reasons: dict[Kernel | None, str] = {}
     kernels = kernels or (("cuda", "tiled") if scorer.device.type == "cuda" else ("tiled",))
     if _rotary_follows_length(scorer.transformer.config.get_text_config(), longest):
@@ -64,6 +70,14 @@ def enable_fast_paths(scorer: Scorer, longest: int, events: Events, kernels: Seq
     scorer.use(None, fused=False)
     scorer.computed_tokens = 0
     events.say(f"Packing is off, and the plain path runs instead: {reasons[None]}.")
+
+
+def _cpu_ops(dtype: torch.dtype, events: Events) -> Ops:
+    try:
+        return checked_ops(dtype, cache_root() / "kernels")
+    except Unavailable as reason:
+        events.say(f"The native CPU kernels are off, and slower ones run instead: {reason}.")
+        return Ops()
 
 
 def _rotary_follows_length(config: Any, longest: int) -> bool:

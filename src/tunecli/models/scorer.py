@@ -14,6 +14,8 @@ from tunecli.fast.attention import IMPLEMENTATION, ForestAttention, Kernel
 from tunecli.fast.forest import Forest
 from tunecli.fast.layers import FusedLayers
 from tunecli.fast.logprobs import LogitTransform, chunked_logprobs, plain_logprobs
+from tunecli.fast.native.ops import NativeOps
+from tunecli.fast.ops import Ops
 from tunecli.fast.tiled_attention import BLOCK
 from tunecli.methods import Scores
 from tunecli.models.adapters import set_dropout
@@ -33,6 +35,7 @@ class Scorer(nn.Module):
         self.device: torch.device = model.device
         self.transform: LogitTransform | None = None  # when known, the head runs in chunks on trained tokens only
         self.kernel: Kernel | None = None  # when set, sequences are packed into a forest
+        self.ops = Ops()  # what the fast paths are made of
         self.checkpoints_activations = False
         self.computed_tokens = 0
         self._fused: FusedLayers | None = None
@@ -56,6 +59,10 @@ class Scorer(nn.Module):
         return [name for name, is_on in paths.items() if is_on]
 
     @property
+    def has_native_kernels(self) -> bool:
+        return isinstance(self.ops, NativeOps) and bool(self.transform or self.kernel or self._fused)
+
+    @property
     def is_rounded(self) -> bool:
         """Whether two paths may differ by more than fp32's rounding."""
         return self.dtype != torch.float32 or (self.device.type != "cpu" and hasattr(self.model, "hf_quantizer"))
@@ -71,7 +78,7 @@ class Scorer(nn.Module):
         if kernel or self.kernel:
             self.transformer.set_attn_implementation(IMPLEMENTATION if kernel else self._plain_attention)
         self.kernel = kernel
-        self._fused = FusedLayers(self.transformer, attention=kernel is not None) if fused else None
+        self._fused = FusedLayers(self.transformer, self.ops, attention=kernel is not None) if fused else None
 
     def layers(self) -> list[nn.Module]:
         return repeated_layers(self.transformer)
@@ -101,7 +108,8 @@ class Scorer(nn.Module):
                 return list(map(self._plain_scores, sequences, positions, targets))
             hidden = self.hidden_states(sequences, [where - 1 for where in positions])
             head = self.transformer.get_output_embeddings()
-            logprobs, correct = chunked_logprobs(hidden, self.tensor(np.concatenate(targets)), head, self.transform)
+            wanted = self.tensor(np.concatenate(targets))
+            logprobs, correct = chunked_logprobs(self.ops, hidden, wanted, head, self.transform)
         sizes = list(map(len, positions))
         return list(map(Scores, logprobs.split(sizes), correct.split(sizes)))
 
@@ -119,7 +127,7 @@ class Scorer(nn.Module):
             input_ids=self.tensor(forest.ids)[None],
             position_ids=self.tensor(forest.positions)[None],
             use_cache=False,
-            forest=ForestAttention(forest, self.kernel),
+            forest=ForestAttention(forest, self.kernel, self.ops),
         )[0][0]
         nodes = np.concatenate([path[where] for path, where in zip(forest.paths, positions, strict=True)])
         return hidden.index_select(0, self.tensor(nodes))

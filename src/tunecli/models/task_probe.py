@@ -40,7 +40,7 @@ def _candidates(scorer: TaskScorer, kernels: tuple[Kernel, ...]) -> Iterator[tup
     if not isinstance(scorer, PictureScorer):
         if layer_stack(scorer.transformer.base_model):
             yield "packed", None
-        elif any(getattr(module, "is_causal", False) for module in scorer.modules()):
+        elif scorer.is_causal:
             yield from (("single", kernel) for kernel in kernels)
     if kernels:  # or else a batch's longest text would change the others' positions
         yield "batched", None

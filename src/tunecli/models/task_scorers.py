@@ -38,6 +38,10 @@ class TaskScorer(Scorer):
         return own + super().fast_paths
 
     @property
+    def is_causal(self) -> bool:
+        return any(getattr(module, "is_causal", False) for module in self.modules())
+
+    @property
     def batches(self) -> bool:
         return self.layout != "single" or super().batches
 

@@ -33,6 +33,7 @@ class RunRecord(BaseModel):
     error: str | None = None
     warnings: list[str] = []
     fast_paths: list[str] = []
+    native_kernels: bool = False
     automatic: list[str] = []  # the keys that were `auto`, whose values a resumed run reuses
     base_model: dict[str, str | None] = {}
     data_fingerprints: dict[str, str | None] = {}

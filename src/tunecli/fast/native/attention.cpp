@@ -1,0 +1,206 @@
+// Flash attention over a forest (Dao et al. 2022), in blocks of BLOCK queries and BLOCK keys.
+//
+// Scores are held as [keys, queries]. With queries along the lanes, softmax needs no sum across a vector.
+#include "matmul.h"
+#include "threads.h"
+
+constexpr Size MOST_WIDTH = 256;
+constexpr Size ROOM = BLOCK * MOST_WIDTH;
+
+// `tunecli.fast.native.attention` has the same fields. Tokens and width are multiples of BLOCK.
+struct Attention {
+    Size tokens, heads, key_heads, width, window;
+    float scale;
+    const int32_t *positions, *subtree_ends;  // [tokens]
+    const Number *query, *key, *value;        // [tokens, heads or key heads, width]
+    Operand* packed;                          // room for three times the keys
+};
+
+// BLOCK tokens of one head, as a source for packing.
+static auto block_of(const Number* states, Size heads, Size width, Size head, Size first) {
+    return [=](Size token, Size column) { return load(states + ((first + token) * heads + head) * width + column); };
+}
+
+// [BLOCK, width] to an operand of [width, BLOCK].
+template <class Source> void pack_left_transposed(Operand* to, Size width, Source source) {
+    ALIGNED Operand upright[ROOM];
+    pack_right(upright, BLOCK, width, source);
+    transpose(to, upright, BLOCK / PAIR, width, width);
+}
+
+template <class Source> void pack_right_transposed(Operand* to, Size width, Source source) {
+    ALIGNED Operand upright[ROOM];
+    pack_left(upright, BLOCK, width, source);
+    transpose(to, upright, BLOCK, width / PAIR, width / PAIR);
+}
+
+// Writes sums of [width, BLOCK] to a block of queries, each times its factor.
+static void put_queries(const Attention& a, Number* states, Size head, Size first, const float* sums,
+                        const float* factors) {
+    ALIGNED float upright[ROOM];
+    transpose(upright, sums, a.width, BLOCK, BLOCK);
+    for (Size token = 0; token < BLOCK; token++)
+        for (Size column = 0; column < a.width; column += LANES)
+            store(states + ((first + token) * a.heads + head) * a.width + column,
+                  load(upright + token * a.width + column) * factors[token]);
+}
+
+struct PackedBlock {
+    Operand *key, *value, *transposed_key;  // left operands; the forward pass has the values transposed
+};
+
+static PackedBlock packed_block(const Attention& a, Size key_head, Size first) {
+    Operand* start = a.packed + 3 * (key_head * a.tokens + first) * a.width;
+    return {start, start + BLOCK * a.width, start + 2 * BLOCK * a.width};
+}
+
+static void pack_keys_and_values(const Attention& a, bool is_backward) {
+    in_parallel(a.tokens / BLOCK * a.key_heads, [&](Size task) {
+        Size head = task % a.key_heads, first = task / a.key_heads * BLOCK;
+        auto keys = block_of(a.key, a.key_heads, a.width, head, first);
+        auto values = block_of(a.value, a.key_heads, a.width, head, first);
+        PackedBlock block = packed_block(a, head, first);
+        pack_left(block.key, BLOCK, a.width, keys);
+        if (is_backward) {
+            pack_left(block.value, BLOCK, a.width, values);
+            pack_left_transposed(block.transposed_key, a.width, keys);
+        } else {
+            pack_left_transposed(block.value, a.width, values);
+        }
+    });
+}
+
+// Calls body(first key, its packed block, scores) for each block of keys that these queries may see. The scores are in
+// bits, and -inf where the key is no ancestor of the query or lies outside its window.
+template <class Body> INLINE void for_each_block_of_scores(const Attention& a, Size head, Size first, Body body) {
+    [[maybe_unused]] Tiles tiles;  // for every `multiply`, here and in the body
+    ALIGNED Operand queries[ROOM];
+    ALIGNED float scores[BLOCK * BLOCK];
+    pack_right_transposed(queries, a.width, block_of(a.query, a.heads, a.width, head, first));
+    Ints indices[BLOCK / LANES], horizons[BLOCK / LANES];  // a query sees the positions above its horizon
+    int32_t lowest_horizon = INT32_MAX;
+    for (Size query = 0; query < BLOCK; query++) {
+        int32_t horizon = a.positions[first + query] - a.window;
+        indices[query / LANES][query % LANES] = first + query, horizons[query / LANES][query % LANES] = horizon;
+        lowest_horizon = horizon < lowest_horizon ? horizon : lowest_horizon;
+    }
+    for (Size first_key = 0; first_key <= first; first_key += BLOCK) {
+        const int32_t *ends = a.subtree_ends + first_key, *positions = a.positions + first_key;
+        int32_t is_seen = 0;
+        for (Size key = 0; key < BLOCK; key++) is_seen |= (ends[key] > first) & (positions[key] > lowest_horizon);
+        if (!is_seen) continue;
+        PackedBlock block = packed_block(a, head / (a.heads / a.key_heads), first_key);
+        multiply<false>(scores, block.key, queries, BLOCK, a.width, BLOCK);
+        const float to_bits = a.scale * LOG2_E;
+        for (Size key = 0; key < BLOCK; key++)
+            UNROLLED for (Size part = 0; part < BLOCK / LANES; part++) {
+                float* own = scores + key * BLOCK + part * LANES;
+                Floats visible = load(own) * to_bits, hidden = splat(-INFINITY);
+                visible = indices[part] >= int32_t(first_key + key) ? visible : hidden;
+                visible = indices[part] < ends[key] ? visible : hidden;
+                store(own, horizons[part] < positions[key] ? visible : hidden);
+            }
+        body(first_key, block, scores);
+    }
+}
+
+static auto matrix_of(const float* block) {
+    return [=](Size key, Size query) { return load(block + key * BLOCK + query); };
+}
+
+static void attend_block(const Attention& a, Size head, Size first, Number* output, float* log_masses) {
+    ALIGNED float mixed[ROOM], peaks[BLOCK], masses[BLOCK] = {};
+    ALIGNED Operand weights[BLOCK * BLOCK];
+    memset(mixed, 0, a.width * BLOCK * sizeof(float));
+    for (float& peak : peaks) peak = -1e30f;  // finite, so that a hidden score less it is still -inf
+    for_each_block_of_scores(a, head, first, [&](Size, PackedBlock block, float* scores) {
+        auto score = matrix_of(scores);
+        for (Size query = 0; query < BLOCK; query += LANES) {
+            Floats peak = load(peaks + query);
+            for (Size key = 0; key < BLOCK; key++) peak = larger(score(key, query), peak);
+            Floats shrink = exp2_of(load(peaks + query) - peak), mass = {};
+            for (Size key = 0; key < BLOCK; key++) {
+                Floats weight = exp2_of(score(key, query) - peak);
+                store(scores + key * BLOCK + query, weight), mass += weight;
+            }
+            store(peaks + query, peak), store(masses + query, load(masses + query) * shrink + mass);
+            for (Size at = query; at < a.width * BLOCK; at += BLOCK) store(mixed + at, load(mixed + at) * shrink);
+        }
+        pack_right(weights, BLOCK, BLOCK, score);
+        multiply<true>(mixed, block.value, weights, a.width, BLOCK, BLOCK);
+    });
+    for (Size query = 0; query < BLOCK; query++) {
+        log_masses[head * a.tokens + first + query] = peaks[query] + log2f(masses[query]);
+        masses[query] = 1 / masses[query];
+    }
+    put_queries(a, output, head, first, mixed, masses);
+}
+
+// `log_masses` is [heads, tokens]: the base-2 logarithm of each softmax's denominator.
+extern "C" void attend(const Attention& a, Number* output, float* log_masses) {
+    pack_keys_and_values(a, false);
+    Size blocks = a.tokens / BLOCK;
+    in_parallel(a.heads * blocks, [&](Size task) {
+        attend_block(a, task / blocks, (blocks - 1 - task % blocks) * BLOCK, output, log_masses);  // the longest first
+    });
+}
+
+// Adds to `d_key` and `d_value`, which are this key head's [tokens, width]; `d_key` lacks the scale.
+static void attend_block_backward(const Attention& a, Size head, Size first, const Number* output,
+                                  const float* log_masses, const Number* d_output, Number* d_query, float* d_key,
+                                  float* d_value) {
+    ALIGNED Operand queries[ROOM], d_outputs[ROOM], transposed_d_outputs[ROOM], operand[BLOCK * BLOCK];
+    ALIGNED float d_queries[ROOM], d_scores[BLOCK * BLOCK], mean_d_weights[BLOCK], scales[BLOCK];
+    auto own_output = block_of(output, a.heads, a.width, head, first);
+    auto own_d_output = block_of(d_output, a.heads, a.width, head, first);
+    pack_right(queries, BLOCK, a.width, block_of(a.query, a.heads, a.width, head, first));
+    pack_right(d_outputs, BLOCK, a.width, own_d_output);
+    pack_right_transposed(transposed_d_outputs, a.width, own_d_output);
+    memset(d_queries, 0, a.width * BLOCK * sizeof(float));
+    for (Size query = 0; query < BLOCK; query++) {
+        Floats products = {};
+        for (Size at = 0; at < a.width; at += LANES) products += own_output(query, at) * own_d_output(query, at);
+        mean_d_weights[query] = sum_of(products), scales[query] = a.scale;
+    }
+    for_each_block_of_scores(a, head, first, [&](Size first_key, PackedBlock block, float* scores) {
+        multiply<false>(d_scores, block.value, transposed_d_outputs, BLOCK, a.width, BLOCK);
+        for (Size query = 0; query < BLOCK; query += LANES) {
+            Floats log_mass = load(log_masses + head * a.tokens + first + query), mean = load(mean_d_weights + query);
+            for (Size at = query; at < BLOCK * BLOCK; at += BLOCK) {
+                Floats weight = exp2_of(load(scores + at) - log_mass);
+                store(operand + at, weight), store(d_scores + at, weight * (load(d_scores + at) - mean));
+            }
+        }
+        multiply<true>(d_value + first_key * a.width, operand, d_outputs, BLOCK, BLOCK, a.width);
+        pack_left(operand, BLOCK, BLOCK, matrix_of(d_scores));
+        multiply<true>(d_key + first_key * a.width, operand, queries, BLOCK, BLOCK, a.width);
+        pack_right(operand, BLOCK, BLOCK, matrix_of(d_scores));
+        multiply<true>(d_queries, block.transposed_key, operand, a.width, BLOCK, BLOCK);
+    });
+    put_queries(a, d_query, head, first, d_queries, scales);
+}
+
+// A key's gradient collects from many blocks of queries. Those are dealt out to `shares` tasks for each key head, each
+// with sums of its own that are added up in a fixed order, so that a run can be repeated bit for bit.
+// `sums` has room for [key heads, shares, 2, tokens, width].
+extern "C" void attend_backward(const Attention& a, const Number* output, const float* log_masses,
+                                const Number* d_output, Size shares, float* sums, Number* d_query, Number* d_key,
+                                Number* d_value) {
+    pack_keys_and_values(a, true);
+    Size size = a.tokens * a.width, group = a.heads / a.key_heads;
+    in_parallel(a.key_heads * shares, [&](Size task) {
+        float* own = static_cast<float*>(memset(sums + task * 2 * size, 0, 2 * size * sizeof(float)));
+        for (Size turn = task % shares; turn < a.tokens / BLOCK * group; turn += shares)
+            attend_block_backward(a, task / shares * group + turn % group, turn / group * BLOCK, output, log_masses,
+                                  d_output, d_query, own, own + size);
+    });
+    for_each_row(a.tokens * a.key_heads, a.width, [&](Size row) {
+        const float* own = sums + row % a.key_heads * shares * 2 * size + row / a.key_heads * a.width;
+        for (Size column = 0; column < a.width; column += LANES) {
+            Floats key = {}, value = {};
+            for (Size share = 0; share < shares; share++)
+                key += load(own + share * 2 * size + column), value += load(own + (share * 2 + 1) * size + column);
+            store(d_key + row * a.width + column, key * a.scale), store(d_value + row * a.width + column, value);
+        }
+    });
+}

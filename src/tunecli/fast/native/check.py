@@ -1,0 +1,50 @@
+"""Hands out the native kernels once they have agreed with torch: they come from whichever compiler is at hand."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunecli.fast.attention import ForestAttention, Window
+from tunecli.fast.forest import Forest
+from tunecli.fast.native.library import Unavailable
+from tunecli.fast.native.ops import NativeOps
+from tunecli.fast.native.target import targets
+from tunecli.fast.ops import Ops
+from tunecli.fast.tiled_attention import BLOCK
+
+
+def checked_ops(dtype: torch.dtype, cache: Path) -> Ops:
+    """torch's own where the kernels aren't meant to run. Raises `Unavailable` where they are, and can't."""
+    candidates = targets(dtype, torch.cpu.get_capabilities())
+    if not candidates:
+        return Ops()
+    ops, tolerance = NativeOps(candidates[0], cache), 1e-5 if dtype == torch.float32 else 2e-2
+    for ours, theirs in zip(_trial(ops, dtype, dtype), _trial(Ops(), dtype, torch.float32), strict=True):
+        if not (ours.float() - theirs).norm() < tolerance * theirs.norm():
+            raise Unavailable(f"their results differ from torch's. Delete {cache}, and name another compiler in CXX")
+    return ops
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _trial(ops: Ops, rounding: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
+    forest = Forest.of([np.arange(40), np.r_[:20, 50:70]]).padded(BLOCK)
+    drawn = torch.randn(4, len(forest), 2, 40, generator=torch.Generator().manual_seed(0))
+    a, b, c, d = drawn.to(rounding).to(dtype)
+    weight, angles = c[0, 0], (c[:, :1].contiguous(), d[:, :1].contiguous())
+    normalized, inverse_rms = ops.normalize(a, weight, 1e-6)
+    states = [each.clone().requires_grad_() for each in (a, b, c)]
+    mixed = ForestAttention(forest, "tiled", ops)(states[0], states[1], states[2], Window(30), 0.2)
+    return [
+        ops.add_products([(a.flatten(1), b.flatten(1).T), (c.flatten(1)[:, :64], d.view(-1, 64)[:64])]),
+        normalized,
+        ops.normalize_backward(b, a, weight, inverse_rms),
+        ops.turn(a, *angles, 1),
+        ops.swiglu(a, b),
+        *ops.swiglu_backward(c.clone(), a, b),
+        *ops.exponentiate(a.flatten(1).clone(), 2.0, torch.zeros(len(a), 1)),
+        mixed.detach(),
+        *torch.autograd.grad(mixed, states, d),
+    ]

@@ -1,0 +1,81 @@
+"""Building the native kernels, and doing without them."""
+
+import sys
+
+import pytest
+import torch
+
+from tests import tiny
+from tunecli.fast.native.check import checked_ops
+from tunecli.fast.native.library import Library
+from tunecli.fast.native.ops import NativeOps
+from tunecli.fast.native.target import Target, targets
+
+pytestmark = pytest.mark.skipif(not tiny.HAS_KERNELS, reason="needs Linux, AVX2 and a C++ compiler")
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNECLI_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "kernels"
+
+
+def test_they_are_built_once_and_need_no_compiler_after_that(train, cache, monkeypatch):
+    assert train()["native_kernels"]
+    monkeypatch.setenv("CXX", "false")
+    assert train()["native_kernels"]
+    assert not train(train__fast=False)["native_kernels"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "advice"),
+    [
+        ("PATH", "", "Install g++"),
+        ("CXX", "no-such-compiler", "Correct or unset it"),
+        ("CXX", f"{tiny.COMPILER} -include no-such-header", "no-such-header"),
+        ("CXX", f"{tiny.COMPILER} -include math.h -Dsqrtf=cbrtf", "differ from torch's"),
+    ],
+)
+def test_without_a_sound_compiler_training_gives_the_same_and_says_why(
+    train, tmp_path, monkeypatch, variable, value, advice
+):
+    native, notices = train(), tiny.Notices()
+    monkeypatch.setenv("TUNECLI_CACHE", str(tmp_path / "empty"))
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv(variable, value)
+    run = train(listeners=[notices])
+    assert notices.mention(advice)
+    assert (run["native_kernels"], run["fast_paths"]) == (False, native["fast_paths"])
+    for ours, theirs in zip(tiny.step_lines(run), tiny.step_lines(native), strict=True):
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)
+
+
+def test_a_truncated_library_is_built_again(cache, tmp_path):
+    checked_ops(torch.float32, tmp_path / "whole")
+    (whole,) = (tmp_path / "whole").iterdir()
+    cache.mkdir(parents=True)
+    (cache / whole.name).write_bytes(whole.read_bytes()[:5000])
+    assert isinstance(checked_ops(torch.float32, cache), NativeOps)
+    assert (cache / whole.name).stat().st_size == whole.stat().st_size
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
+    (tmp_path / "file").touch()
+    assert isinstance(checked_ops(torch.float32, tmp_path / "file" / "kernels"), NativeOps)
+
+
+def test_the_real_amx_instructions_assemble_on_any_cpu(cache):
+    Library(Target(torch.bfloat16, True, "amx"), cache)
+    (built,) = cache.iterdir()
+    assert bytes.fromhex("c4e24a5cc4") in built.read_bytes()  # what `_tile_dpbf16ps(0, 4, 6)` becomes
+
+
+def test_no_build_is_chosen_that_the_machine_cannot_run(monkeypatch):
+    avx2 = {"avx2": True, "fma3": True}
+    avx512 = avx2 | {f"avx512_{name}": True for name in ("f", "bw", "dq", "vl")}
+    assert targets(torch.bfloat16, avx2 | {"avx512_f": True}) == [Target(torch.bfloat16, False, "fp32")]
+    assert targets(torch.bfloat16, avx512)[0] == Target(torch.bfloat16, True, "fp32")
+    assert targets(torch.float32, avx512 | {"avx512_bf16": True})[0].multiplier == "fp32"
+    assert targets(torch.float32, {"neon": True}) == targets(torch.float16, avx512) == []
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert targets(torch.float32, avx512) == []
