@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests import oracle, tiny
+from tests import oracle
 from tunecli.data.examples import TokenSequence
 from tunecli.events import Events
 from tunecli.fast.layers import FusedLayers
@@ -37,7 +37,7 @@ def test_adapter_dropout_is_pefts(model_of, tmp_path, architecture, dora):
 @pytest.mark.parametrize("vocabulary", [1025, 3000])
 @pytest.mark.parametrize("native", [False, True])
 def test_the_chunked_head_over_many_blocks(transform, vocabulary, native):
-    ops = checked_ops(torch.float32, cache_root() / "kernels") if native and tiny.HAS_KERNELS else Ops()
+    ops = checked_ops(torch.float32, cache_root() / "kernels", print) if native else Ops()
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(16, vocabulary).requires_grad_(False), (8 * torch.randn(2100, 16)).requires_grad_()
     targets, weights = torch.randint(vocabulary, (2100,)), torch.randn(2100)

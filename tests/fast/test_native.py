@@ -51,17 +51,34 @@ def test_without_a_sound_compiler_training_gives_the_same_and_says_why(
 
 
 def test_a_truncated_library_is_built_again(cache, tmp_path):
-    checked_ops(torch.float32, tmp_path / "whole")
+    checked_ops(torch.float32, tmp_path / "whole", pytest.fail)
     (whole,) = (tmp_path / "whole").iterdir()
     cache.mkdir(parents=True)
     (cache / whole.name).write_bytes(whole.read_bytes()[:5000])
-    assert isinstance(checked_ops(torch.float32, cache), NativeOps)
+    assert isinstance(checked_ops(torch.float32, cache, pytest.fail), NativeOps)
     assert (cache / whole.name).stat().st_size == whole.stat().st_size
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
     (tmp_path / "file").touch()
-    assert isinstance(checked_ops(torch.float32, tmp_path / "file" / "kernels"), NativeOps)
+    assert isinstance(checked_ops(torch.float32, tmp_path / "file" / "kernels", pytest.fail), NativeOps)
+
+
+@pytest.mark.skipif(len(targets(torch.float32, torch.cpu.get_capabilities())) < 2, reason="needs AVX-512")
+def test_a_toolchain_without_the_newest_instructions_builds_older_ones(cache, monkeypatch):
+    monkeypatch.setenv("CXX", f"""sh -c 'case "$*" in *avx512*) exit 1;; esac; exec {tiny.COMPILER} "$@"' compiler""")
+    said = []
+    assert isinstance(checked_ops(torch.bfloat16, cache, said.append), NativeOps)
+    assert len(said) == 1 and "fastest native CPU kernels are off" in said[0]
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float64])
+def test_a_programs_default_type_does_not_reach_the_kernels(train, default):
+    torch.set_default_dtype(default)
+    try:
+        assert train()["native_kernels"]
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_the_real_amx_instructions_assemble_on_any_cpu(cache):

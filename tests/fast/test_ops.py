@@ -61,7 +61,8 @@ def assert_agree(ours, theirs, dtype):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "depths"), [(32, 16, [16]), (1056, 80, [48, 16]), (16, 208, [1568, 32, 16]), (7, 16, [16, 4])]
+    ("rows", "columns", "depths"),
+    [(32, 16, [16]), (1056, 80, [48, 16]), (16, 208, [1568, 32, 16]), (7, 16, [16, 4]), (32, 16, [16, 8])],
 )
 @pytest.mark.parametrize("transposed", ["", "left", "right"])
 def test_products(ops, draw, rows, columns, depths, transposed):

@@ -175,7 +175,7 @@ class _Pass:
                 d_lows.append(multiply(d_output, update.b))
                 d_others.append([multiply(low.T, d_output).T.float().mul_(projection.scale), *d_magnitude])
             d_bases.append((d_output, projection.base))
-        terms = ((d_output, dense_weight(base, d_output.dtype)) for d_output, base in d_bases)  # expanded one by one
+        terms = ((d_output, dense_weight(base, d_output.dtype)) for d_output, base in d_bases)  # lazily, for QLoRA
         if not d_lows:
             return self.ops.add_products(terms) if needs_input else None, lambda x: []
         d_low = torch.cat(d_lows, 1) if len(d_lows) > 1 else d_lows[0]

@@ -59,7 +59,7 @@ class Ops:
     def exponentiate(self, logits: Tensor, scale: float, floors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`exp(scale * logits - peaks)`, the peaks, and each row's sum. Overwrites `logits`.
 
-        A row's peak is its largest scaled logit, or its floor if that is higher. All three are fp32 of [rows, 1].
+        A row's peak is its largest scaled logit, or its floor if higher. Floors, peaks and sums are fp32 of [rows, 1].
         """
         wide = logits.float() if scale == 1 else logits.float().mul_(scale)
         peaks = torch.maximum(floors, wide.amax(1, keepdim=True))

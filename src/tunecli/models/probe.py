@@ -15,8 +15,6 @@ from tunecli.fast.attention import Kernel
 from tunecli.fast.forest import Forest
 from tunecli.fast.logprobs import LogitTransform
 from tunecli.fast.native.check import checked_ops
-from tunecli.fast.native.library import Unavailable
-from tunecli.fast.ops import Ops
 from tunecli.files import cache_root
 from tunecli.models.scorer import Scorer
 from tunecli.models.task_probe import choose_layout
@@ -34,7 +32,7 @@ def enable_fast_paths(scorer: Scorer, longest: int, events: Events, kernels: Seq
     if scorer.device.type == "cpu":
         keep_freed_memory()
         if not isinstance(scorer, TaskScorer) or scorer.is_causal:
-            scorer.ops = _cpu_ops(scorer.dtype, events)
+            scorer.ops = checked_ops(scorer.dtype, cache_root() / "kernels", events.say)
     reasons: dict[Kernel | None, str] = {}
     kernels = kernels or (("cuda", "tiled") if scorer.device.type == "cuda" else ("tiled",))
     if _rotary_follows_length(scorer.transformer.config.get_text_config(), longest):
@@ -72,14 +70,6 @@ def enable_fast_paths(scorer: Scorer, longest: int, events: Events, kernels: Seq
     events.say(f"Packing is off, and the plain path runs instead: {reasons[None]}.")
 
 
-def _cpu_ops(dtype: torch.dtype, events: Events) -> Ops:
-    try:
-        return checked_ops(dtype, cache_root() / "kernels")
-    except Unavailable as reason:
-        events.say(f"The native CPU kernels are off, and slower ones run instead: {reason}.")
-        return Ops()
-
-
 def _rotary_follows_length(config: Any, longest: int) -> bool:
     parameters = getattr(config, "rope_parameters", None) or {}
     for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
@@ -107,7 +97,7 @@ def _observe_plain_pass(scorer: Scorer, sequence: TokenSequence) -> tuple[Tensor
         raise _Misfit("the model has no separate output head")
 
     def swap(_: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        values = torch.tensor(_TRIAL_LOGITS, device=output.device)
+        values = torch.tensor(_TRIAL_LOGITS, dtype=torch.float32, device=output.device)
         seen.extend([inputs[0], values[torch.arange(output.shape[-1]) % len(values)].expand(output.shape)])
         return seen[1].clone()
 

@@ -23,13 +23,13 @@ static auto block_of(const Number* states, Size heads, Size width, Size head, Si
 
 // [BLOCK, width] to an operand of [width, BLOCK].
 template <class Source> void pack_left_transposed(Operand* to, Size width, Source source) {
-    ALIGNED Operand upright[ROOM];
+    SCRATCH Operand upright[ROOM];
     pack_right(upright, BLOCK, width, source);
     transpose(to, upright, BLOCK / PAIR, width, width);
 }
 
 template <class Source> void pack_right_transposed(Operand* to, Size width, Source source) {
-    ALIGNED Operand upright[ROOM];
+    SCRATCH Operand upright[ROOM];
     pack_left(upright, BLOCK, width, source);
     transpose(to, upright, BLOCK, width / PAIR, width / PAIR);
 }
@@ -37,7 +37,7 @@ template <class Source> void pack_right_transposed(Operand* to, Size width, Sour
 // Writes sums of [width, BLOCK] to a block of queries, each times its factor.
 static void put_queries(const Attention& a, Number* states, Size head, Size first, const float* sums,
                         const float* factors) {
-    ALIGNED float upright[ROOM];
+    SCRATCH float upright[ROOM];
     transpose(upright, sums, a.width, BLOCK, BLOCK);
     for (Size token = 0; token < BLOCK; token++)
         for (Size column = 0; column < a.width; column += LANES)
@@ -74,7 +74,7 @@ static void pack_keys_and_values(const Attention& a, bool is_backward) {
 // bits, and -inf where the key is no ancestor of the query or lies outside its window.
 template <class Body> INLINE void for_each_block_of_scores(const Attention& a, Size head, Size first, Body body) {
     [[maybe_unused]] Tiles tiles;  // for every `multiply`, here and in the body
-    ALIGNED Operand queries[ROOM];
+    SCRATCH Operand queries[ROOM];
     ALIGNED float scores[BLOCK * BLOCK];
     pack_right_transposed(queries, a.width, block_of(a.query, a.heads, a.width, head, first));
     Ints indices[BLOCK / LANES], horizons[BLOCK / LANES];  // a query sees the positions above its horizon
@@ -109,7 +109,8 @@ static auto matrix_of(const float* block) {
 }
 
 static void attend_block(const Attention& a, Size head, Size first, Number* output, float* log_masses) {
-    ALIGNED float mixed[ROOM], peaks[BLOCK], masses[BLOCK] = {};
+    SCRATCH float mixed[ROOM];
+    ALIGNED float peaks[BLOCK], masses[BLOCK] = {};
     ALIGNED Operand weights[BLOCK * BLOCK];
     memset(mixed, 0, a.width * BLOCK * sizeof(float));
     for (float& peak : peaks) peak = -1e30f;  // finite, so that a hidden score less it is still -inf
@@ -149,8 +150,8 @@ extern "C" void attend(const Attention& a, Number* output, float* log_masses) {
 static void attend_block_backward(const Attention& a, Size head, Size first, const Number* output,
                                   const float* log_masses, const Number* d_output, Number* d_query, float* d_key,
                                   float* d_value) {
-    ALIGNED Operand queries[ROOM], d_outputs[ROOM], transposed_d_outputs[ROOM], operand[BLOCK * BLOCK];
-    ALIGNED float d_queries[ROOM], d_scores[BLOCK * BLOCK], mean_d_weights[BLOCK], scales[BLOCK];
+    SCRATCH Operand queries[ROOM], d_outputs[ROOM], transposed_d_outputs[ROOM], operand[BLOCK * BLOCK];
+    SCRATCH float d_queries[ROOM], d_scores[BLOCK * BLOCK], mean_d_weights[BLOCK], scales[BLOCK];
     auto own_output = block_of(output, a.heads, a.width, head, first);
     auto own_d_output = block_of(d_output, a.heads, a.width, head, first);
     pack_right(queries, BLOCK, a.width, block_of(a.query, a.heads, a.width, head, first));

@@ -13,6 +13,7 @@ from tunecli.fast.native.library import Library, address
 from tunecli.fast.tiled_attention import BLOCK
 
 MOST_WIDTH = 256
+_MOST_SHARES = 8  # each has its own sums for all keys and values
 
 
 def native_attention(
@@ -45,7 +46,7 @@ def _run(ctx: Any, kernel: str, states: list[Tensor], *arguments: Tensor | int) 
 def _shares(key_heads: int) -> int:
     """Into how many tasks each key head's backward pass is cut: enough to keep the threads evenly busy."""
     threads = torch.get_num_threads()
-    return min(threads // math.gcd(threads, key_heads), math.ceil(2 * threads / key_heads))
+    return min(threads // math.gcd(threads, key_heads), math.ceil(2 * threads / key_heads), _MOST_SHARES)
 
 
 def _widened(states: Tensor) -> Tensor:
@@ -72,4 +73,4 @@ class _NativeAttention(torch.autograd.Function):
         shares = _shares(key.shape[1])
         sums = key.new_empty(shares, 2, *key.shape, dtype=torch.float32)
         _run(ctx, "attend_backward", states, _widened(output), log_masses, _widened(d_output), shares, sums, *gradients)
-        return *(each[..., : output.shape[-1]] for each in gradients), *(None for _ in ctx.settings)
+        return *(each[..., : output.shape[-1]].contiguous() for each in gradients), *(None for _ in ctx.settings)

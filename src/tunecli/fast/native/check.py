@@ -1,5 +1,6 @@
 """Hands out the native kernels once they have agreed with torch: they come from whichever compiler is at hand."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,23 @@ from tunecli.fast.ops import Ops
 from tunecli.fast.tiled_attention import BLOCK
 
 
-def checked_ops(dtype: torch.dtype, cache: Path) -> Ops:
-    """torch's own where the kernels aren't meant to run. Raises `Unavailable` where they are, and can't."""
-    candidates = targets(dtype, torch.cpu.get_capabilities())
-    if not candidates:
-        return Ops()
-    ops, tolerance = NativeOps(candidates[0], cache), 1e-5 if dtype == torch.float32 else 2e-2
+def checked_ops(dtype: torch.dtype, cache: Path, say: Callable[[str], None]) -> Ops:
+    """The fastest that work, which may be torch's own."""
+    ops, failures = Ops(), []
+    for target in targets(dtype, torch.cpu.get_capabilities()):
+        try:
+            ops = _checked(NativeOps(target, cache), cache)
+            break
+        except Unavailable as failure:
+            failures.append(failure)
+    if failures:
+        which = "fastest native" if isinstance(ops, NativeOps) else "native"
+        say(f"The {which} CPU kernels are off, and slower ones run instead: {failures[0]}.")
+    return ops
+
+
+def _checked(ops: NativeOps, cache: Path) -> NativeOps:
+    dtype, tolerance = ops.dtype, 1e-5 if ops.dtype == torch.float32 else 2e-2
     for ours, theirs in zip(_trial(ops, dtype, dtype), _trial(Ops(), dtype, torch.float32), strict=True):
         if not (ours.float() - theirs).norm() < tolerance * theirs.norm():
             raise Unavailable(f"their results differ from torch's. Delete {cache}, and name another compiler in CXX")
@@ -31,7 +43,7 @@ def checked_ops(dtype: torch.dtype, cache: Path) -> Ops:
 @torch.enable_grad()
 def _trial(ops: Ops, rounding: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
     forest = Forest.of([np.arange(40), np.r_[:20, 50:70]]).padded(BLOCK)
-    drawn = torch.randn(4, len(forest), 2, 40, generator=torch.Generator().manual_seed(0))
+    drawn = torch.randn(4, len(forest), 2, 40, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
     a, b, c, d = drawn.to(rounding).to(dtype)
     weight, angles = c[0, 0], (c[:, :1].contiguous(), d[:, :1].contiguous())
     normalized, inverse_rms = ops.normalize(a, weight, 1e-6)
@@ -44,7 +56,7 @@ def _trial(ops: Ops, rounding: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
         ops.turn(a, *angles, 1),
         ops.swiglu(a, b),
         *ops.swiglu_backward(c.clone(), a, b),
-        *ops.exponentiate(a.flatten(1).clone(), 2.0, torch.zeros(len(a), 1)),
+        *ops.exponentiate(a.flatten(1).clone(), 2.0, torch.zeros(len(a), 1, dtype=torch.float32)),
         mixed.detach(),
         *torch.autograd.grad(mixed, states, d),
     ]

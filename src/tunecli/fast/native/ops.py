@@ -28,21 +28,26 @@ class NativeOps(Ops):
         self._library.call(kernel, like.shape[:-1].numel(), like.shape[-1], *arguments)
 
     def add_products(self, terms: Iterable[Term]) -> Tensor:
-        if self._library.target.multiplier == "bf16":
-            terms = list(terms)
-            if all(is_native_term(*term) for term in terms):
-                return native_products(self._library, terms)
-        return super().add_products(terms)
+        if self._library.target.multiplier != "bf16":
+            return super().add_products(terms)
+        ours: list[Term] = []
+        others: list[Term] = []  # such as an adapter's, at a rank of 8
+        for term in terms:
+            (ours if is_native_term(*term) else others).append(term)
+        total = native_products(self._library, ours) if ours else torch.mm(*others.pop(0))
+        for left, right in others:
+            total.addmm_(left, right)
+        return total
 
     def normalize(self, x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        if not self._takes(x, weight):
+        if not (self._takes(x, weight) and weight.shape == x.shape[-1:]):
             return super().normalize(x, weight, epsilon)
         output, inverse_rms = torch.empty_like(x), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
         self._over_rows("normalize", x, x, weight, float(epsilon), output, inverse_rms)
         return output, inverse_rms
 
     def normalize_backward(self, d_output: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> Tensor:
-        if not self._takes(d_output, x, weight):
+        if not (self._takes(d_output, x, weight) and weight.shape == x.shape[-1:]):
             return super().normalize_backward(d_output, x, weight, inverse_rms)
         d_x = torch.empty_like(x)
         self._over_rows("normalize_backward", x, d_output, x, weight, inverse_rms.contiguous(), d_x)
@@ -72,6 +77,7 @@ class NativeOps(Ops):
     def exponentiate(self, logits: Tensor, scale: float, floors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if not self._takes(logits):
             return super().exponentiate(logits, scale, floors)
+        assert floors.dtype == torch.float32 and floors.shape == (len(logits), 1)
         peaks, masses = torch.empty_like(floors), torch.empty_like(floors)
         self._over_rows("exponentiate", logits, logits, float(scale), floors, peaks, masses)
         return logits, peaks, masses

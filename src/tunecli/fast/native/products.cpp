@@ -42,7 +42,7 @@ static void pack_panels(Operand* panels, const Term& term, Patch patch, Size sta
 
 // `sums` is [height, width].
 static void add_term(float* sums, const Term& term, Patch patch) {
-    ALIGNED Operand panels[MOST_DEPTH * STRIP];
+    SCRATCH Operand panels[MOST_DEPTH * STRIP];
     for (Size start = 0; start < term.depth; start += MOST_DEPTH) {
         Size depth = smaller(term.depth - start, MOST_DEPTH), width = patch.width, stride = term.left_stride;
         pack_panels(panels, term, patch, start, depth);
@@ -57,7 +57,7 @@ static void add_term(float* sums, const Term& term, Patch patch) {
 }
 
 static void fill_patch(Number* output, Size count, const Term* terms, Patch patch) {
-    ALIGNED float sums[MOST_ROWS * STRIP];
+    SCRATCH float sums[MOST_ROWS * STRIP];
     memset(sums, 0, patch.height * patch.width * sizeof(float));
     for (Size index = 0; index < count; index++) {
         if (index)  // as peft does, which rounds a layer's output before it adds the adapter's

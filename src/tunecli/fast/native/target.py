@@ -28,7 +28,7 @@ class Target:
 
 
 def targets(dtype: torch.dtype, capabilities: Mapping[str, Any]) -> list[Target]:
-    """Those that this CPU can run, the fastest first."""
+    """Those that suit this CPU, the fastest first."""
     has = capabilities.get
     if sys.platform != "linux" or dtype not in (torch.float32, torch.bfloat16) or not (has("avx2") and has("fma3")):
         return []
@@ -37,7 +37,7 @@ def targets(dtype: torch.dtype, capabilities: Mapping[str, Any]) -> list[Target]
         # Linux lets a process use AMX only once it has asked, which `_init_amx` does.
         if dtype == torch.bfloat16 and has("amx_bf16") and torch.cpu._init_amx():
             found.append(Target(dtype, True, "amx"))
-        if dtype == torch.bfloat16 and has("avx512_bf16"):
+        elif dtype == torch.bfloat16 and has("avx512_bf16"):  # not beside AMX, where oneDNN's products are faster
             found.append(Target(dtype, True, "bf16"))
         found.append(Target(dtype, True, "fp32"))
     return [*found, Target(dtype, False, "fp32")]

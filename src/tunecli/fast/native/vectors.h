@@ -6,6 +6,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define ALIGNED alignas(64)
+#define SCRATCH ALIGNED static thread_local  // too large for a thread's stack, which may be small
 #define UNROLLED _Pragma("GCC unroll 16")
 
 using Size = int64_t;
