@@ -35,7 +35,8 @@ def run_tunecli(case: dict, folder: str) -> dict:
     }
     run = tunecli.train(config)
     flops = useful_flops(case, run["computed_tokens"], run["steps"])
-    return {"seconds": run["train_seconds"], "flops": flops, "fast_paths": run["fast_paths"]}
+    paths = {"packing": "packing" in run["fast_paths"], "native kernels": run["native_kernels"] or DEVICE.type != "cpu"}
+    return {"seconds": run["train_seconds"], "flops": flops, "off": [name for name in paths if not paths[name]]}
 
 
 def useful_flops(case: dict, tokens: int, steps: int) -> float:
