@@ -1,4 +1,4 @@
-"""The page in Chromium, which scripts/install-browser installs."""
+"""The page in Chromium, which scripts/install-system-packages installs."""
 
 import shutil
 
