@@ -39,7 +39,7 @@ class TaskScorer(Scorer):
 
     @property
     def is_causal(self) -> bool:
-        return any(getattr(module, "is_causal", False) for module in self.modules())
+        return any(getattr(module, "is_causal", False) for module in self.model.modules())
 
     @property
     def batches(self) -> bool:
