@@ -9,10 +9,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from tunecli.fast.native.target import targets
+from tunecli.fast.native.target import targets, usable_instructions
 
 COMPILER = shutil.which("g++") or shutil.which("clang++")
-HAS_KERNELS = bool(COMPILER and targets(torch.float32, torch.cpu.get_capabilities()))
+HAS_KERNELS = bool(COMPILER and targets(torch.float32, usable_instructions()))
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

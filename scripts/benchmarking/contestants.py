@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarking.workloads import read_rows
+from tunecli.fast.native.target import usable_instructions
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, peak_memory
 
 BATCH_SIZE, RANK, MAX_LENGTH, BETA = 8, 16, 1024, 0.1
@@ -157,7 +158,7 @@ def run_matmul(case: dict, folder: str) -> dict:
         start = now()
         matrix @ matrix.T
         times.append(now() - start)
-    capabilities = torch.cpu.get_capabilities()
+    capabilities = usable_instructions()
     features = ", ".join(name for name in ("amx_bf16", "avx512_bf16") if capabilities.get(name)) or "no x86 bf16"
     name = f"{capabilities.get('cpu_name', 'CPU')} ({torch.get_num_threads()} threads; {features})"
     device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else name

@@ -1,5 +1,7 @@
 """Building the native kernels, and doing without them."""
 
+import os
+import subprocess
 import sys
 
 import pytest
@@ -9,7 +11,7 @@ from tests import tiny
 from tunecli.fast.native.check import checked_ops
 from tunecli.fast.native.library import Library
 from tunecli.fast.native.ops import NativeOps
-from tunecli.fast.native.target import Target, targets
+from tunecli.fast.native.target import Target, targets, usable_instructions
 
 pytestmark = pytest.mark.skipif(not tiny.HAS_KERNELS, reason="needs Linux, AVX2 and a C++ compiler")
 
@@ -64,7 +66,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
     assert isinstance(checked_ops(torch.float32, tmp_path / "file" / "kernels", pytest.fail), NativeOps)
 
 
-@pytest.mark.skipif(len(targets(torch.float32, torch.cpu.get_capabilities())) < 2, reason="needs AVX-512")
+@pytest.mark.skipif(len(targets(torch.float32, usable_instructions())) < 2, reason="needs AVX-512")
 def test_a_toolchain_without_the_newest_instructions_builds_older_ones(cache, monkeypatch):
     monkeypatch.setenv("CXX", f"""sh -c 'case "$*" in *avx512*) exit 1;; esac; exec {tiny.COMPILER} "$@"' compiler""")
     said = []
@@ -96,3 +98,13 @@ def test_no_build_is_chosen_that_the_machine_cannot_run(monkeypatch):
     assert targets(torch.float32, {"neon": True}) == targets(torch.float16, avx512) == []
     monkeypatch.setattr(sys, "platform", "darwin")
     assert targets(torch.float32, avx512) == []
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("avx2", "[False]"), ("default", "[]")])
+def test_the_kernels_keep_to_the_instructions_that_torch_is_held_to(limit, expected):
+    code = (
+        "import torch; from tunecli.fast.native.target import targets, usable_instructions;"
+        "print([target.has_avx512 for target in targets(torch.bfloat16, usable_instructions())])"
+    )
+    held = os.environ | {"ATEN_CPU_CAPABILITY": limit}
+    assert subprocess.check_output([sys.executable, "-c", code], env=held, text=True).strip() == expected

@@ -12,13 +12,13 @@ from tests import tiny
 from tunecli.fast.attention import ForestAttention, Window
 from tunecli.fast.forest import Forest
 from tunecli.fast.native.ops import NativeOps
-from tunecli.fast.native.target import Target, targets
+from tunecli.fast.native.target import Target, targets, usable_instructions
 from tunecli.fast.ops import Ops
 from tunecli.files import cache_root
 
 TYPES = (torch.float32, torch.bfloat16)
 TOLERANCES = {torch.float32: 2e-6, torch.bfloat16: 8e-3}  # a few roundings
-TARGETS = [target for dtype in TYPES for target in targets(dtype, torch.cpu.get_capabilities()) if tiny.HAS_KERNELS]
+TARGETS = [target for dtype in TYPES for target in targets(dtype, usable_instructions()) if tiny.HAS_KERNELS]
 MODELLED_AMX = Target(torch.bfloat16, False, "amx")
 WIDTHS = [2, 16, 38, 576]
 

@@ -11,7 +11,7 @@ from tunecli.fast.attention import ForestAttention, Window
 from tunecli.fast.forest import Forest
 from tunecli.fast.native.library import Unavailable
 from tunecli.fast.native.ops import NativeOps
-from tunecli.fast.native.target import targets
+from tunecli.fast.native.target import targets, usable_instructions
 from tunecli.fast.ops import Ops
 from tunecli.fast.tiled_attention import BLOCK
 
@@ -19,7 +19,7 @@ from tunecli.fast.tiled_attention import BLOCK
 def checked_ops(dtype: torch.dtype, cache: Path, say: Callable[[str], None]) -> Ops:
     """The fastest that work, which may be torch's own."""
     ops, failures = Ops(), []
-    for target in targets(dtype, torch.cpu.get_capabilities()):
+    for target in targets(dtype, usable_instructions()):
         try:
             ops = _checked(NativeOps(target, cache), cache)
             break

@@ -27,6 +27,12 @@ class Target:
         ]
 
 
+def usable_instructions() -> dict[str, Any]:
+    """The CPU's, less those that ATEN_CPU_CAPABILITY keeps torch from."""
+    barred = {"AVX512": (), "AVX2": ("avx512", "amx")}.get(torch.backends.cpu.get_cpu_capability(), ("avx", "amx"))
+    return {name: has for name, has in torch.cpu.get_capabilities().items() if not name.startswith(barred)}
+
+
 def targets(dtype: torch.dtype, capabilities: Mapping[str, Any]) -> list[Target]:
     """Those that suit this CPU, the fastest first."""
     has = capabilities.get
