@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import bitsandbytes
 import numpy as np
 import pytest
 import torch
@@ -75,6 +76,16 @@ def test_products(ops, draw, rows, columns, depths, transposed):
     ]
     total = ops.add_products(iter(terms))
     assert_agree([total], [sum(left.double() @ right.double() for left, right in terms)], total.dtype)
+
+
+@pytest.mark.parametrize("nested", [True, False])
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("shape", [(3, 64), (700, 192), (64, 48)])
+def test_a_4bit_weight_is_bitsandbytes_to_the_bit(ops, draw, shape, kind, nested):
+    dense, layer = draw(*shape), bitsandbytes.nn.Linear4bit(*reversed(shape))
+    layer.weight = bitsandbytes.nn.Params4bit(dense, quant_type=kind, compress_statistics=nested).to("cpu")
+    expected = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    assert torch.equal(ops.weight(layer, dense.dtype), expected)
 
 
 @pytest.mark.parametrize("width", WIDTHS[1:])

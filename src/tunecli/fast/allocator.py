@@ -17,3 +17,4 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
         libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
+        libc.malloc_trim(0)  # what loading and probing left behind

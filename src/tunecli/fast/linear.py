@@ -14,7 +14,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from tunecli.fast.ops import Ops
-from tunecli.fast.weights import dense_weight, is_frozen_linear
+from tunecli.fast.weights import is_frozen_linear
 
 ADAPTER = "default"
 
@@ -80,14 +80,14 @@ class Projection:
         dropout = self.lora.lora_dropout[ADAPTER] if self.lora and not self.lora.disable_adapters else None
         return dropout if isinstance(dropout, nn.Dropout) and dropout.training else None
 
-    def update(self, dtype: torch.dtype) -> _Update | None:
+    def update(self, ops: Ops, dtype: torch.dtype) -> _Update | None:
         if self.lora is None or self.lora.disable_adapters:
             return None
         if self._update is None:
             a, b, *magnitude = (parameter.detach() for parameter in self.parameters)
             b, norms, gain = b * self.scale, None, None
             if magnitude:
-                weight = dense_weight(self.base, dtype)
+                weight = ops.weight(self.base, dtype)
                 if self._squared_rows is None:
                     self._squared_rows = weight.float().square().sum(1)
                 norms = dora_norms(weight, self._squared_rows, a, b)
@@ -137,7 +137,7 @@ class _Pass:
 
     def __init__(self, ops: Ops, projections: Sequence[Projection], dtype: torch.dtype) -> None:
         self.ops = ops
-        self.layers = [(projection, projection.update(dtype)) for projection in projections]
+        self.layers = [(projection, projection.update(ops, dtype)) for projection in projections]
         self.downs = [update.a for _, update in self.layers if update]
         self.ranks = [a.shape[0] for a in self.downs]
 
@@ -149,14 +149,14 @@ class _Pass:
         lows = iter(self.ops.multiply(x, self._stacked_a().T).split(self.ranks, 1) if self.downs else ())
         outputs, kept = [], []
         for projection, update in self.layers:
-            terms = [(x, dense_weight(projection.base, x.dtype).T)]
+            terms = [(x, self.ops.weight(projection.base, x.dtype).T)]
             if update:
                 kept.append(next(lows).contiguous())
                 terms.append((kept[-1], update.b.T))
             output = self.ops.add_products(terms)
             if update and update.gain is not None:
                 kept.append(output)
-                output = torch.addcmul(output, output, update.gain)
+                output = torch.addcmul(output, output, update.gain, out=self.ops.activations(output, output.shape[1]))
             outputs.append(output if projection.base.bias is None else output.add_(projection.base.bias))
         return outputs, kept
 
@@ -175,7 +175,7 @@ class _Pass:
                 d_lows.append(multiply(d_output, update.b))
                 d_others.append([multiply(low.T, d_output).T.float().mul_(projection.scale), *d_magnitude])
             d_bases.append((d_output, projection.base))
-        terms = ((d_output, dense_weight(base, d_output.dtype)) for d_output, base in d_bases)  # lazily, for QLoRA
+        terms = ((d_base, self.ops.weight(base, d_base.dtype)) for d_base, base in d_bases)  # lazily, for QLoRA
         if not d_lows:
             return self.ops.add_products(terms) if needs_input else None, lambda x: []
         d_low = torch.cat(d_lows, 1) if len(d_lows) > 1 else d_lows[0]

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from tunecli.fast.weights import dense_weight
+
 _LOG2_E = math.log2(math.e)
 
 Term = tuple[Tensor, Tensor]
@@ -16,13 +18,21 @@ class Ops:
 
     cpu_logits = 2**20  # how many the head holds at once on a CPU: what stays in its cache
 
+    def activations(self, like: Tensor, width: int) -> Tensor:
+        """An empty tensor of `like`'s shape, but for the last side."""
+        return like.new_empty(*like.shape[:-1], width)
+
+    def weight(self, layer: nn.Module, dtype: torch.dtype) -> Tensor:
+        return dense_weight(layer, dtype)
+
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        return self.add_products([(left, right)])
+        return torch.mm(left, right)
 
     def add_products(self, terms: Iterable[Term]) -> Tensor:
-        """The sum of `left @ right` over pairs of matrices."""
+        """The sum of `left @ right` over pairs of matrices, with a row for each token."""
         terms = iter(terms)
-        total = torch.mm(*next(terms))
+        left, right = next(terms)
+        total = torch.mm(left, right, out=self.activations(left, right.shape[1]))
         for left, right in terms:
             total.addmm_(left, right)
         return total

@@ -25,6 +25,19 @@ def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
     return (weight.T if isinstance(layer, Conv1D) else weight).detach().to(dtype)
 
 
+def is_4bit(layer: nn.Module) -> bool:
+    return _bitsandbytes_class(layer) == "Linear4bit"
+
+
+def block_scales(state: Any) -> Tensor:
+    """Of a 4-bit weight, in fp32. They may be quantised themselves."""
+    if not state.nested:
+        return state.absmax.float()
+    from bitsandbytes.functional import dequantize_blockwise
+
+    return dequantize_blockwise(state.absmax, state.state2).add_(state.offset).float()
+
+
 def _bitsandbytes_class(module: nn.Module) -> str | None:
     """By name, since importing bitsandbytes takes seconds."""
     kind = type(module)

@@ -92,6 +92,8 @@ def load_weights(base: BaseModel, dtype: torch.dtype, device: torch.device, bits
             f"{name} has no weights for {missing[0]} ({len(missing)} missing), so it would start at random."
         )
     fit_embeddings(model, base)
+    if bits and device.type == "cpu":
+        _copy_out_of_files(model)
     for module in model.modules():
         # On CPUs with avx512_bf16, a forward pass in eval mode would repack the weights in place, for good, into a
         # form whose backward pass is wrong.
@@ -100,6 +102,13 @@ def load_weights(base: BaseModel, dtype: torch.dtype, device: torch.device, bits
         if hasattr(module, "init_8bit_state"):
             module.register_forward_pre_hook(_keep_8bit_scales)
     return model
+
+
+def _copy_out_of_files(model: Any) -> None:
+    """One tensor that is still mapped from a file keeps all its pages resident, the unquantised weights among them."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.clone()
 
 
 def _keep_8bit_scales(layer: Any, _: Any) -> None:

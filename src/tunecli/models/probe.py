@@ -29,10 +29,15 @@ class _Misfit(Exception):
 
 def enable_fast_paths(scorer: Scorer, longest: int, events: Events, kernels: Sequence[Kernel] = ()) -> None:
     """`longest` is the length of the longest sequence that will be scored; `kernels` are by default the device's."""
-    if scorer.device.type == "cpu":
+    is_on_cpu = scorer.device.type == "cpu"
+    if is_on_cpu and (not isinstance(scorer, TaskScorer) or scorer.is_causal):
+        scorer.ops = checked_ops(scorer.dtype, cache_root() / "kernels", events.say)
+    _choose_paths(scorer, longest, events, kernels)
+    if is_on_cpu:
         keep_freed_memory()
-        if not isinstance(scorer, TaskScorer) or scorer.is_causal:
-            scorer.ops = checked_ops(scorer.dtype, cache_root() / "kernels", events.say)
+
+
+def _choose_paths(scorer: Scorer, longest: int, events: Events, kernels: Sequence[Kernel]) -> None:
     reasons: dict[Kernel | None, str] = {}
     kernels = kernels or (("cuda", "tiled") if scorer.device.type == "cuda" else ("tiled",))
     if _rotary_follows_length(scorer.transformer.config.get_text_config(), longest):

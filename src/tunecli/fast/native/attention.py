@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tunecli.fast.forest import Forest
+from tunecli.fast.native.buffers import Buffers
 from tunecli.fast.native.library import Library, address
 from tunecli.fast.tiled_attention import BLOCK
 
@@ -17,14 +18,21 @@ _MOST_SHARES = 8  # each has its own sums for all keys and values
 
 
 def native_attention(
-    library: Library, query: Tensor, key: Tensor, value: Tensor, forest: Forest, window: int | None, scale: float
+    library: Library,
+    buffers: Buffers,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    forest: Forest,
+    window: int | None,
+    scale: float,
 ) -> Tensor:
     """[tokens, heads, width] in and out, for a forest whose size is a multiple of BLOCK."""
     tokens, heads, width = query.shape
     assert tokens == len(forest) and tokens % BLOCK == 0 and width <= MOST_WIDTH and heads % key.shape[1] == 0
     assert key.shape == value.shape == (tokens, key.shape[1], width)
     shape = torch.from_numpy(np.stack([forest.positions, forest.subtree_ends]).astype(np.int32))
-    return _NativeAttention.apply(query, key, value, library, shape, min(window or tokens, tokens), scale)
+    return _NativeAttention.apply(query, key, value, library, buffers, shape, min(window or tokens, tokens), scale)
 
 
 class _Attention(ctypes.Structure):
@@ -37,7 +45,7 @@ class _Attention(ctypes.Structure):
 
 def _run(ctx: Any, kernel: str, states: list[Tensor], *arguments: Tensor | int) -> None:
     query, key, value = states
-    library, shape, window, scale = ctx.settings
+    library, _, shape, window, scale = ctx.settings
     packed = key.new_empty(3, *key.shape, dtype=torch.float32 if library.target.multiplier == "fp32" else key.dtype)
     tensors = map(address, (*shape, query, key, value, packed))
     library.call(kernel, _Attention(*query.shape[:2], *key.shape[1:], window, scale, *tensors), *arguments)
@@ -59,7 +67,9 @@ class _NativeAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
         ctx.settings, (tokens, heads, width) = settings, query.shape
         states = [_widened(each) for each in (query, key, value)]
-        output, log_masses = torch.empty_like(states[0]), query.new_empty(heads, tokens, dtype=torch.float32)
+        buffers = settings[1]
+        output = buffers.empty(states[0].shape, query.dtype, states[0][0].numel())
+        log_masses = query.new_empty(heads, tokens, dtype=torch.float32)
         _run(ctx, "attend", states, output, log_masses)
         output = output[..., :width].contiguous().detach()  # not a view, which a model may not change in place
         ctx.save_for_backward(query, key, value, output, log_masses)

@@ -24,14 +24,13 @@ def is_native_term(left: Tensor, right: Tensor) -> bool:
     )
 
 
-def native_products(library: Library, terms: Sequence[Term]) -> Tensor:
-    rows, columns = terms[0][0].shape[0], terms[0][1].shape[1]
+def native_products(library: Library, terms: Sequence[Term], output: Tensor) -> Tensor:
+    rows, columns = output.shape
     lefts = [left if left.stride(1) == 1 else left.contiguous() for left, _ in terms]
     table = b""
     for left, (_, right) in zip(lefts, terms, strict=True):
         height, depth = left.shape
         assert (height, *right.shape) == (rows, depth, columns)
         table += _TERM.pack(left.data_ptr(), right.data_ptr(), depth, left.stride(0), not right.is_contiguous())
-    output = lefts[0].new_empty(rows, columns)
     library.call("add_products", rows, columns, torch.get_num_threads(), len(terms), table, output)
     return output

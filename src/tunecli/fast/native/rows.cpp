@@ -97,3 +97,17 @@ extern "C" void exponentiate(Size rows, Size width, Number* logits, float scale,
         peaks[row] = peak, masses[row] = sum_of(mass);
     });
 }
+
+// Each byte of `packed` holds two indices into `levels`, the first in its upper half. A block has one scale.
+extern "C" void expand_4bit(Size blocks, const uint8_t* packed, const float* levels, const float* scales,
+                            Number* output) {
+    constexpr Size WIDTH = 64;
+    float pairs[256][2];
+    for (int byte = 0; byte < 256; byte++) pairs[byte][0] = levels[byte >> 4], pairs[byte][1] = levels[byte & 15];
+    for_each_row(blocks, WIDTH, [&](Size block) {
+        ALIGNED float values[WIDTH];
+        for (Size at = 0; at < WIDTH; at += 2) memcpy(values + at, pairs[packed[(block * WIDTH + at) / 2]], 8);
+        for (Size at = 0; at < WIDTH; at += LANES)
+            store(output + block * WIDTH + at, load(values + at) * scales[block]);
+    });
+}
