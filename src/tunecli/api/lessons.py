@@ -2,13 +2,11 @@
 
 from functools import cached_property
 
+from tunecli.api.run_rows import training_rows
 from tunecli.api.serving import TargetModels
-from tunecli.data.splits import load_splits
 from tunecli.data.store import ExampleSet
 from tunecli.errors import UserError
 from tunecli.evaluation.questions import are_transcripts
-from tunecli.events import Events
-from tunecli.methods import create_method
 
 
 class Lessons:
@@ -21,24 +19,15 @@ class Lessons:
     @cached_property
     def rows(self) -> ExampleSet | None:
         """None if they are gone or have changed, or if the target is not a run."""
-        config, record = self._target.config, self._record
-        if record is None:
-            return None
-        settings = config.data.model_copy(update={"eval": "none"} if isinstance(config.data.eval, list) else {})
-        try:
-            encoder, kind = self._models.row_encoder, create_method(config).row_kind
-            rows = load_splits(settings, encoder, kind, config.train.seed, Events()).train
-        except UserError:
-            return None
-        return rows if rows.fingerprint() == record.data_fingerprints["train"] else None
+        return training_rows(self._target, self._models.row_encoder)
 
     @cached_property
     def system(self) -> str | None:
-        return self._target.config.data.system or (self._record.system if self._record else None)
+        return self._target.description.system
 
     @cached_property
     def labels(self) -> list[str] | None:
-        return self._record.labels if self._record else None
+        return self._target.description.labels
 
     @property
     def takes_turns(self) -> bool:

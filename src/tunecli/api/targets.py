@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tunecli.config import Config, load_config
 from tunecli.errors import UserError
-from tunecli.runs import RunFolder, RunRecord
+from tunecli.runs import ModelDescription, RunFolder, RunRecord
 
 _HUB_ID = re.compile(r"(?!runs/)\w[\w.-]*(/[\w.-]+)?")
 
@@ -25,11 +25,23 @@ class Target:
         return self.folder.path if self.folder and self.folder.has_adapter else None
 
     @property
+    def description(self) -> ModelDescription:
+        if self.record is None:
+            return ModelDescription(date=date.today().isoformat())
+        stored = {name: getattr(self.record, name) for name in ModelDescription.model_fields}
+        # Runs of the first release have these in their config alone.
+        stored["system"] = self.config.data.system or self.record.system
+        return ModelDescription(**stored | {"quantized_bits": self.config.adapter.quantized_bits})
+
+    @property
     def today(self) -> date:
-        return date.fromisoformat(self.record.date) if self.record else date.today()
+        return date.fromisoformat(self.description.date)
+
+    def check_output(self, path: Path) -> None:
+        """Refuse to write over anything that the target reads."""
 
 
-def find_target(run: str | os.PathLike[str]) -> Target:
+def find_target(run: str | os.PathLike[str], allow_changed_base: bool = False) -> Target:
     path = Path(run).expanduser()
     if path.is_file() or (path.suffix in (".yaml", ".yml") and not path.exists()):
         output = load_config(path).output

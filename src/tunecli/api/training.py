@@ -11,13 +11,13 @@ from tunecli import files
 from tunecli.api.assembly import build_loop, save_result
 from tunecli.api.environment import versions
 from tunecli.api.preparation import Preparation, prepare
+from tunecli.api.prompt_format import describe_prompts
 from tunecli.api.resuming import automatic_keys, check_same_run, find_earlier, reuse_resolved, weights_fingerprint
 from tunecli.callbacks.metrics_file import MetricsFile
 from tunecli.config import Config
 from tunecli.data.encoder import Encoder
 from tunecli.data.findings import summary
 from tunecli.errors import Interrupted, TunecliError, UserError, first_line
-from tunecli.evaluation.questions import closed_labels, shared_system
 from tunecli.events import Evaluation, Events, RunEnd, RunStart, Save
 from tunecli.export.card import model_card
 from tunecli.methods import Method
@@ -123,9 +123,9 @@ def _status_kept(folder: RunFolder, record: RunRecord, processes: Processes, eve
 def _new_record(prepared: Preparation, today: date, automatic: list[str], asked_revision: str | None) -> RunRecord:
     name, train, encoder = prepared.config.model.name, prepared.splits.train, prepared.encoder
     base = {"name": name, "revision": prepared.base.revision, "asked": asked_revision}
-    labels, system = list(prepared.base.task.labels) or None, None
+    described: dict[str, Any] = {"labels": list(prepared.base.task.labels) or None}
     if isinstance(encoder, Encoder):
-        labels, system = closed_labels(train, encoder.vocabulary.decode), shared_system(train, encoder)
+        described = describe_prompts(train, encoder, prepared.base.tokenizer)
     return RunRecord(
         output=prepared.config.output,
         date=today.isoformat(),
@@ -133,9 +133,9 @@ def _new_record(prepared: Preparation, today: date, automatic: list[str], asked_
         automatic=automatic,
         base_model=base | {"weights": weights_fingerprint(name)},
         data_fingerprints=prepared.splits.fingerprints(),
-        labels=labels,
-        system=system,
+        quantized_bits=prepared.config.adapter.quantized_bits,
         versions=versions(),
+        **described,
     )
 
 

@@ -92,6 +92,8 @@ class ModelSettings(Shorthand):
     """Another tokenizer's id or folder."""
     chat_template: Text | None = None
     """A Jinja file that replaces the tokenizer's own template."""
+    chat_template_kwargs: Annotated[dict[Text, Any], BeforeValidator(guess_types)] = {}
+    """Variables for the chat template, such as `{enable_thinking: false}`. They hold for answering and exports too."""
     add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
     """Tokens to add to the tokenizer. Their embeddings are trained, also for a token that it has already."""
     trust_remote_code: bool = False

@@ -9,6 +9,7 @@ class Row:
     source: str
     line: int
     values: dict[str, Any]
+    notes: tuple[str, ...] = ()  # as a record's
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,13 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.source}, line {self.line}: {self.reason}"
+
+
+class Correction(str):
+    """A note, or a bad row's reason, which says that the first release made other tokens of the row.
+
+    As a note it is no warning: it tells a run of that release that its data was corrected, not changed.
+    """
 
 
 class BadRow(Exception):

@@ -52,6 +52,7 @@ class Report:
     rows: int = 0
     dropped: list[Problem] = field(default_factory=list)
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # note: how many rows, and the first one's place
+    corrections: dict[str, tuple[int, str]] = field(default_factory=dict)  # likewise, for each `Correction`
     reasoning: bool = False  # whether any trained answer has some
     stop_ids: list[int] = field(default_factory=list)  # the tokens that end answers
     labels: list[str] = field(default_factory=list)  # in the order in which they first came

@@ -13,7 +13,7 @@ from tunecli.data.containers import read_rows
 from tunecli.data.examples import TokenSequence
 from tunecli.data.records import Completion, Conversation, Label, Sample
 from tunecli.data.row_encoder import RowEncoder
-from tunecli.data.rows import BadRow, Problem, Row, UnusableRow
+from tunecli.data.rows import BadRow, Correction, Problem, Row, UnusableRow
 from tunecli.data.shapes import Shape, recognise
 from tunecli.data.store import Report, StoreWriter
 from tunecli.data.vocabulary import Passage
@@ -96,7 +96,7 @@ class Tokenizing:
         return shape
 
     def _render(self, row: Row, shape: Shape) -> _Rendered | None:
-        notes: set[str] = set()
+        notes = set(row.notes)
         try:
             record = shape.read(row.values)
             notes.update(record.notes)
@@ -109,6 +109,8 @@ class Tokenizing:
             self._reject(Problem(row.source, row.line, f"it has {half}, half of a character whose other half is lost"))
         except BadRow as error:
             self._reject(Problem(row.source, row.line, str(error)))
+            if isinstance(error.args[0], Correction):
+                self._count(Correction(f"the row is left out, since {error}"), row.source, row.line)
         except UnusableRow as error:
             self.report.dropped.append(Problem(row.source, row.line, str(error)))
         else:
@@ -135,8 +137,12 @@ class Tokenizing:
             for sequence in () if texts else whole:
                 self._stop_ids.update([sequence.ids.item(span.stop - 1) for span in sequence.spans()])
             for note in row.notes:
-                count, first = self.report.notes.get(note) or (0, f"{source}, line {row.line}")
-                self.report.notes[note] = (count + 1, first)
+                self._count(note, source, row.line)
+
+    def _count(self, note: str, source: str, line: int) -> None:
+        counts = self.report.corrections if isinstance(note, Correction) else self.report.notes
+        count, first = counts.get(note) or (0, f"{source}, line {line}")
+        counts[note] = (count + 1, first)
 
     def _fit(self, passages: list[Passage], whole: list[TokenSequence]) -> list[TokenSequence]:
         limit, longest = self.settings.max_length, max(map(len, whole))

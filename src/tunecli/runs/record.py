@@ -6,17 +6,28 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from tunecli.errors import UserError
+from tunecli.runs.prompts import PromptFormat
 
 FORMAT_VERSION = 1
 
 
-class RunRecord(BaseModel):
+class ModelDescription(BaseModel):
+    """What a command must know to use a trained model as it was trained. Runs, checkpoints and merges all store it."""
+
     model_config = ConfigDict(defer_build=True, ser_json_inf_nan="null")
 
+    date: str  # of the start; a template that prints today's date is always given this one
+    base_model: dict[str, str | None] = {}  # name, revision, the revision asked for, and the weights' fingerprint
+    quantized_bits: int | None = None  # of the base that the adapter was trained on
+    system: str | None = None  # the system prompt of rows that have none of their own
+    labels: list[str] | None = None  # the training answers, if they are a closed set
+    prompts: PromptFormat | None = None  # None if the model generates no text, or its run didn't record this
+
+
+class RunRecord(ModelDescription):
     format_version: int = FORMAT_VERSION
     status: Literal["running", "stopped", "failed", "finished"] = "running"
     output: str
-    date: str  # of the start; a template that prints today's date is always given this one
     steps: int = 0
     total_steps: int = 0
     skipped_steps: int = 0  # for a gradient that wasn't finite
@@ -35,10 +46,7 @@ class RunRecord(BaseModel):
     fast_paths: list[str] = []
     native_kernels: bool = False
     automatic: list[str] = []  # the keys that were `auto`, whose values a resumed run reuses
-    base_model: dict[str, str | None] = {}
     data_fingerprints: dict[str, str | None] = {}
-    labels: list[str] | None = None  # the training answers, if they are a closed set
-    system: str | None = None  # the system prompt that all training rows share
     versions: dict[str, str] = {}
     files: list[str] = []  # what tunecli wrote under names that it doesn't choose, such as the tokenizer's
 
