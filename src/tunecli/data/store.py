@@ -3,7 +3,10 @@
 import hashlib
 import json
 import math
+import re
 import struct
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
@@ -39,6 +42,12 @@ _PACK_ROW, _PACK_SEQUENCE = struct.Struct("<IqqIIIII8s8sdqq").pack, struct.Struc
 _ARRAYS: dict[str, Any] = {"ids": "<i4", "trained": "?", "texts": "u1", "sequences": _SEQUENCE, "rows": ROW}
 _WHOLE_KINDS = ("labels", "numbers", "anchors", "images")
 _NEIGHBOURS_TRIED = 64
+_WORD_BREAK = re.compile(r"[\s_]+(?:-+[\s_]+)?|(?<=[^\W_])-+(?=[^\W_])")  # not the dash of -1 or A-, which is a sign
+
+
+def label_key(name: str) -> str:
+    """Returns what two spellings of one label share, such as `NOT_SPAM` and `not spam`."""
+    return _WORD_BREAK.sub(" ", unicodedata.normalize("NFKC", name).casefold().strip())
 
 
 @dataclass
@@ -204,8 +213,13 @@ class ExampleSet:
     def with_classes(self, names: Sequence[str]) -> "ExampleSet":
         """Numbered as a model with these labels has them. transformers calls a class without a name LABEL_N."""
         numbers = {name: number for number, name in enumerate(names)}
-        own = self.store.report.labels
-        return replace(self, classes=tuple(numbers.get(name, numbers.get(f"LABEL_{name}")) for name in own))
+        keys = Counter(map(label_key, numbers))
+        by_key = {key: number for name, number in numbers.items() if keys[key := label_key(name)] == 1}
+        classes = (
+            numbers.get(name, numbers.get(f"LABEL_{name}", by_key.get(label_key(name))))
+            for name in self.store.report.labels
+        )
+        return replace(self, classes=tuple(classes))
 
     def column(self, name: str) -> NDArray[Any]:
         """One field of ROW for each example."""
