@@ -16,6 +16,10 @@ class UserError(TunecliError):
     exit_status = 2
 
 
+class WriteError(TunecliError, OSError):
+    """A file could not be written, as on a full disk."""
+
+
 class Interrupted(TunecliError):
     """A signal stopped the run, after a checkpoint."""
 

@@ -1,15 +1,18 @@
 """Writes that are whole or absent, and that never replace what they weren't asked to."""
 
 import os
+import secrets
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tunecli.errors import UserError
+from filelock import FileLock
+
+from tunecli.errors import UserError, WriteError
 
 STAGING_PREFIX = ".partial-"
+_LOCKED_PREFIX = f"{STAGING_PREFIX}tunecli-"  # in a folder of the user's, nothing else is removed
 
 
 def cache_root() -> Path:
@@ -30,20 +33,36 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """An empty folder inside `folder`, so on the same disk, that is gone afterwards."""
-    stage = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
-    try:
+    """An empty folder inside `folder`, so on the same disk, that is gone afterwards: after a kill, by the next call."""
+    for name in {path.name.removesuffix(".lock") for path in folder.glob(f"{_LOCKED_PREFIX}*")}:
+        with suppress(OSError), _holding(folder / name):  # it times out while another process writes there
+            pass
+    with _holding(stage := folder / f"{_LOCKED_PREFIX}{secrets.token_hex(6)}"):
+        stage.mkdir()
         yield stage
+
+
+@contextmanager
+def _holding(stage: Path) -> Iterator[None]:
+    """Locks a staging folder, and then removes it. The system frees the lock of a process that is killed."""
+    lock = FileLock(f"{stage}.lock")
+    lock.acquire(blocking=False)
+    try:
+        yield
     finally:
         shutil.rmtree(stage, ignore_errors=True)
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
 
 
-def publish(stage: Path, folder: Path) -> list[str]:
-    """Move each staged entry into `folder` once all are on the disk. Returns their names."""
+def publish(stage: Path, folder: Path, last: Collection[str] = ()) -> list[str]:
+    """Move each staged entry into `folder` once all are on the disk, and return their names."""
     for path in stage.rglob("*"):
+        if path.suffix == ".safetensors":  # its library ignores the umask, which the folder was made under
+            path.chmod(stage.stat().st_mode & 0o666)
         sync(path)
     names = sorted(path.name for path in stage.iterdir())
-    for name in names:
+    for name in sorted(names, key=last.__contains__):
         if (folder / name).is_dir():
             remove(folder / name)
         (stage / name).replace(folder / name)
@@ -51,10 +70,21 @@ def publish(stage: Path, folder: Path) -> list[str]:
     return names
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with staging(path.parent) as stage:
+            yield stage / path.name
+            publish(stage, path.parent)
+    except OSError as error:
+        raise WriteError(f"{path} can't be written: {error.strerror or error}.") from error
+
+
 def write_text(path: Path, text: str) -> None:
-    with staging(path.parent) as stage:
-        (stage / path.name).write_text(text, encoding="utf-8")
-        publish(stage, path.parent)
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def remove(path: Path) -> None:
@@ -68,7 +98,7 @@ def remove(path: Path) -> None:
 def remove_leftovers(folder: Path) -> None:
     """What a killed process had staged. Only for a folder that no other process is writing to."""
     for path in folder.glob(f"{STAGING_PREFIX}*"):
-        shutil.rmtree(path, ignore_errors=True)
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
 def free_space(path: Path) -> int:

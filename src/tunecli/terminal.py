@@ -1,5 +1,6 @@
 """The screen. Results go to standard output, and everything else to standard error."""
 
+import errno
 import logging
 import os
 import re
@@ -9,6 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.segment import Segment, Segments
+
+from tunecli.errors import WriteError
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LIBRARIES = ["accelerate", "bitsandbytes", "datasets", "huggingface_hub", "kernels", "peft", "transformers"]
@@ -21,10 +25,24 @@ class _Console(Console):
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
+    def _write_buffer(self) -> None:
+        try:
+            super()._write_buffer()
+        except OSError as error:
+            self.on_broken_pipe()  # or Python would try again as it exits
+            if error.errno not in (errno.EPIPE, errno.EIO):  # the second is a terminal that was closed
+                raise WriteError(f"{self.file.name} can't be written: {error.strerror}.") from error
+
 
 def console(*, stderr: bool) -> Console:
     """Markup is off, since what is printed holds users' text. Long lines are left for the terminal to wrap."""
     return _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def write(text: str) -> None:
+    """To standard output, as it is."""
+    screen = console(stderr=False)
+    screen.print(Segments([Segment(text)]), end="")
 
 
 def printable(text: str) -> str:

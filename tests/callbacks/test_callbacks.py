@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -74,6 +75,23 @@ def test_early_stopping(options, values, stops_at):
 def test_early_stopping_needs_held_out_rows(train):
     with pytest.raises(UserError, match="needs held-out rows"):
         train(callbacks=["early-stopping"])
+
+
+@pytest.mark.parametrize(
+    ("method", "architecture"),
+    [("sft", "llama"), ("dpo", "llama"), ("kto", "llama"), ("classify", "bert"), ("embed", "sentences")],
+)
+def test_the_watched_metric_is_checked_before_anything_is_written(make_config, model_of, method, architecture):
+    def config(metric):
+        watch = [{"name": "early-stopping", "metric": metric}]
+        return make_config(None, method, model=model_of(architecture), data__eval=0.25, callbacks=watch)
+
+    names = list(tunecli.train(config("loss"), quiet=True)["eval_after"])
+    for command in (tunecli.check, tunecli.train):
+        with pytest.raises(UserError, match=re.escape(f"Choose from: {', '.join(names)}.")):
+            command(wrong := config("zzz"), quiet=True)
+        assert not Path(wrong["output"]).exists()
+    assert tunecli.train(config(names[-1]), quiet=True)["best_step"] is not None
 
 
 OWN = """

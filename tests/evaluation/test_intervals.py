@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -98,3 +99,18 @@ def test_a_methods_figures_are_those_of_training_and_only_directed_ones_get_a_ve
         assert {name: each[side] for name, each in metrics.items()} == pytest.approx(summarise(SFT(), measurements))
     assert [each["verdict"] for each in metrics.values()] == [BETTER, BETTER, None]
     assert metrics == compare(*method_tallies(SFT(), *sides), 0) != compare(*method_tallies(SFT(), *sides), 1)
+
+
+def test_macro_f1_never_holds_a_number_for_each_row_and_label():
+    labels = list(map(str, range(1000)))
+    expected = labels * 4
+    tracemalloc.start()
+    try:
+        metric = compare(macro_f1(expected, expected[::-1], labels), macro_f1(expected, expected, labels), 0)[
+            "macro_f1"
+        ]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (metric["base"], metric["tuned"], metric["verdict"]) == (0, 1, "better")
+    assert peak < 8 * len(expected) * len(labels)

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention.flex_attention import flex_attention
 
 from tests import oracle, tiny
 from tunecli.events import Events
+from tunecli.fast import attention
 from tunecli.fast.attention import ForestAttention, Window, sequence_starts
 from tunecli.fast.forest import Forest, forest_size
 from tunecli.fast.ops import Ops
@@ -39,6 +41,20 @@ def test_flex_attention_sees_the_same_forest(window, softcap):
         for kernel in ("cuda", "tiled")
     )
     torch.testing.assert_close(flex, tiled)
+
+
+def test_a_short_batch_is_kept_from_flex_attentions_decoding_kernel(monkeypatch):
+    """That kernel can't be built for 64 tokens with four query heads to a key head, on any card."""
+    options = []
+
+    def backend(graph, inputs):
+        options.extend(node.args[-3] for node in graph.graph.nodes if node.name == "flex_attention")
+        return graph
+
+    monkeypatch.setattr(attention, "_flex_kernel", lambda _: torch.compile(flex_attention, backend=backend))
+    query, key, value = (torch.randn(64, heads, 16) for heads in (8, 2, 2))
+    ForestAttention(Forest.of(NESTED).padded(64), "cuda", Ops())(query, key, value, Window(None), 0.3)
+    assert [each["BACKEND"] for each in options] == ["TRITON"]
 
 
 def test_a_failing_gpu_kernel_gives_way_to_the_tiled_one(model):

@@ -1,5 +1,6 @@
 """`classify`, against plain transformers, peft, scikit-learn and sentence-transformers."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -229,3 +230,43 @@ def test_what_only_a_language_model_does_is_refused(train, model_of, tmp_path):
         tunecli.export_model(folder, tmp_path / "model.gguf", quiet=True)
     with pytest.raises(tunecli.UserError, match="only a classifier has a head"):
         train(adapter__type="head")
+
+
+def respelled(rows, spell):
+    return [row | {"label": spell(row["label"])} for row in rows]
+
+
+def test_a_head_is_kept_for_labels_that_differ_only_in_spelling(train, model_of, tmp_path):
+    names = {"red": "NOT_RED", "green": "GREEN", "big": "A-BIG"}
+    rows, base = tiny.label_rows(12), tmp_path / "classifier"
+    first = train(respelled(rows, names.get), "classify", model=model_of("bert"), train__learning_rate=0.01)
+    tunecli.merge_adapter(first["output"], base, check=False, quiet=True)
+    spelled = respelled(rows, lambda label: names[label].lower().replace("_", " "))
+    run = train(spelled, "classify", model=base, train__learning_rate=0)
+    (ours,), (theirs,) = (tunecli.predict(folder, "red cat", quiet=True) for folder in (run["output"], base))
+    assert list(ours["probabilities"].values()) == pytest.approx(list(theirs["probabilities"].values()), rel=1e-4)
+    assert (run["labels"], run["warnings"]) == (["a-big", "green", "not red"], [])
+    (warning,) = train(rows, "classify", model=base)["warnings"]
+    assert "predicts 'A-BIG', 'GREEN', 'NOT_RED'. It is replaced" in warning
+
+
+@pytest.mark.parametrize(
+    ("exact", "labels"), [(False, ["big", "green", "red"]), (True, ["Red", "big", "green", "red"])]
+)
+def test_spellings_of_a_label_are_one_class_unless_asked(train, model_of, exact, labels):
+    rows = [*tiny.label_rows(9), {"text": "a dog", "label": "Red"}]
+    run = train(rows, "classify", model=model_of("bert"), method__exact_labels=exact)
+    assert run["labels"] == labels
+    assert any("method.exact_labels" in warning for warning in run["warnings"]) != exact
+
+
+def test_many_classes_fit_in_a_spreadsheet_with_top_labels(train, model_of, tmp_path, capsys):
+    rows = [{"text": f"cat {number}", "label": f"the class of the number {number}"} for number in range(800)]
+    run = train(rows, "classify", model=model_of("bert"), train__max_steps=1, data__eval="none")["output"]
+    (every,) = tunecli.predict(run, "a cat", output=tmp_path / "all.csv")
+    assert "--top-labels N" in capsys.readouterr().err
+    (top,) = tunecli.predict(run, "a cat", top_labels=3, output=tmp_path / "top.csv")
+    assert "--top-labels" not in capsys.readouterr().err
+    assert list(top["probabilities"].items()) == sorted(every["probabilities"].items(), key=lambda pair: -pair[1])[:3]
+    (line,) = csv.DictReader((tmp_path / "top.csv").read_text().splitlines())
+    assert json.loads(line["probabilities"]) == json.loads(json.dumps(top))["probabilities"]

@@ -20,7 +20,7 @@ from tunecli.models.objective import Objective
 from tunecli.models.probe import enable_fast_paths
 from tunecli.models.processes import Processes
 from tunecli.models.saving import save_companions, save_weights
-from tunecli.models.sharding import shard
+from tunecli.models.sharding import is_sharded, shard
 from tunecli.models.task_scorers import create_scorer
 from tunecli.runs import RunFolder, RunRecord
 from tunecli.training.keeper import Keeper
@@ -52,7 +52,10 @@ def build_loop(prepared: Preparation, method: Method, record: RunRecord, process
         events,
         every=settings.save_every,
         metric=config.early_stopping.options.get("metric", "loss") if config.early_stopping else "loss",
-        add_adapter=None if config.adapter.type == "full" else partial(save_result, prepared, model),
+        # Sharded weights can be gathered only once, at the end.
+        add_result=None
+        if config.adapter.type == "full" and is_sharded(model)
+        else partial(save_result, prepared, model),
     )
     return Loop(
         config, Stepper(objective, optimizer, settings, events), prepared.steps, prepared.splits, record, keeper
@@ -74,9 +77,11 @@ def _peak_rate(config: Config, model: Any, name: str) -> float:
 def _load_model(prepared: Preparation, processes: Processes) -> Any:
     adapter = prepared.config.adapter
     dtype = torch.float32 if adapter.type == "full" else prepared.dtype
-    is_sharded = prepared.config.train.shard and processes.size > 1
-    if is_sharded:  # in the type that it is stored in, on the CPU, a model is only mapped from its files
-        model = load_weights(prepared.base, prepared.base.config.dtype or torch.float32, torch.device("cpu"))
+    will_shard = prepared.config.train.shard and processes.size > 1
+    if will_shard:  # in the type that it is stored in, on the CPU, a model is only mapped from its files
+        model = load_weights(
+            prepared.base, prepared.base.config.dtype or torch.float32, torch.device("cpu"), mapped=True
+        )
     else:
         model = load_weights(prepared.base, dtype, prepared.device, adapter.quantized_bits)
     if adapter.start:
@@ -84,6 +89,6 @@ def _load_model(prepared: Preparation, processes: Processes) -> Any:
     else:
         set_seed(prepared.config.train.seed)
         model = add_adapter(model, adapter, prepared.base.task)
-    if is_sharded:
+    if will_shard:
         shard(model, dtype, prepared.device, processes)
     return model

@@ -7,6 +7,7 @@ from typing import Any
 from tunecli.config import Config
 from tunecli.errors import UserError
 from tunecli.runs import RunFolder
+from tunecli.runs.fingerprint import has_same_weights
 
 
 def inherit_adapter(config: Config) -> None:
@@ -33,9 +34,13 @@ def inherit_adapter(config: Config) -> None:
         "full_modules": sorted(saved.get("modules_to_save") or []),
     }
     defaults: dict[str, Any] = {"type": "dora" if saved.get("use_dora") else "lora"}
-    if folder.is_run:
-        folder.read_record()
-        earlier = folder.read_config()
+    if folder.is_run or folder.is_checkpoint:
+        trained_on, earlier = folder.read_record().base_model, folder.read_config()
+        if earlier.model.name == config.model.name and has_same_weights(config.model.name, trained_on) is False:
+            raise UserError(
+                f"{place}: the weights in {config.model.name} have changed since {folder.path} was trained on them. "
+                "Put the old ones back or, to go on, name a folder with a copy of the run's adapter_* files."
+            )
         shape |= {"targets": earlier.adapter.targets, "full_modules": earlier.adapter.full_modules}
         defaults = {"type": earlier.adapter.type, "bits": earlier.adapter.bits}
         # In the earlier order, which gave them their ids.

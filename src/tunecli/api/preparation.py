@@ -10,15 +10,17 @@ import torch
 
 from tunecli import launch
 from tunecli.api.encoders import create_encoder
+from tunecli.api.run_rows import settings_for
 from tunecli.config import Config
 from tunecli.config.optimizers import OPTIMIZERS
-from tunecli.data.classes import for_evaluation, training_labels, unknown_labels
+from tunecli.data.classes import for_evaluation, respelled, training_labels, unknown_labels
 from tunecli.data.findings import split_warnings
 from tunecli.data.row_encoder import RowEncoder
 from tunecli.data.shapes.wording import list_names
 from tunecli.data.splits import Splits, load_splits
 from tunecli.data.steps import StepPlan
-from tunecli.errors import UserError
+from tunecli.errors import UserError, suggest
+from tunecli.evaluation.scoring import metric_names
 from tunecli.events import Events
 from tunecli.methods import CoupledMethod, Method, Task
 from tunecli.models.adapters import adapter_warnings, add_adapter, add_adapter_like
@@ -27,6 +29,7 @@ from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_
 from tunecli.models.embeddings import stop_warnings
 from tunecli.models.loading import build_skeleton
 from tunecli.models.processes import Processes
+from tunecli.runs import RunRecord
 from tunecli.training.memory import Footprint, MemoryPlan, plan_memory
 
 
@@ -47,7 +50,12 @@ class Preparation:
 
 
 def prepare(
-    config: Config, method: Method, today: date, events: Events, processes: Processes | None = None
+    config: Config,
+    method: Method,
+    today: date,
+    events: Events,
+    processes: Processes | None = None,
+    resumed: RunRecord | None = None,
 ) -> Preparation:
     processes = processes or Processes()
     train, start = config.train, Path(config.adapter.start) if config.adapter.start else None
@@ -60,14 +68,20 @@ def prepare(
     encoder = create_encoder(config, base, today)
     if start and not base.task.generates and asked_length > config.data.max_length:
         events.warn(f"data.max_length is {config.data.max_length:,}, the limit that was saved with adapter.from.")
-    splits = load_splits(config.data, encoder, method.row_kind, train.seed, events)
+    splits = load_splits(settings_for(config.data, resumed), encoder, method.row_kind, train.seed, events)
     if base.task.name == "classify":
         base = replace(base, task=replace(base.task, paired=splits.train.store.report.has_text_pairs))
     if base.task.has_labels:
-        base, splits = _with_labels(base, splits, events)
+        base, splits = _with_labels(base, splits, method, resumed, events)
         skeleton = build_skeleton(base)
+    if base.own_task.has_head and base.task.has_head and not (base.keeps_head or start):
+        own, new = (list_names(task.labels) if task.labels else "a number" for task in (base.own_task, base.task))
+        events.warn(
+            f"The head of {config.model.name} predicts {own}. It is replaced by a new, untrained one for {new}."
+        )
     steps = StepPlan(splits.train, train)
     _check_held_out_set(config, splits)
+    _check_watched_metric(config, method, base, splits)
 
     if config.adapter.dropout and not method.allows_dropout:
         events.warn(f"adapter.dropout is off with {config.method.name}, whose scores must not be drawn at random.")
@@ -102,17 +116,21 @@ def prepare(
     return Preparation(config, base, encoder, splits, steps, device, memory, trained)
 
 
-def _with_labels(base: BaseModel, splits: Splits, events: Events) -> tuple[BaseModel, Splits]:
-    """A continued adapter keeps its labels. So does a base whose head has all of the data's."""
-    continued = base.task.labels
-    labels: Sequence[str] = continued or base.own_labels or ()
-    if continued and (new := unknown_labels(splits.train.with_classes(labels))):
+def _with_labels(
+    base: BaseModel, splits: Splits, method: Method, resumed: RunRecord | None, events: Events
+) -> tuple[BaseModel, Splits]:
+    """A resumed run and a continued adapter keep their labels. So does a base whose head has all of the data's."""
+    labels: Sequence[str] | None = base.task.labels
+    if labels and (new := unknown_labels(splits.train.with_classes(labels))):
         raise UserError(
             f"The adapter in adapter.from has no class for the labels {list_names(new)}. Merge it with "
             "`tunecli merge-adapter`, and train on the result, which then gets a new head."
         )
-    if not continued and splits.train.label_counts().keys() - set(labels):
-        labels = training_labels(splits.train, events)
+    if resumed and resumed.labels and not unknown_labels(splits.train.with_classes(resumed.labels)):
+        labels = resumed.labels
+    exact = getattr(method, "exact_labels", False)
+    labels = labels or respelled(base.own_labels or (), splits.train, exact=exact)
+    labels = labels or training_labels(splits.train, events, exact=exact)
     held_out = splits.held_out and for_evaluation(splits.held_out, labels, events)
     return base.with_labels(labels), replace(splits, train=splits.train.with_classes(labels), held_out=held_out)
 
@@ -158,3 +176,15 @@ def _check_held_out_set(config: Config, splits: Splits) -> None:
     needs += [entry.name for entry in config.callbacks if entry.name == "early-stopping"]
     if needs and splits.held_out is None:
         raise UserError(f"{needs[0]} needs held-out rows, and there are none. Set data.eval to a file or a fraction.")
+
+
+def _check_watched_metric(config: Config, method: Method, base: BaseModel, splits: Splits) -> None:
+    for index, entry in enumerate(config.callbacks):
+        watched = entry.options.get("metric", "loss") if entry.name == "early-stopping" else "loss"
+        if (
+            watched != "loss"
+            and splits.held_out
+            and watched not in (names := metric_names(method, base, splits.held_out))
+        ):
+            place = config.where("callbacks", index, "metric")
+            raise UserError(f"{place}: early-stopping has no metric '{watched}' to watch. {suggest(watched, names)}")

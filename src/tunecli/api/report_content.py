@@ -5,13 +5,12 @@ from typing import Any
 
 from tunecli.api.evaluation import run_evaluation
 from tunecli.api.options import EvalOptions
+from tunecli.api.run_rows import own_splits
 from tunecli.api.serving import TargetModels
 from tunecli.api.targets import Target
-from tunecli.data.splits import load_splits
 from tunecli.data.statistics import describe
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.methods import create_method
 from tunecli.report.answers import worth_answering
 from tunecli.report.content import RunContent
 from tunecli.runs import RunRecord
@@ -23,6 +22,8 @@ def gather(name: str, target: Target, options: EvalOptions, events: Events) -> R
     if folder and record:
         # The target's config has the run's own tokenizer in place of the one that it was trained from.
         content.config, content.lines = folder.read_config().to_dict(), folder.read_metrics()
+        if folder.is_checkpoint:
+            content.lines = [line for line in content.lines if line["step"] <= record.steps]
     has_weights = folder is not None and (folder.has_adapter or folder.has_model)
     if record and not has_weights:
         content.why_no_result = _why_no_weights(record, content.steps)
@@ -37,7 +38,7 @@ def gather(name: str, target: Target, options: EvalOptions, events: Events) -> R
     if record:
         try:
             # Without weights the folder has no tokenizer either, so the base's is used.
-            content.statistics = _statistics(target if has_weights else replace(target, folder=None), record)
+            content.statistics = _statistics(target if has_weights else replace(target, folder=None))
         except UserError as error:
             content.why_no_statistics = f"The data can't be described. {error}"
     return content
@@ -56,10 +57,5 @@ def _why_no_weights(record: RunRecord, steps: int) -> str:
             return "The run finished, but its weights are no longer in its folder."
 
 
-def _statistics(target: Target, record: RunRecord) -> dict[str, Any]:
-    config = target.config
-    kind, encoder = create_method(config).row_kind, TargetModels(target).row_encoder
-    splits = load_splits(config.data, encoder, kind, config.train.seed, Events())
-    if splits.fingerprints() != record.data_fingerprints:
-        raise UserError("It has changed since the run was trained.")
-    return describe(splits)
+def _statistics(target: Target) -> dict[str, Any]:
+    return describe(own_splits(target, TargetModels(target).row_encoder, Events()))

@@ -1,16 +1,18 @@
 """`--resume`: the checkpoint to go on from, and whether the config still describes the same run."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from tunecli.api.run_rows import is_same_data
 from tunecli.config import Config
+from tunecli.data.splits import Splits
 from tunecli.errors import UserError
 from tunecli.events import Events
+from tunecli.methods import create_method
 from tunecli.runs import RunFolder, RunRecord
 from tunecli.runs.checkpoints import SavedState
+from tunecli.runs.fingerprint import has_same_weights
 
 _AUTOMATIC = ("learning_rate", "precision", "micro_batch_tokens", "activation_checkpointing")
 # These change what is learnt by rounding at most.
@@ -19,7 +21,6 @@ _MAY_CHANGE = {"callbacks", "output", "model.trust_remote_code"} | {
 }
 # These may move, since the content that they name is compared.
 _DATA_PATHS = {"data.train", "data.eval", "model.tokenizer", "model.chat_template"}
-_SAMPLED_BYTES, _SAMPLES = 2**12, 256
 
 
 @dataclass(frozen=True)
@@ -56,26 +57,31 @@ def reuse_resolved(config: Config, earlier: Earlier) -> None:
     for key in automatic_keys(config):
         if key in earlier.record.automatic or key != "learning_rate":
             setattr(config.train, key, earlier.config["train"][key])
+    system = earlier.config["data"].get("system")
+    if earlier.record.predates_corrections and system and system.split() == (config.data.system or "").split():
+        config.data.system = system  # that release changed some no-break spaces in it
     model = earlier.config["model"]
     if config.model.name == model["name"] and config.model.revision in (None, earlier.record.base_model.get("asked")):
         config.model.revision = model["revision"]
 
 
-def check_same_run(config: Config, record: RunRecord, earlier: Earlier) -> None:
-    """`config` is resolved, and `record` is what a new run of it would start with."""
+def check_same_run(config: Config, splits: Splits, earlier: Earlier) -> None:
+    """`config` is resolved."""
     # Through the schema, so that a key from after that run was written has its default.
-    then, now = dict(_flat(Config.model_validate(earlier.config).to_dict())), dict(_flat(config.to_dict()))
+    stored = Config.model_validate(earlier.config)
+    if stored.method.name == config.method.name:
+        create_method(stored)
+    then, now = dict(_flat(stored.to_dict())), dict(_flat(config.to_dict()))
     ignored, changes = set(_MAY_CHANGE), []
-    for name, label in (("train", "training"), ("eval", "held-out")):
-        old, new = earlier.record.data_fingerprints[name], record.data_fingerprints[name]
-        if old != new:
+    for name, label, rows in (("train", "training", splits.train), ("eval", "held-out", splits.held_out)):
+        if not is_same_data(earlier.record, name, rows):
+            old, new = earlier.record.data_fingerprints[name], splits.fingerprints()[name]
             changes.append(f"the {label} data: its tokens have changed (fingerprint {old}, now {new})")
     if not changes:
         ignored |= _DATA_PATHS
-    old, new = earlier.record.base_model.get("weights"), record.base_model.get("weights")
-    if old and old == new:
+    if is_same_base := has_same_weights(config.model.name, earlier.record.base_model):
         ignored.add("model.name")
-    elif old and new:
+    elif is_same_base is False:
         changes.append("the base model: its weights have changed")
     changes += [
         f"{key}: was {then.get(key)}, is now {now.get(key)}"
@@ -88,19 +94,6 @@ def check_same_run(config: Config, record: RunRecord, earlier: Earlier) -> None:
             f"The run in {config.output} can't be resumed, because these differ:{listed}\n"
             "Change them back, set another `output`, or start again with --overwrite in place of --resume."
         )
-
-
-def weights_fingerprint(model: str) -> str | None:
-    """Of a folder's weights, from evenly spread samples, to be quick at any size. A Hub model has a revision."""
-    paths = sorted(Path(model).glob("*.safetensors"))
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLED_BYTES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLED_BYTES))
-    return digest.hexdigest()[:16] if paths else None
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

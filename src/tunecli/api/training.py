@@ -12,7 +12,8 @@ from tunecli.api.assembly import build_loop, save_result
 from tunecli.api.environment import versions
 from tunecli.api.preparation import Preparation, prepare
 from tunecli.api.prompt_format import describe_prompts
-from tunecli.api.resuming import automatic_keys, check_same_run, find_earlier, reuse_resolved, weights_fingerprint
+from tunecli.api.resuming import automatic_keys, check_same_run, find_earlier, reuse_resolved
+from tunecli.api.run_rows import correction_notice
 from tunecli.callbacks.metrics_file import MetricsFile
 from tunecli.config import Config
 from tunecli.data.encoder import Encoder
@@ -24,6 +25,8 @@ from tunecli.methods import Method
 from tunecli.models.processes import Processes, join_processes
 from tunecli.models.sharding import gathered
 from tunecli.runs import RunFolder, RunRecord
+from tunecli.runs.fingerprint import weights_fingerprints
+from tunecli.runs.record import TOKENIZATION
 from tunecli.terminal import gibibytes
 from tunecli.training.keeper import MOST_ON_DISK
 from tunecli.training.loop import Loop
@@ -44,15 +47,15 @@ def run_training(config: Config, method: Method, events: Events, *, resume: bool
         if earlier:
             reuse_resolved(config, earlier)
         today = processes.from_main(lambda: date.fromisoformat(earlier.record.date) if earlier else date.today())
-        prepared = prepare(config, method, today, events, processes)
+        prepared = prepare(config, method, today, events, processes, earlier.record if earlier else None)
         record = _new_record(prepared, today, automatic, asked_revision)
         config.model.revision = prepared.base.revision
         if earlier:
-            check_same_run(config, record, earlier)
+            check_same_run(config, prepared.splits, earlier)
+            record = earlier.record.model_copy(update={"output": config.output})
             if earlier.state is None:
                 events.say(f"The run in {folder.path} has already finished.")
-                return earlier.record.model_dump()
-            record = earlier.record.model_copy(update={"output": config.output})
+                return record.model_dump()
             events.warnings += [warning for warning in record.warnings if warning not in events.warnings]
         record.processes = processes.size
         processes.from_main(lambda: _check_disk(prepared, folder, events))
@@ -60,7 +63,10 @@ def run_training(config: Config, method: Method, events: Events, *, resume: bool
 
         loop = build_loop(prepared, method, record, processes, events)
         if earlier and earlier.state:
-            loop.restore(earlier.state)
+            splits = prepared.splits
+            if notice := correction_notice(record, config.data, train=splits.train, eval=splits.held_out):
+                events.warn(notice)
+            loop.restore(earlier.state, rows_changed=notice is not None)
         stack.enter_context(deferred_signals(processes))
         if not was_there:
             processes.from_main(lambda: stack.enter_context(folder.claimed(may_hold_run=False)))
@@ -131,9 +137,10 @@ def _new_record(prepared: Preparation, today: date, automatic: list[str], asked_
         date=today.isoformat(),
         total_steps=prepared.steps.total_steps,
         automatic=automatic,
-        base_model=base | {"weights": weights_fingerprint(name)},
+        base_model=base | weights_fingerprints(name),
         data_fingerprints=prepared.splits.fingerprints(),
         quantized_bits=prepared.config.adapter.quantized_bits,
+        tokenization=TOKENIZATION,
         versions=versions(),
         **described,
     )
@@ -141,7 +148,7 @@ def _new_record(prepared: Preparation, today: date, automatic: list[str], asked_
 
 def _check_disk(prepared: Preparation, folder: RunFolder, events: Events) -> None:
     result = 4 * prepared.trained + _TOKENIZER_BYTES
-    checkpoint = 12 * prepared.trained + (0 if prepared.config.adapter.type == "full" else result)
+    checkpoint = 12 * prepared.trained + result
     every = prepared.config.train.save_every
     certain = min(MOST_ON_DISK, max(1, prepared.steps.total_steps // every)) if every else 1
     free = files.free_space(folder.path) + folder.checkpoints.size()

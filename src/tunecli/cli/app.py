@@ -10,7 +10,12 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file; `tunecli init` writes one.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=3.")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, its config file, or a PEFT adapter.")]
+Run = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run folder, its config file, a checkpoint, or a PEFT adapter.")
+]
+AllowChangedBase = Annotated[
+    bool, typer.Option("--allow-changed-base", help="Go on although the base's weights changed after training.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, to standard output.")]
 
 

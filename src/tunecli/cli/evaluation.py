@@ -13,7 +13,7 @@ from tunecli import terminal
 from tunecli.api.entry import evaluation as api
 from tunecli.cli import results
 from tunecli.cli.answer_options import OnlyLabels, Overwrite, System, Temperature
-from tunecli.cli.app import Json, Run, app
+from tunecli.cli.app import AllowChangedBase, Json, Run, app
 from tunecli.cli.results import Result
 
 _STYLES = {"better": "green", "worse": "red"}
@@ -41,6 +41,7 @@ def evaluate(
     ] = False,
     output: Annotated[Path | None, typer.Option(help="Write each row to a .csv, .tsv, .jsonl or .json file.")] = None,
     overwrite: Overwrite = False,
+    allow_changed_base: AllowChangedBase = False,
     as_json: Json = False,
 ) -> None:
     """Compare the base and the tuned model on the same rows."""
@@ -62,6 +63,7 @@ def evaluate(
                 require_better=require_better,
                 output=output,
                 overwrite=overwrite,
+                allow_changed_base=allow_changed_base,
             )
         except api.NotBetter as error:
             missed, result = error, error.result

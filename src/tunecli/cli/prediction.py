@@ -14,7 +14,7 @@ from tunecli import terminal
 from tunecli.api.entry import prediction as api
 from tunecli.cli import results
 from tunecli.cli.answer_options import OnlyLabels, Overwrite, System, Temperature
-from tunecli.cli.app import Json, Run, app
+from tunecli.cli.app import AllowChangedBase, Json, Run, app
 from tunecli.cli.results import Result
 from tunecli.errors import UserError
 
@@ -43,10 +43,14 @@ def predict(
     prompt_name: Annotated[
         str | None, typer.Option(help="One of an embedding model's own prompts, such as query.")
     ] = None,
+    top_labels: Annotated[
+        int | None, typer.Option(metavar="N", help="Give a classifier's N likeliest labels instead of all.")
+    ] = None,
     base: Base = False,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest answer; 256 by default.")] = None,
     temperature: Temperature = 0.0,
     system: System = None,
+    allow_changed_base: AllowChangedBase = False,
     as_json: Json = False,
 ) -> None:
     """Answer, classify or embed texts, pictures, the rows of a file, or standard input."""
@@ -56,7 +60,7 @@ def predict(
         texts = [line.removesuffix("\r") for line in _read_input().split("\n") if line.strip()]
     with results.printing(as_json, None if output else _show) as show:
         show(
-            api.predict(
+            api.predict_compactly(
                 run,
                 texts or (),
                 data=data,
@@ -69,6 +73,8 @@ def predict(
                 prompt_name=prompt_name,
                 output=output,
                 overwrite=overwrite,
+                top_labels=top_labels,
+                allow_changed_base=allow_changed_base,
             )
         )
 
@@ -107,13 +113,21 @@ def chat(
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest answer; 1024 by default.")] = None,
     temperature: Temperature = 0.7,
     system: System = None,
+    allow_changed_base: AllowChangedBase = False,
 ) -> None:
     """Talk to the tuned model, and switch to its base to compare."""
     screen = terminal.console(stderr=True)
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 (it gives input() line editing and history)
-    with api.chat(run, base=base, max_new_tokens=max_new_tokens, temperature=temperature, system=system) as session:
+    with api.chat(
+        run,
+        base=base,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        system=system,
+        allow_changed_base=allow_changed_base,
+    ) as session:
         screen.print(_COMMANDS, style="dim")
         while (line := _ask(session)) not in (None, "/exit", "/quit"):
             try:
@@ -148,4 +162,4 @@ def _obey(session: "Chat", line: str, say: Callable[[str], None]) -> None:
 
 
 def _write(text: str) -> None:
-    print(terminal.printable(text), end="", flush=True)
+    terminal.write(terminal.printable(text))

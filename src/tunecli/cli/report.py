@@ -10,7 +10,7 @@ from tunecli import terminal
 from tunecli.api.entry.report import write_report
 from tunecli.cli import results
 from tunecli.cli.answer_options import Overwrite
-from tunecli.cli.app import Json, app
+from tunecli.cli.app import AllowChangedBase, Json, app
 from tunecli.cli.results import Result
 
 
@@ -22,11 +22,22 @@ def report(
     limit: Annotated[int | None, typer.Option(min=1, help="Score this many rows, drawn at random.")] = None,
     generate: Annotated[bool, typer.Option("--generate", help="Answer every row, and judge the answers.")] = False,
     overwrite: Overwrite = False,
+    allow_changed_base: AllowChangedBase = False,
     as_json: Json = False,
 ) -> None:
     """Write one HTML page about a run, or several side by side."""
     with results.printing(as_json, _show) as show:
-        show(write_report(runs, output=output, data=data, limit=limit, generate=generate, overwrite=overwrite))
+        show(
+            write_report(
+                runs,
+                output=output,
+                data=data,
+                limit=limit,
+                generate=generate,
+                overwrite=overwrite,
+                allow_changed_base=allow_changed_base,
+            )
+        )
 
 
 def _show(console: Console, result: Result) -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
@@ -22,14 +22,14 @@ def printing(as_json: bool, render: Callable[[Console, Any], None] | None = None
         yield results.append
     for result in results:
         if as_json:
-            print(json.dumps(_finite(result), indent=2))
+            terminal.write(json.dumps(_finite(result), indent=2) + "\n")
         elif render:
             render(terminal.console(stderr=False), result)
 
 
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_finite, value))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tunecli.data.findings import plural
 from tunecli.data.shapes.wording import list_names
 from tunecli.data.statistics import place
-from tunecli.data.store import ExampleSet
+from tunecli.data.store import ExampleSet, label_key
 from tunecli.errors import UserError
 from tunecli.events import Events
 
@@ -14,8 +14,8 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _FEWEST_TO_JUDGE = 20  # labels; below that, even one row for each may be meant
 
 
-def training_labels(examples: ExampleSet, events: Events) -> list[str]:
-    """In order: numbers by their value, and names by the alphabet."""
+def training_labels(examples: ExampleSet, events: Events, *, exact: bool = False) -> list[str]:
+    """In order: numbers by their value, and names by the alphabet. Unless `exact`, a label's spellings are one."""
     counts, source = examples.label_counts(), ", ".join(examples.store.report.sources)
     if len(counts) < 2:
         raise UserError(f"{source}: every training row has the label {list_names(counts)}. A classifier needs two.")
@@ -23,11 +23,30 @@ def training_labels(examples: ExampleSet, events: Events) -> list[str]:
     if len(counts) >= _FEWEST_TO_JUDGE and 2 * len(examples.store.report.labels) > len(examples.store.rows):
         way = "To predict a number, set method.regression: true." if are_numbers else "Check data.columns."
         events.warn(f"{source}: there are {len(counts):,} labels in {plural(len(examples), 'row')}. {way}")
-    spellings: dict[str, str] = {}
-    for label in counts:
-        if (twin := spellings.setdefault(label.casefold(), label)) != label:
-            events.warn(f"{source}: the labels '{twin}' and '{label}' differ only in case, and are two classes.")
+    usual = _usual_spellings(examples)
+    if not exact and 1 < len(usual) < len(counts):
+        rare = next(label for label in counts if label != usual[label_key(label)])
+        events.warn(
+            f"{source}: labels that differ only in spelling, such as '{rare}' and '{usual[label_key(rare)]}', are one "
+            "class. To keep them apart, set method.exact_labels: true."
+        )
+        return sorted(usual.values())
     return sorted(counts, key=float) if are_numbers else sorted(counts)
+
+
+def respelled(labels: Sequence[str], examples: ExampleSet, *, exact: bool) -> list[str] | None:
+    """A head's labels as the rows spell them, or None if the rows have others too."""
+    if examples.label_counts().keys() <= set(labels):
+        return list(labels)
+    keys, usual = list(map(label_key, labels)), _usual_spellings(examples)
+    if exact or len(set(keys)) < len(keys) or usual.keys() - set(keys):
+        return None
+    return [usual.get(key, label) for key, label in zip(keys, labels, strict=True)]
+
+
+def _usual_spellings(examples: ExampleSet) -> dict[str, str]:
+    counts = examples.label_counts()
+    return {label_key(label): label for label in sorted(counts, key=counts.__getitem__)}
 
 
 def unknown_labels(examples: ExampleSet) -> dict[str, int]:

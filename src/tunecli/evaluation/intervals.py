@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from tunecli.methods import lower_is_better
 
@@ -17,7 +18,7 @@ BETTER, WORSE, UNDECIDED = "better", "worse", "too few rows to tell"
 FEWEST_CHANGED_ROWS = 6
 
 _RESAMPLES = 2000
-_WEIGHTS_AT_ONCE = 2**22
+_NUMBERS_AT_ONCE = 2**19
 _Z = 1.959964
 
 
@@ -25,13 +26,24 @@ _Z = 1.959964
 class Tally:
     """One model's figures in a form that can be resampled: numbers for each row, and what follows from their sums."""
 
-    rows: Numbers  # [rows, numbers]
+    rows: Numbers | csr_array  # [rows, numbers]; sparse where there are numbers for each of many labels
     figures: Callable[[Numbers], Mapping[str, Numbers]]  # from [samples, numbers] to [samples] by name
     higher_is_better: bool = False  # for figures whose names don't say
 
     @property
+    def totals(self) -> Numbers:
+        return self.rows.sum(0)[None]
+
+    @property
     def names(self) -> list[str]:
-        return list(self.figures(self.rows.sum(0, keepdims=True)))
+        return list(self.figures(self.totals))
+
+    def with_each_added(self, changes: Numbers | csr_array) -> Mapping[str, Numbers]:
+        """The figures of the totals plus each row of `changes` in turn."""
+        changes, totals, size = csr_array(changes), self.totals, max(1, _NUMBERS_AT_ONCE // changes.shape[1])
+        starts = range(0, changes.shape[0], size)
+        parts = [self.figures(totals + changes[start : start + size].toarray()) for start in starts]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def direction(self, name: str) -> int:
         """1 if more is better, -1 if less is, and 0 if neither can be said."""
@@ -53,10 +65,9 @@ def ratio(amounts: Numbers, counts: Numbers) -> Numbers:
 
 @np.errstate(invalid="ignore", over="ignore")  # a run that diverged has figures that aren't finite
 def compare(base: Tally, tuned: Tally, seed: int) -> dict[str, dict[str, Any]]:
-    count, totals = len(base.rows), base.rows.sum(0, keepdims=True)
-    before, after = base.figures(totals), tuned.figures(tuned.rows.sum(0, keepdims=True))
-    swapped = base.figures(totals + (tuned.rows - base.rows))  # with one row at a time taken from the tuned model
-    left_out = [side.figures(side.rows.sum(0) - side.rows) if count > 1 else before for side in (base, tuned)]
+    count, before, after = base.rows.shape[0], base.figures(base.totals), tuned.figures(tuned.totals)
+    swapped = base.with_each_added(tuned.rows - base.rows)  # with one row at a time taken from the tuned model
+    left_out = [side.with_each_added(-side.rows) if count > 1 else before for side in (base, tuned)]
     samples = [
         (base.figures(weights @ base.rows), tuned.figures(weights @ tuned.rows)) for weights in _resamples(count, seed)
     ]
@@ -87,7 +98,7 @@ def _verdict(interval: list[float] | None, direction: int, changed_rows: Any) ->
 
 def _resamples(count: int, seed: int) -> Iterator[Numbers]:
     """[resamples, rows], some at a time: how often each row was drawn."""
-    rng, at_once = np.random.default_rng(seed), max(1, _WEIGHTS_AT_ONCE // count)
+    rng, at_once = np.random.default_rng(seed), max(1, _NUMBERS_AT_ONCE // count)
     for start in range(0, _RESAMPLES, at_once):
         size = min(at_once, _RESAMPLES - start)
         drawn = rng.integers(count, size=(size, count)) + count * np.arange(size)[:, None]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from tunecli.evaluation.intervals import Numbers, Tally, mean_of, ratio
 
@@ -28,18 +29,16 @@ def closed_set(answers: Iterable[str]) -> list[str] | None:
 def macro_f1(expected: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> Tally:
     """Over the labels that were expected or given. An answer that is no label is a miss, and not a class of its own."""
     columns = {label: column for column, label in enumerate(labels)}
-    rows = np.zeros((len(expected), 2, len(labels)))  # hits, and mentions on either side
-    for row, wanted, answer in zip(rows, expected, answers, strict=True):
-        row[0, columns[wanted]] = answer == wanted
-        row[1, columns[wanted]] += 1
-        if answer in columns:
-            row[1, columns[answer]] += 1
+    cells = []  # hits in the first half of the columns, and mentions on either side in the second
+    for row, (wanted, answer) in enumerate(zip(expected, answers, strict=True)):
+        cells += [(row, columns[wanted])] if answer == wanted else []
+        cells += [(row, len(labels) + columns[label]) for label in (wanted, answer) if label in columns]
 
     def figures(sums: Numbers) -> dict[str, Numbers]:
         hits, mentions = np.split(sums, 2, axis=1)
         return {"macro_f1": ratio(2 * hits, mentions).sum(1) / np.count_nonzero(mentions, axis=1)}
 
-    return Tally(rows.reshape(len(rows), -1), figures)
+    return Tally(csr_array((np.ones(len(cells)), np.transpose(cells)), (len(expected), 2 * len(labels))), figures)
 
 
 def invalid_labels(answers: Sequence[str], labels: Sequence[str]) -> Tally:

@@ -49,7 +49,7 @@ class OutputJudge:
             return Marks({each.index: each.outputs[0].item() for each in measurements})
         if not self._task.has_head:
             return self._search(measurements)
-        answers = [self._task.labels[int(each.outputs[0].argmax())] for each in measurements]
+        answers = [self._task.labels[int(each.outputs[0][0])] for each in measurements]
         expected = [self.texts(each.index)["expected"] for each in measurements]
         labels = sorted({*self._task.labels, *expected})
         return Marks(

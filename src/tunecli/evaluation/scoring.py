@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from tunecli.data.examples import TokenSequence
 from tunecli.data.store import ExampleSet
 from tunecli.evaluation.outputs import OutputJudge
 from tunecli.events import Events, Progress
-from tunecli.methods import CoupledMethod, Method
+from tunecli.methods import CoupledMethod, Method, Scores
+from tunecli.models.base import BaseModel
 from tunecli.models.objective import Measurement, Objective, means
 from tunecli.models.references import References
 from tunecli.models.scorer import Scorer
@@ -42,4 +46,25 @@ def output_figures(scorer: Scorer, examples: ExampleSet, measurements: Sequence[
     if not isinstance(scorer, TaskScorer):
         return {}
     tallies = OutputJudge(scorer.base.task, examples).mark(measurements).tallies
-    return {name: value.item() for each in tallies for name, value in each.figures(each.rows.sum(0)[None]).items()}
+    return {name: value.item() for each in tallies for name, value in each.figures(each.totals).items()}
+
+
+def metric_names(method: Method, base: BaseModel, examples: ExampleSet) -> list[str]:
+    """What an evaluation in training reports, found by measuring made-up scores, so without any weights."""
+    task, examples = base.task, examples.subset(np.arange(min(len(examples), _EXAMPLES_AT_ONCE)))
+
+    def made_up(sequence: TokenSequence) -> Scores | Tensor:
+        if task.generates:
+            logprobs = -torch.ones(sequence.trained_count)
+            return Scores(logprobs, logprobs < 0, logprobs.sum())
+        return torch.ones(len(task.labels) or 1 if task.has_head else base.text_config.hidden_size)
+
+    measurements = []
+    for example in map(method.prepare, map(examples.__getitem__, range(len(examples)))):
+        scores = list(map(made_up, example.sequences))
+        parts = {name: mean.parts for name, mean in method.measure(example, scores).items()}
+        amounts = {(name, count): float(amount) for name in parts for count, amount in parts[name].items()}
+        outputs = tuple(score for score in scores if isinstance(score, Tensor))
+        measurements.append(Measurement(example.index, method.counts(example), amounts, outputs))
+    tallies = [] if task.generates else OutputJudge(task, examples).mark(measurements).tallies
+    return [*summarise(method, measurements), *(name for tally in tallies for name in tally.names)]

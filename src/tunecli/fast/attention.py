@@ -81,6 +81,8 @@ class ForestAttention:
             block_mask=self._block_masks[window],
             scale=scale,
             enable_gqa=True,
+            # Under 128 tokens it would take its decoding kernel, which has no valid block size for grouped heads.
+            kernel_options={"BACKEND": "TRITON"},
         )
         return output[0].transpose(0, 1)
 

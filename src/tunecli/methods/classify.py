@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from tunecli.methods.base import Mean, Method, RowKind, Task, per_example
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 class _CrossEntropy(Method):
     adapter_learning_rate = 5e-4
     full_learning_rate = 3e-5
+
+    exact_labels: bool = False
+    """Keep labels apart that differ only in case, or in spaces, `_` and `-` between words."""
 
     def counts(self, example: Example) -> dict[str, int]:
         return {"examples": 1, "known": example.label is not None}
@@ -42,6 +45,12 @@ class Classify(_CrossEntropy):
     """The labels are numbers, and the loss is the mean squared error."""
     keep_pooling: bool = True
     """On a sentence-embedding model, put the head on its own pooling. `false` takes transformers' usual head."""
+
+    @model_validator(mode="after")
+    def _numbers_have_no_spelling(self) -> Self:
+        if self.regression and self.exact_labels:
+            raise ValueError("exact_labels has no effect with regression; remove it")
+        return self
 
     @property
     def row_kind(self) -> RowKind:

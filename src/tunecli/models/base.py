@@ -10,6 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer, GenerationConfig
 
 from tunecli.config.schema import ModelSettings
+from tunecli.data.store import label_key
 from tunecli.errors import UserError
 from tunecli.methods import Task
 from tunecli.models.hub import explained
@@ -29,7 +30,20 @@ class BaseModel:
     added_ids: tuple[int, ...] = ()  # the tokens whose embeddings a new adapter trains
     task: Task = field(default_factory=Task)
     pooling: Pooling | None = None  # as its files have it, for embedding and for a pooled classifier
-    own_labels: tuple[str, ...] | None = None  # of the head that its weights have; none for regression
+    own_task: Task = field(default_factory=Task)  # what its weights were made for
+
+    @property
+    def own_labels(self) -> tuple[str, ...] | None:
+        """Those of the head that its weights have, if that is of the task's kind. Regression has none."""
+        own, task = self.own_task, self.task
+        return (
+            own.labels if (own.name, own.regression, own.pooled) == (task.name, task.regression, task.pooled) else None
+        )
+
+    @property
+    def keeps_head(self) -> bool:
+        own = self.own_labels
+        return own is not None and list(map(label_key, own)) == list(map(label_key, self.task.labels))
 
     def with_labels(self, labels: Sequence[str]) -> "BaseModel":
         config, task = copy.deepcopy(self.config), replace(self.task, labels=tuple(labels))
@@ -91,9 +105,6 @@ def open_base(settings: ModelSettings, trained_in: Path | None = None, task: Tas
         config = AutoConfig.from_pretrained(settings.name, **options)
     own = own_task(settings, config)
     task, pooling = settle_task(task, own, settings, config, trained_in)
-    own_labels = (
-        own.labels if (own.name, own.regression, own.pooled) == (task.name, task.regression, task.pooled) else None
-    )
     if task.generates and is_encoder(config):
         raise UserError(
             f"{settings.name} is an encoder, which sees the tokens that it would have to predict. Use `method: "
@@ -108,7 +119,7 @@ def open_base(settings: ModelSettings, trained_in: Path | None = None, task: Tas
             return BaseModel(settings, config, tokenizer, _open_generation(settings, config, trained_in), added_ids)
         _settle_padding(config, tokenizer)
         base = BaseModel(settings, config, tokenizer, None, added_ids)
-    return replace(base, task=task, pooling=pooling, own_labels=own_labels).with_labels(task.labels)
+    return replace(base, task=task, pooling=pooling, own_task=own).with_labels(task.labels)
 
 
 def _head_settings(task: Task) -> dict[str, Any]:

@@ -30,7 +30,6 @@ def fit_head(model: Any, base: BaseModel, missing: Collection[str] = ()) -> None
         pooler = getattr(model.base_model, "pooler", None)
         if pooler is not None and _has_weights(pooler):  # it serves only the head, and many files lack it
             model.head_names.append("pooler")
-    has_head = base.own_labels == base.task.labels
     generator = torch.Generator().manual_seed(_START_SEED)  # so that `eval` finds the same start again
     for name, module in model.named_modules():
         if name.rpartition(".")[2] in model.head_names:
@@ -39,9 +38,9 @@ def fit_head(model: Any, base: BaseModel, missing: Collection[str] = ()) -> None
     layers = [(name, module) for name, module in layers if is_in_head(model, name) and not module.weight.is_meta]
     for name, layer in layers:
         is_last = layer is layers[-1][1]
-        if has_head and base.pooling and base.task.pooled:
+        if base.keeps_head and base.pooling and base.task.pooled:
             _set(layer, base.pooling.dense[-1].weight, base.pooling.dense[-1].bias)
-        elif f"{name}.weight" in missing or (is_last and not has_head):
+        elif f"{name}.weight" in missing or (is_last and not base.keeps_head):
             _set(layer, _START_SPREAD * torch.randn(layer.weight.shape, generator=generator), None)
 
 

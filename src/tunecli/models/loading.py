@@ -62,7 +62,10 @@ def bypassed_modules(config: Any) -> tuple[str, ...]:
     return ("dt_proj", "out_proj") if "mamba" in config.model_type or config.model_type == "falcon_h1" else ()
 
 
-def load_weights(base: BaseModel, dtype: torch.dtype, device: torch.device, bits: int | None = None) -> Any:
+def load_weights(
+    base: BaseModel, dtype: torch.dtype, device: torch.device, bits: int | None = None, *, mapped: bool = False
+) -> Any:
+    """With `mapped`, tensors on the CPU may stay mapped from the files, and the caller must copy them."""
     options = base.hub_options | base.head_settings | {"ignore_mismatched_sizes": base.task.has_head}
     unquantised = unquantised_modules(build_skeleton(base)) if bits else None
     if bits == 4:
@@ -92,7 +95,7 @@ def load_weights(base: BaseModel, dtype: torch.dtype, device: torch.device, bits
             f"{name} has no weights for {missing[0]} ({len(missing)} missing), so it would start at random."
         )
     fit_embeddings(model, base)
-    if bits and device.type == "cpu":
+    if device.type == "cpu" and not mapped:
         _copy_out_of_files(model)
     for module in model.modules():
         # On CPUs with avx512_bf16, a forward pass in eval mode would repack the weights in place, for good, into a
@@ -105,9 +108,9 @@ def load_weights(base: BaseModel, dtype: torch.dtype, device: torch.device, bits
 
 
 def _copy_out_of_files(model: Any) -> None:
-    """One tensor that is still mapped from a file keeps all its pages resident, the unquantised weights among them."""
+    """A mapped tensor would follow its file if that were rewritten, and keeps all the file's pages resident."""
     for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_floating_point():
+        if not tensor.untyped_storage().resizable():  # torch's own memory is
             tensor.data = tensor.data.clone()
 
 

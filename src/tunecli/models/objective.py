@@ -26,7 +26,7 @@ class Measurement:
     index: int
     counts: dict[str, int]
     amounts: dict[tuple[str, str], float]  # by figure and by the count that divides it
-    outputs: tuple[Tensor, ...] = ()  # in an evaluation, each sequence's logits or vector
+    outputs: tuple[Tensor, ...] = ()  # in an evaluation, each sequence's class, number or vector
 
 
 def total_counts(counts: Iterable[dict[str, int]]) -> dict[str, int]:
@@ -114,7 +114,9 @@ class Objective:
     def _evaluated(self, prepared: Sequence[Example], outputs: Sequence[Sequence[Output]]) -> list[Measurement]:
         measurements = self._as_numbers(prepared, self._measure(prepared, outputs))
         return [
-            replace(measurement, outputs=tuple(each.to("cpu", copy=True) for each in own if isinstance(each, Tensor)))
+            replace(
+                measurement, outputs=tuple(self.scorer.prediction(each) for each in own if isinstance(each, Tensor))
+            )
             for measurement, own in zip(measurements, outputs, strict=True)
         ]
 

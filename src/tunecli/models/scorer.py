@@ -132,6 +132,10 @@ class Scorer(nn.Module):
         nodes = np.concatenate([path[where] for path, where in zip(forest.paths, positions, strict=True)])
         return hidden.index_select(0, self.tensor(nodes))
 
+    def prediction(self, output: Tensor) -> Tensor:
+        """What an evaluation keeps of a sequence's logits or vector."""
+        return output.to("cpu", copy=True)
+
     def tensor(self, integers: Any) -> Tensor:
         return torch.from_numpy(integers.astype(np.int64)).to(self.device)
 

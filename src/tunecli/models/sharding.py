@@ -38,14 +38,14 @@ def shard(model: Any, dtype: torch.dtype, device: torch.device, processes: Proce
             sharded.set_force_sum_reduction_for_comms(True)
     fully_shard(inner.base_model, mesh=mesh, ignored_params=adapter | outside)
     for buffer in model.buffers():
-        buffer.data = buffer.data.to(device)
+        buffer.data = buffer.data.to(device, copy=True)
 
 
 def _place(
     parameters: Iterable[nn.Parameter], dtype: torch.dtype, device: torch.device, keep_type: set[nn.Parameter]
 ) -> None:
     for parameter in parameters:
-        parameter.data = parameter.data.to(device, None if parameter in keep_type else dtype)
+        parameter.data = parameter.data.to(device, None if parameter in keep_type else dtype, copy=True)
 
 
 def is_sharded(model: nn.Module) -> bool:

@@ -50,6 +50,9 @@ class TaskScorer(Scorer):
         with self.autocast():
             return [output for group in groups for output in self._run(group).float()]
 
+    def prediction(self, output: Tensor) -> Tensor:
+        return super().prediction(output.argmax(0, keepdim=True) if self.base.task.has_labels else output)
+
     def _run(self, sequences: Sequence[Any]) -> Tensor:
         """[sequences, outputs]"""
         raise NotImplementedError

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tunecli import files
+from tunecli.errors import UserError
 from tunecli.runs.record import RunRecord, check_version
 
 _STATE = "state.json"
@@ -48,8 +49,16 @@ class Checkpoint:
             return f"{name} is missing or unreadable"
         return None
 
+    def exists(self) -> bool:
+        return (self.path / _STATE).is_file() and (self.path / _CHECKSUMS).is_file()
+
     def read_state(self) -> SavedState:
-        return SavedState.model_validate_json((self.path / _STATE).read_bytes())
+        try:
+            state = SavedState.model_validate_json((self.path / _STATE).read_bytes())
+        except ValidationError as error:
+            raise UserError(f"{self.path / _STATE} is damaged, or is from a newer tunecli.") from error
+        check_version(vars(state.record), self.path)
+        return state
 
     def tensor_file(self, number: int) -> Path:
         return self.path / f"state-{number:05}.safetensors"

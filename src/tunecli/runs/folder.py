@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,10 +14,10 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from tunecli import files
-from tunecli.config import Config, load_config
+from tunecli.config import Config, ConfigSource, load_config
 from tunecli.errors import UserError
-from tunecli.runs.checkpoints import Checkpoints
-from tunecli.runs.record import RunRecord, check_version
+from tunecli.runs.checkpoints import Checkpoint, Checkpoints
+from tunecli.runs.record import ModelDescription, RunRecord, check_version
 
 _RECORD = "run.json"
 _CONFIG = "config.yaml"
@@ -28,10 +29,25 @@ _RESERVE_BYTES = 2**18
 _START = "start"
 _ADAPTER_CONFIG = "adapter_config.json"
 _MODEL_CONFIG = "config.json"
+_MERGE = "tunecli-merge.json"
+_OWN = re.compile(
+    r"run\.json|config\.yaml|metrics\.jsonl|README\.md|start|checkpoints|task\.json|tunecli-merge\.json"
+    r"|(\w+_)?config(_sentence_transformers)?\.json|(tokenizer|vocab|merges|special_tokens_map|added_tokens|modules)\.\w+"
+    r"|\d+_(Pooling|Dense)|.*\.(safetensors|bin|index\.json|jinja|model)"
+)
+
+
+def output_of(config: Config, source: ConfigSource) -> str:
+    """The folder of a config's run. A run's own config.yaml names the folder that it lies in, even after a move."""
+    if isinstance(source, Mapping) or (path := Path(source).expanduser()).name != _CONFIG:
+        return config.output
+    folder = RunFolder(path.parent)
+    is_own = folder.is_run and config.output == folder.read_record().output
+    return str(folder.path) if is_own and Path(config.output).resolve() != folder.path.resolve() else config.output
 
 
 class RunFolder:
-    """Also reads the folder of an adapter or a model that another tool wrote."""
+    """Also reads a checkpoint's folder, and that of an adapter or a model that another tool wrote."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -40,6 +56,14 @@ class RunFolder:
     @property
     def is_run(self) -> bool:
         return (self.path / _RECORD).is_file()
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return not self.is_run and Checkpoint(self.path).exists()
+
+    @property
+    def _run(self) -> Path:
+        return self.path.resolve().parent.parent if self.is_checkpoint else self.path
 
     @property
     def has_adapter(self) -> bool:
@@ -51,14 +75,24 @@ class RunFolder:
 
     @property
     def metrics(self) -> Path:
-        return self.path / _METRICS
+        return self._run / _METRICS
 
     @property
     def start(self) -> Path | None:
         """A copy of the adapter that the run continued, if it did."""
-        return self.path / _START if (self.path / _START / _ADAPTER_CONFIG).is_file() else None
+        return self._run / _START if (self._run / _START / _ADAPTER_CONFIG).is_file() else None
+
+    def holds(self, path: Path) -> bool:
+        """Whether the path is this folder, or is a part of its run or model rather than the user's own."""
+        folder = self._run.resolve()
+        for place in (path.resolve(), path.parent.resolve() / path.name):  # either may be a link
+            if place == folder or (place.is_relative_to(folder) and _OWN.fullmatch(place.relative_to(folder).parts[0])):
+                return True
+        return self.is_checkpoint and path.resolve().parent == self.path.resolve()
 
     def read_record(self) -> RunRecord:
+        if self.is_checkpoint:
+            return Checkpoint(self.path).read_state().record
         values = self._read_json(_RECORD)
         check_version(values, self.path)
         try:
@@ -67,7 +101,15 @@ class RunFolder:
             raise UserError(f"{self.path / _RECORD} is damaged, or tunecli didn't write it.") from error
 
     def read_config(self) -> Config:
-        return load_config(self.path / _CONFIG)
+        return load_config(Checkpoint(self.path).read_state().config if self.is_checkpoint else self.path / _CONFIG)
+
+    def read_merged_description(self) -> ModelDescription | None:
+        """That of the run which this model was merged from."""
+        values = self._read_json(_MERGE).get("description") if (self.path / _MERGE).is_file() else None
+        try:
+            return ModelDescription.model_validate(values) if values else None
+        except ValidationError as error:
+            raise UserError(f"{self.path / _MERGE} is damaged, or is from a newer tunecli.") from error
 
     def read_adapter_config(self) -> dict[str, Any]:
         return self._read_json(_ADAPTER_CONFIG)
@@ -124,12 +166,12 @@ class RunFolder:
     def create(self, config: Config, record: RunRecord) -> None:
         """Start a run here, removing what tunecli wrote for an earlier one and nothing else."""
         self.checkpoints.keep_only(())  # first, so that a kill can't leave them to be taken for the new run's
-        record.files = self.read_record().files if self.is_run else []
-        self.write_record(record)
-        for path in self.path.iterdir():
-            if path.name in (*record.files, _METRICS, _START):
-                files.remove(path)
-        record.files = []
+        if self.is_run:  # its record goes last, so that its weights are never taken for the new run's either
+            old = self.read_record()
+            self.write_record(old.model_copy(update={"status": "failed", "error": "--overwrite was cut short"}))
+            for path in sorted(self.path.iterdir(), key=lambda path: path.name not in (_ADAPTER_CONFIG, _MODEL_CONFIG)):
+                if path.name in (*old.files, _METRICS, _START):
+                    files.remove(path)
         self._begin(config, record)
         if config.adapter.start:
             with self.adding(record) as stage:
@@ -169,7 +211,7 @@ class RunFolder:
             yield stage
             record.files = sorted({*record.files, *(path.name for path in stage.iterdir())})
             self.write_record(record)
-            files.publish(stage, self.path)
+            files.publish(stage, self.path, last=(_ADAPTER_CONFIG, _MODEL_CONFIG))  # which say that weights are there
 
     def write_card(self, text: str, record: RunRecord) -> None:
         with self.adding(record) as stage:

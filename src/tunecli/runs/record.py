@@ -9,6 +9,7 @@ from tunecli.errors import UserError
 from tunecli.runs.prompts import PromptFormat
 
 FORMAT_VERSION = 1
+TOKENIZATION = 2  # raised by a release that corrects the tokens of some rows
 
 
 class ModelDescription(BaseModel):
@@ -17,7 +18,7 @@ class ModelDescription(BaseModel):
     model_config = ConfigDict(defer_build=True, ser_json_inf_nan="null")
 
     date: str  # of the start; a template that prints today's date is always given this one
-    base_model: dict[str, str | None] = {}  # name, revision, the revision asked for, and the weights' fingerprint
+    base_model: dict[str, str | None] = {}  # name, revision, the revision asked for, and the weights' fingerprints
     quantized_bits: int | None = None  # of the base that the adapter was trained on
     system: str | None = None  # the system prompt of rows that have none of their own
     labels: list[str] | None = None  # the training answers, if they are a closed set
@@ -47,8 +48,13 @@ class RunRecord(ModelDescription):
     native_kernels: bool = False
     automatic: list[str] = []  # the keys that were `auto`, whose values a resumed run reuses
     data_fingerprints: dict[str, str | None] = {}
+    tokenization: int = 1
     versions: dict[str, str] = {}
     files: list[str] = []  # what tunecli wrote under names that it doesn't choose, such as the tokenizer's
+
+    @property
+    def predates_corrections(self) -> bool:
+        return self.tokenization < TOKENIZATION
 
 
 def check_version(values: dict[str, Any], place: Path) -> None:

@@ -31,11 +31,11 @@ class Keeper:
         *,
         every: int | None,
         metric: str,
-        add_adapter: Callable[[Path], None] | None,
+        add_result: Callable[[Path], None] | None,
     ) -> None:
-        """`metric` decides which checkpoint is the best; `add_adapter` makes one usable as an adapter's folder."""
+        """`metric` decides which checkpoint is the best; `add_result` makes one usable as a run's folder."""
         self._folder, self._processes, self._events = folder, processes, events
-        self._every, self.metric, self._add_adapter = every, metric, add_adapter
+        self._every, self.metric, self._add_result = every, metric, add_result
         self._saved_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
@@ -62,8 +62,8 @@ class Keeper:
         with checkpoints.writing(saved) as draft:
             for number, tensors in enumerate(_grouped(state.tensors()), start=1):
                 save_file(tensors, draft.tensor_file(number))
-            if self._add_adapter:
-                self._add_adapter(draft.path)
+            if self._add_result:
+                self._add_result(draft.path)
         steps = checkpoints.steps()
         best = self.best_step({each: saved.evaluations[each] for each in steps if each in saved.evaluations})
         checkpoints.keep_only([*steps[-_LAST_KEPT:], *([] if best is None else [best])])

@@ -35,8 +35,15 @@ class Loop:
         self.health = Health()
         self._saved_step: int | None = None
 
-    def restore(self, saved: SavedState) -> None:
+    def restore(self, saved: SavedState, *, rows_changed: bool) -> None:
+        """With `rows_changed`, the saved reference scores are of other tokens, so they are computed again."""
+        if rows_changed and self.objective.method.needs_reference:  # now, while the weights are the starting ones
+            for name, rows in (("train", self.plan.examples), ("eval", self.held_out)):
+                if rows:
+                    measure_set(self.objective, rows, self.references[name], self.events, "Reference scores")
+                    self.references[name].seal(self.processes)
         self.keeper.load(saved.record.steps, self.state)
+        self.plan.total_steps = saved.record.total_steps
         self.evaluations, self.health, self._saved_step = saved.evaluations, Health(**saved.health), saved.record.steps
         if self.stepper.loss_scale.is_dynamic and saved.loss_scale["is_dynamic"]:
             self.stepper.loss_scale = LossScale(**saved.loss_scale)
@@ -132,7 +139,7 @@ class Loop:
         metrics = summarise(self.objective.method, measurements)
         metrics |= output_figures(self.objective.scorer, self.held_out, measurements)
         check_evaluation(metrics, step)
-        if (watched := self.keeper.metric) not in metrics:
+        if (watched := self.keeper.metric) not in metrics:  # a plug-in's metrics may depend on its scores
             raise TunecliError(f"early-stopping: there is no '{watched}'. {suggest(watched, metrics)}")
         self.evaluations[step] = self.record.eval_after = metrics
         self.record.eval_before = self.evaluations[0]

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until the run can save."""
+"""Ctrl-C, SIGTERM and SIGHUP, held back until the run can save."""
 
 import os
 import signal
@@ -24,7 +24,10 @@ def deferred_signals(processes: Processes) -> Iterator[None]:
             os._exit(128 + number)
 
     is_possible = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_possible}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    earlier = {number: signal.signal(number, note) for number in numbers if is_possible}
     try:
         yield
     finally:

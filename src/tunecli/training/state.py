@@ -45,7 +45,7 @@ class TrainingState:
                     self._optimizer.state[parameter][key] = value
                 case ["optimizer-number", key, name] if not weights_only:
                     self._optimizer.state[self._parameters[name]][key] = tensor.item()
-                case ["references", name] if not weights_only:
+                case ["references", name] if not (weights_only or self._references[name].sealed):
                     self._references[name].totals = tensor.numpy().copy()
         self._scorer.weights_changed()
 

@@ -10,6 +10,7 @@ from tunecli.api.entry import PathLike
 from tunecli.api.inheritance import inherit_adapter
 from tunecli.api.reporting import reporting
 from tunecli.api.starter import default_model, write_config, write_starter
+from tunecli.api.targets import includes
 from tunecli.callbacks import create_callbacks
 from tunecli.config import ConfigSource, load_config
 from tunecli.errors import UserError
@@ -31,7 +32,7 @@ def init(
         write_starter(path, model or default_model(method or "sft"), method or "sft", overwrite=overwrite)
         return
     source = os.path.expanduser(data)  # noqa: PTH111 (keeps the spelling otherwise)
-    if path.resolve() == Path(source).resolve():
+    if includes(source, path):
         raise UserError(f"{path} is the data. Name another file for the config with --output.")
     files.check_new_file(path, overwrite)
     if method:

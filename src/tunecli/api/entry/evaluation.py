@@ -41,6 +41,7 @@ def evaluate(
     require_better: bool = False,
     output: PathLike | None = None,
     overwrite: bool = False,
+    allow_changed_base: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Compare the base and the tuned model on the run's held-out set, or on `data`."""
@@ -52,9 +53,11 @@ def evaluate(
         if value and not generate:
             raise UserError(f"--{name} is for generated answers. Add --generate.")
     table = None if output is None else Path(output).expanduser()
+    target = find_target(run, allow_changed_base)
+    target.check_base()
     if table:
-        check_table(table, overwrite, keep=[data, general])
-    target = find_target(run)
+        target.check_output(table, data, general)
+        check_table(table, overwrite)
     if require_better and target.folder is None:
         raise UserError(f"--require-better compares a run with its base, and {target.name} is a plain model.")
     with reporting(quiet) as events:

@@ -14,6 +14,7 @@ from tunecli.config import load_config
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.runs import RunFolder
+from tunecli.runs.folder import output_of
 
 
 def write_report(
@@ -24,11 +25,12 @@ def write_report(
     limit: int | None = None,
     generate: bool = False,
     overwrite: bool = False,
+    allow_changed_base: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Write one self-contained HTML page about a run, or about several side by side."""
     options = EvalOptions(None if data is None else os.path.expanduser(data), limit, generate=generate)  # noqa: PTH111
-    targets = [_find_run(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    targets = [_find_run(run, allow_changed_base) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     if not targets:
         raise UserError("Name at least one run.")
     names = _short_names([Path(target.name).resolve() for target in targets])
@@ -36,6 +38,8 @@ def write_report(
     # This also keeps --overwrite away from a run's own files and from the data.
     if path.suffix.lower() not in (".html", ".htm") and not path.is_dir():
         raise UserError(f"{path}: a report is an HTML page. End its name in .html.")
+    for target in targets:
+        target.check_output(path, options.data)
     files.check_new_file(path, overwrite)
     contents = []
     with reporting(quiet) as events:
@@ -47,7 +51,6 @@ def write_report(
                 events.say(f"Reading {target.name}.")
             contents.append(gather(name, target, options, Events(events.callbacks)))  # each has its own warnings
     page = render(contents, options.data)
-    path.parent.mkdir(parents=True, exist_ok=True)
     files.check_new_file(path, overwrite)  # again, since measuring takes a while
     files.write_text(path, page)
     described = [
@@ -62,13 +65,14 @@ def write_report(
     return {"output": str(path), "runs": described}
 
 
-def _find_run(run: PathLike) -> Target:
+def _find_run(run: PathLike, allow_changed_base: bool) -> Target:
     """As for other commands, except that a run without weights will do and a plain model will not."""
     path = Path(run).expanduser()
-    folder = RunFolder(load_config(path).output if path.is_file() else path)
+    folder = RunFolder(output_of(load_config(path), path) if path.is_file() else path)
     if folder.is_run and not (folder.has_adapter or folder.has_model):
         return Target(str(folder.path), folder.read_config(), folder, folder.read_record())
-    target = find_target(run)
+    target = find_target(run, allow_changed_base)
+    target.check_base()
     if target.folder is None:
         raise UserError(f"{path} {'is a plain model' if path.exists() else 'does not exist'}; a report is about a run.")
     return target

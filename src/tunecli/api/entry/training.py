@@ -1,16 +1,19 @@
 """`train`."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from tunecli import launch
 from tunecli.api.inheritance import inherit_adapter
 from tunecli.api.reporting import reporting
+from tunecli.api.targets import data_sources, model_paths
 from tunecli.callbacks import check_hooks, create_callbacks
-from tunecli.config import ConfigSource, load_config
+from tunecli.config import Config, ConfigSource, load_config
 from tunecli.errors import UserError
 from tunecli.methods import create_method
 from tunecli.runs import RunFolder
+from tunecli.runs.folder import output_of
 
 
 def train(
@@ -26,6 +29,8 @@ def train(
     if resume and overwrite:
         raise UserError("--resume continues a run and --overwrite replaces it. Pass one of them.")
     settings = load_config(config, overrides)
+    if resume:
+        settings.output = output_of(settings, config)
     method = create_method(settings)
     inherit_adapter(settings)
     own = list(callbacks)
@@ -35,7 +40,15 @@ def train(
     if is_main:
         listeners = [*create_callbacks(settings), *own]
         RunFolder(settings.output).check_free(resume or overwrite)
+    _check_inputs_are_spared(settings)
     with reporting(quiet or not is_main, listeners) as events:
         from tunecli.api.training import run_training
 
         return run_training(settings, method, events, resume=resume, overwrite=overwrite)
+
+
+def _check_inputs_are_spared(config: Config) -> None:
+    folder = RunFolder(config.output)
+    for name in (*model_paths(config), *data_sources(config)):
+        if folder.is_run and Path(name).exists() and folder.holds(Path(name)):
+            raise UserError(f"{name} is an input, and the run in {folder.path} would replace it. Set another `output`.")
