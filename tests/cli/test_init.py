@@ -48,6 +48,39 @@ def test_a_table_of_texts_and_labels_gets_a_guess_that_trains(init):
     assert trains()
 
 
+def test_a_guess_is_a_warning_until_its_line_is_deleted(init):
+    Path("table.tsv").write_text("".join(f"why is the cat {n}?\tc{n % 3}\n" for n in range(9)))
+    config, _ = init("table.tsv")
+    assert config["data"]["columns"] == {"prompt": "column 1", "completion": "column 2"}
+    result, run = (
+        check("tune.yaml", quiet=True),
+        tunecli.train("tune.yaml", overrides=["train.max_steps=1"], quiet=True),
+    )
+    assert result["kept"] == 9
+    for warnings in (result["warnings"], run["warnings"]):
+        assert ["guess" in warning for warning in warnings] == [True, True]  # the header, and the roles
+    lines = Path("tune.yaml").read_text().splitlines(keepends=True)
+    Path("tune.yaml").write_text("".join(line for line in lines if "columns_guessed" not in line))
+    assert check("tune.yaml", overrides=["data.header=false"], quiet=True)["warnings"] == []
+
+
+ASK, YES, NO = ({"role": role, "content": text} for role, text in (("user", "why"), ("bot", "yes"), ("bot", "no")))
+
+
+@pytest.mark.parametrize(
+    ("row", "method"),
+    [
+        ({"chosen_messages": [ASK, YES], "rejected_messages": [ASK, NO]}, "dpo"),
+        ({"messages": [ASK, YES], "rejected_response": "no"}, "dpo"),
+        ({"messages": [ASK, YES], "rejected": False}, "sft"),
+    ],
+)
+def test_pairs_under_other_names_mean_dpo(init, row, method):
+    assert init([row])[0]["method"] == method
+    trained = [sequence["trained"] for sequence in check("tune.yaml", quiet=True)["examples"][0]["sequences"]]
+    assert trained == [["yes<|im_end|>"], ["no<|im_end|>"]][: 2 if method == "dpo" else 1]
+
+
 @pytest.mark.skipif("TUNECLI_TEST_DATA" not in os.environ, reason="needs TUNECLI_TEST_DATA")
 def test_banking77(init):
     config, _ = init(Path(os.environ["TUNECLI_TEST_DATA"], "data", "banking77", "train.csv"))

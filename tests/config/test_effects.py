@@ -83,6 +83,9 @@ EFFECTS = {
     "data.train": Effect("[rows.jsonl, uneven.jsonl]", "examples", 9),
     "data.eval": Effect("0.34", "examples", 4),
     "data.columns": Effect("{prompt: completion, completion: prompt}", "losses"),
+    "data.columns_guessed": Effect("true", "warnings", 1),
+    "data.header": Effect("false", "examples", 2, ["data=list.csv"]),
+    "data.encoding": Effect("cp1252", "tokens", given=["data=list.csv"]),
     "data.limit": Effect("3", "examples", 3),
     "data.system": Effect("a red cat", "tokens"),
     "data.chat": Effect("false", "tokens"),
@@ -197,6 +200,7 @@ def write_inputs(model_of):
         shutil.copytree(model_of(name), name)
     tiny.write_rows("uneven.jsonl", [{"prompt": "why", "completion": "a" + " cat" * count} for count in (1, 2, 60)])
     Path("broken.jsonl").write_text(Path("rows.jsonl").read_text() + "{not json\n")
+    Path("list.csv").write_text("text\nune crème brûlée\n", encoding="utf-8")
     Path("wordy.jinja").write_text("the big red house\n" + tiny.CHATML)
     tiny.make_tokenizer(chat_template=None).save_pretrained("untemplated")
     for folder, architecture in {"llama": "llama", "custom": "llama", "qwen3": "qwen3"}.items():
@@ -241,6 +245,7 @@ def observe(*overrides):
     return {
         **{name: run[name] for name in ("steps", "examples", "tokens")},
         "refused": False,
+        "warnings": len(run["warnings"]),
         "folder": folder.name,
         "checkpoints": sorted(path.name for path in folder.glob("checkpoints/*")),
         "scales": {line.get("loss_scale") for line in lines},

@@ -237,3 +237,46 @@ def test_globs_parts_and_backslashes_are_found_beside_the_config(write, tmp_path
         f"{tmp_path}/job [[]2]/rows/*.csv",
         "o/n:c@s",
     ]
+
+
+@pytest.mark.parametrize(
+    "system",
+    ["Attention\xa0: " * 30 + "fin", "Un.\nNote\xa0: deux\xa0!", "Un.\n\xa0\xa0Deux.", "Un.\n-\xa0deux", "\xa0Un."],
+)
+def test_no_break_spaces_inside_a_value_stay(write, system):
+    values = {"model": "a", "data": {"train": "b", "system": system}}
+    block = "model: a\ndata:\n  system: |-\n" + "".join(f"    {line}\n" for line in system.split("\n")) + "  train: b"
+    for text in (yaml.safe_dump(values, allow_unicode=True), block):
+        assert load_config(write(text)).data.system == system
+
+
+def test_a_config_indented_with_no_break_spaces_keeps_those_in_its_text(write):
+    text = "model: a\ndata:\n__train:_b\n__system: |-\n____Note_: un_!".replace("_", "\xa0")
+    assert load_config(write(text)).data.system == "Note\xa0: un\xa0!"
+
+
+@pytest.mark.parametrize(
+    ("override", "limit"),
+    [
+        ("adapter.rank=10000000", "16,384"),
+        ("adapter.ranks={q_proj: 10000000}", "16,384"),
+        ("train.epochs=1e308", "1,000,000,000"),
+        *(
+            (override, "1,000,000,000,000")
+            for override in (
+                "adapter.alpha=1e308",
+                "adapter.lora_plus=1e308",
+                f"train.max_steps={10**400}",
+                f"train.batch_size={10**400}",
+                "train.learning_rate=1e308",
+                "train.weight_decay=1e308",
+                "train.warmup=1e308",
+                "train.optimizer={name: rprop, step_sizes: [1, 1e308]}",
+            )
+        ),
+    ],
+    ids=lambda text: text[:25],
+)
+def test_a_number_past_its_limit_is_refused(write, override, limit):
+    with pytest.raises(UserError, match=f"the limit of {limit}[. ]"):
+        load_config(write(HEAD), [override])

@@ -18,7 +18,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tunecli import UserError
-from tunecli.data.containers import json_scanner, limits, read_rows, remarks
+from tunecli.data.containers import json_scanner, limits, read_rows
 from tunecli.data.rows import Problem, Row
 
 ROWS = [
@@ -43,6 +43,11 @@ def save(tmp_path):
 
 def values(source):
     return [row.values if isinstance(row, Row) else row for row in read_rows(source)]
+
+
+def remarks(source):
+    list(read_rows(source, warn=(heard := []).append))
+    return heard
 
 
 def by_line(source):

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tunecli.data.records import Completion, Conversation, Document, Prompt
-from tunecli.data.rows import BadRow, Row, UnusableRow
+from tunecli.data.rows import BadRow, Correction, Row, UnusableRow
 from tunecli.data.shapes import guess_columns, read_prompt, recognise
 from tunecli.errors import UserError
 
@@ -343,3 +343,75 @@ def test_the_manuals_rows_train_what_it_says():
                 for answer in (sample.messages[index] for index in sample.trained):
                     assert f"`{answer['content'] or answer['tool_calls'][0]['function']['name']}`" in said
     assert names == {"messages", "sharegpt", "alpaca", "prompt-completion", "text", "preference"}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"functionCall": {"name": "f", "args": {"x": 1}}}],
+        {"functionCall": {"name": "f", "args": {"x": 1}}},
+        [{"function_call": {"name": "f", "args": {"x": 1}}, "thoughtSignature": "s"}],
+        [{"toolUse": {"name": "f", "input": {"x": 1}}}],
+        [{"type": "function_call", "name": "f", "arguments": '{"x": 1}'}],
+        [{"type": "tool-call", "toolName": "f", "args": {"x": 1}}],
+        {"type": "tool_use", "name": "f", "input": {"x": 1}},
+    ],
+)
+def test_a_part_that_is_a_call_is_a_call_or_a_refusal(content):
+    row = {"contents": [ASK, {"role": "model", "parts": content}]}
+    record = shape_of(row).read(row)
+    assert record.samples[0].messages[-1] == turn("assistant", "", tool_calls=[CALL])
+    assert [type(note) for note in record.notes] == [Correction]
+    with pytest.raises(BadRow, match="must be written as turns"):
+        samples({"prompt": "Q", "completion": content})
+
+
+def test_geminis_results_thoughts_and_tools():
+    turns = [
+        ASK,
+        {"role": "model", "parts": [{"text": "R", "thought": True}, {"functionCall": {"name": "f", "args": {"x": 1}}}]},
+        {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": {"y": 2}}}]},
+        SAY,
+    ]
+    (chat,) = samples({"contents": turns, "tools": [{"functionDeclarations": [TOOL["function"]]}]})
+    assert chat.messages[1:3] == [
+        turn("assistant", "", reasoning_content="R", tool_calls=[CALL]),
+        turn("tool", '{"y": 2}', name="f"),
+    ]
+    assert chat.tools == [TOOL]
+    with pytest.raises(BadRow, match="only text"):
+        samples({"contents": [{"role": "user", "parts": [{"inlineData": {"data": "AAAA"}}]}, SAY]})
+
+
+@pytest.mark.parametrize("empty", ["chosen", "rejected"])
+def test_a_transcript_that_stops_before_its_answer_is_bad(empty):
+    row = dict.fromkeys(("chosen", "rejected"), "Human: Q\n\nAssistant: A") | {empty: "Human: Q\n\nAssistant: "}
+    with pytest.raises(BadRow, match=f"'{empty}' ends with an empty answer") as caught:
+        samples(row, "pairs")
+    assert isinstance(caught.value.args[0], Correction)
+    if empty == "rejected":  # which sft doesn't read
+        assert samples(row)[0].messages == [ASK, SAY]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"chosen_messages": [ASK, SAY], "rejected_messages": [ASK, WRONG]}, {}),
+        ({"messages": [ASK, SAY], "rejected_response": "B"}, {}),
+        ({"messages": [ASK, SAY], "rejected_messages": [ASK, WRONG]}, {}),
+        ({"messages": [ASK], "response": "A", "rejected_response": "B"}, {}),
+        ({"chat": [ASK, SAY], "worse": "B"}, {"chosen": "chat", "rejected": "worse"}),
+        ({"chat": [ASK, SAY], "worse": [WRONG]}, {"messages": "chat", "rejected": "worse"}),
+    ],
+)
+def test_pairs_under_other_names(row, columns):
+    assert [side.messages for side in samples(row, "pairs", **columns)] == [[ASK, SAY], [ASK, WRONG]]
+    if not columns:
+        assert samples(row)[0].messages == [ASK, SAY]
+
+
+def test_a_long_text_that_repeats_is_guessed_to_be_the_prompt():
+    facts = "name[Alimentum], area[city centre], familyFriendly[no]"
+    for first, second in (("mr", "ref"), ("facts", "wording")):
+        rows = rows_of(*({first: facts, second: f"Alimentum is in the centre {n}."} for n in range(9)))
+        assert guess_columns(rows) == {"prompt": first, "completion": second}

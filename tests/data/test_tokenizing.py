@@ -2,17 +2,20 @@
 
 import json
 from datetime import date
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from tests import tiny
 from tunecli.config.schema import DataSettings
 from tunecli.data.encoder import Encoder
-from tunecli.data.store import TokenStore
+from tunecli.data.findings import store_warnings
+from tunecli.data.splits import load_splits
+from tunecli.data.store import ExampleSet, Report, TokenStore
 from tunecli.data.tokenizing import Tokenizing
 from tunecli.data.vocabulary import Passage, Vocabulary
 from tunecli.data.words import WordMemo
@@ -115,3 +118,48 @@ def test_faults_are_listed_together_with_their_lines_or_skipped_and_counted(toke
         tokenize(rows)
     store = tokenize(rows, bad_rows="skip")
     assert (list(reasons(store)), len(store.rows), store.report.rows) == ([2, 3, 604], 601, 604)
+
+
+@pytest.mark.parametrize("has_bos", [False, True])
+@pytest.mark.parametrize("limit", [2, 7, 32])
+def test_a_split_text_trains_each_of_its_tokens_once(tmp_path, has_bos, limit):
+    tokenizer = tiny.make_tokenizer()
+    if has_bos:
+        bos = ("<|im_start|>", tokenizer.convert_tokens_to_ids("<|im_start|>"))
+        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(f"{bos[0]} $A", None, [bos])
+    texts = [f"{number} a red cat sees the dog" * 9 for number in range(10)]
+    source = str(tiny.write_rows(tmp_path / "texts.jsonl", [{"text": text} for text in texts]))
+    settings = DataSettings(train=source, max_length=limit, overlong="split", eval=0.3)
+    encoder = Encoder(tokenizer, settings, [tokenizer.eos_token_id], date(2026, 1, 1))
+    splits = load_splits(settings, encoder, "answers", 0, Events())
+    store, trained = splits.train.store, {}
+    for row, line in enumerate(store.rows["line"].tolist()):
+        (part,) = store.sequences(row)
+        assert len(part) <= limit and not part.trained[0]
+        assert part.ids[0] == (
+            bos[1] if has_bos else [tokenizer.encode(texts[line - 1])[0], *trained.get(line, [])][-1]
+        )
+        trained.setdefault(line, []).extend(part.ids[part.trained].tolist())
+    assert list(trained.values()) == [[*tokenizer.encode(text)[1:], tokenizer.eos_token_id] for text in texts]
+    assert len(splits.held_out) and not set(splits.train.column("line")) & set(splits.held_out.column("line"))
+
+
+def test_the_warning_of_a_cut_text_points_to_splitting_and_a_prompt_is_never_split(tokenize):
+    assert "data.overlong: split" in store_warnings(tokenize([{"text": "a" + " cat" * 40}], max_length=32))[0]
+    store = tokenize([GOOD | {"completion": "no" + " cat" * 40}], max_length=32, overlong="split")
+    assert len(store.rows) == 1
+    assert "Truncated 1 row" in (warning := store_warnings(store)[0]) and "split" not in warning
+
+
+def test_long_texts_are_tokenised_a_few_at_a_time(tokenize, monkeypatch):
+    sizes, plain = [], Encoder.tokenize
+    monkeypatch.setattr(Encoder, "tokenize", lambda self, batch: sizes.append(len(batch)) or plain(self, batch))
+    monkeypatch.setattr("tunecli.data.tokenizing._BATCH_CHARACTERS", 10_000, raising=False)
+    assert len(tokenize([{"text": "a" + " cat" * 1000}] * 12).rows) == 12
+    assert sizes == [3] * 4
+
+
+def test_labels_match_a_models_whatever_their_spelling():
+    store = SimpleNamespace(report=Report(labels=["entailment", "Not-Spam", "C", "1", "A", "yes", "YES", "7"]))
+    names = ["ENTAILMENT", "not_spam", "C++", "-1", "A-", "yes", "Yes", "LABEL_7"]
+    assert ExampleSet(store, []).with_classes(names).classes == (0, 1, None, None, None, 5, None, 7)

@@ -1,21 +1,22 @@
 """What `predict` is to answer, and those rows with the results beside them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tunecli.config.schema import DataSettings
-from tunecli.data.containers import read_rows, remarks
-from tunecli.data.findings import plural
+from tunecli.data import names
+from tunecli.data.containers import first_rows, read_rows
+from tunecli.data.containers.file import ReadOptions
+from tunecli.data.findings import plural, some_columns
 from tunecli.data.records import Prompt
 from tunecli.data.rows import BadRow, Problem, Row, UnusableRow
 from tunecli.data.shapes import read_prompt
+from tunecli.data.shapes.layouts import find
 from tunecli.data.sources import expand
 from tunecli.errors import UserError, suggest
 from tunecli.events import Events
 from tunecli.methods import Task
-
-_ROWS_TO_RECOGNISE = 512
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,14 @@ def text_inputs(texts: Sequence[str], events: Events) -> list[Input]:
 
 def read_inputs(source: str, column: str | None, settings: DataSettings, task: Task, events: Events) -> list[Input]:
     kind = "prompts" if task.generates else "pictures" if task.name == "classify-image" else "texts"
+    options = replace(ReadOptions.of(settings, is_own=False), keep_all=True)
+    options = replace(options, names=(column,)) if column else options
     inputs: list[Input] = []
     for file in expand([source], held_out=True, pictures=kind == "pictures", warn=events.warn):
-        rows = list(_whole_rows(file))
-        for remark in remarks(file):
-            events.warn(remark)
-        first = rows[:_ROWS_TO_RECOGNISE]
+        rows = list(_whole_rows(file, options, events))
+        first = [row for row in first_rows(rows) if isinstance(row, Row)]
         found = list(dict.fromkeys(name for row in first for name in row.values))
-        if column and column not in found:
+        if column and find(column, found) is None:
             raise UserError(f"--column: {file} has no column '{column}'. {suggest(column, found)}")
         try:
             columns = {"prompt": column} if column else settings.columns
@@ -58,19 +59,21 @@ def read_inputs(source: str, column: str | None, settings: DataSettings, task: T
             read = read_prompt(first, {**columns, "text_pair": "none"} if reads_one else columns, kind)
         except UserError as error:
             raise UserError(
-                f"{file}: it is unclear which column to answer. Name it with --column: {', '.join(found)}."
+                f"{file}: it is unclear which column to answer. Name it with --column: {some_columns(found)}."
             ) from error
+        if len(found) == 1 and not (column or names.normal(found[0]) in names.ALL or found[0] in options.names):
+            events.warn(f"{file}: '{found[0]}' is taken for the column's name. If it is a row, put `text` above it.")
         for row in rows:
-            place = f"{row.source}, line {row.line}"
+            values, place = row.columns or row.values, f"{row.source}, line {row.line}"
             try:
-                inputs.append(Input(place, row.values, read(row.values)))
+                inputs.append(Input(place, values, read(row.values)))
             except (BadRow, UnusableRow) as error:
-                inputs.append(Input(place, row.values, None, str(error)))
+                inputs.append(Input(place, values, None, str(error)))
     return _checked(inputs, events)
 
 
-def _whole_rows(file: str) -> Iterator[Row]:
-    for row in read_rows(file):
+def _whole_rows(file: str, options: ReadOptions, events: Events) -> Iterator[Row]:
+    for row in read_rows(file, options, events.warn):
         if isinstance(row, Problem):  # it couldn't be kept in the output
             raise UserError(f"{row}. Mend or remove the row.")
         yield row
@@ -90,11 +93,11 @@ def joined(
     inputs: Sequence[Input], results: Sequence[Mapping[str, Any]], fields: Sequence[str], events: Events
 ) -> list[dict[str, Any]]:
     """Each row's own columns, then these fields of its result, under names that replace none of them."""
-    taken, names = {column for item in inputs for column in item.values}, {field: field for field in fields}
+    taken, called = {column for item in inputs for column in item.values}, {field: field for field in fields}
     for field in fields:
-        while names[field] in taken:
-            names[field] = f"predicted_{names[field]}"
-        if names[field] != field:
-            events.say(f"The rows have a column '{field}' already, so the new one is '{names[field]}'.")
+        while called[field] in taken:
+            called[field] = f"predicted_{called[field]}"
+        if called[field] != field:
+            events.say(f"The rows have a column '{field}' already, so the new one is '{called[field]}'.")
     pairs = zip(inputs, results, strict=True)
-    return [{**item.values, **{names[field]: result[field] for field in fields}} for item, result in pairs]
+    return [{**item.values, **{called[field]: result[field] for field in fields}} for item, result in pairs]

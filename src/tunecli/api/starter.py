@@ -118,6 +118,8 @@ def _lines(settings: Mapping[str, Setting], indent: str) -> Iterator[str]:
             value = "{" + ", ".join(f"{role}: {_scalar(column)}" for role, column in value.items()) + "}"
         elif isinstance(value, str):
             value = _scalar(value)
+        elif isinstance(value, bool):
+            value = str(value).lower()
         yield f"{indent}{key}: {value}" + (f"  {_comment(setting.comment)}" if setting.comment else "")
 
 

@@ -11,6 +11,7 @@ from tunecli.terminal import gibibytes
 
 _DROPPED_SHOWN = 50
 _LABELS_SHOWN = 8
+_COLUMNS_SHOWN = 50
 _BAR_WIDTH = 40
 _SEQUENCE_NAMES = {"pairs": ("chosen", "rejected"), "anchors": ("anchor", "positive", "negative")}
 
@@ -27,10 +28,12 @@ def show_check(console: Console, result: Result) -> None:
     screen.section("Run", _run_lines(result))
     for example in result["examples"]:
         screen.example(example, result["kind"])
+    listed = {_dropped_line(row) for data in (result, result["eval_source"]) if data for row in data["dropped"][:1]}
     for warning in result["warnings"]:
-        is_listed_above = warning.startswith("Dropped ")
+        first, *rest = warning.split("\n")
+        is_listed_above = bool(rest) and rest[0] in listed
         console.print(
-            screen.text(f"Warning: {warning.partition(':')[0] + '.' if is_listed_above else warning}", "yellow")
+            screen.text(f"Warning: {first.removesuffix(':') + '.' if is_listed_above else warning}", "yellow")
         )
     if not result["warnings"]:
         console.print("No warnings.", style="green")
@@ -81,7 +84,9 @@ class _Screen:
 def _data_lines(data: Result) -> Iterator[str]:
     for shape in data["shapes"]:
         yield f"{shape['source']}: {shape['name']}"
-        roles = [*shape["columns"].items(), *(("not used", column) for column in shape["unused"])]
+        roles = [*shape["columns"].items(), *(("not used", column) for column in shape["unused"][:_COLUMNS_SHOWN])]
+        if (more := len(shape["unused"]) - _COLUMNS_SHOWN) > 0:
+            roles.append(("not used", f"and {more:,} more"))
         width = max((len(role) for role, _ in roles), default=0)
         yield from (f"  {role:{width}} <- {column}" for role, column in roles)
     dropped = data["dropped"]
@@ -89,14 +94,20 @@ def _data_lines(data: Result) -> Iterator[str]:
         f"Rows: {data['rows']:,} read, {data['kept']:,} kept, {len(dropped):,} dropped. "
         f"Duplicates among those kept: {data['duplicates']['rows']:,}."
     )
-    yield from (f"  {row['source']}, line {row['line']}: {row['reason']}" for row in dropped[:_DROPPED_SHOWN])
+    yield from map(_dropped_line, dropped[:_DROPPED_SHOWN])
     if len(dropped) > _DROPPED_SHOWN:
         yield f"  ... and {len(dropped) - _DROPPED_SHOWN:,} more; --json lists them all."
+    if split := data["split"]:
+        yield f"Long texts: {split['rows']:,}, split into {split['examples']:,} examples, which count as rows below."
     if bias := data.get("length_bias"):
         yield (
             f"The chosen answer is the longer in {bias['chosen_longer'] / bias['pairs']:.0%} of the pairs: "
             f"{bias['chosen_mean_tokens']:,.0f} tokens on average, against {bias['rejected_mean_tokens']:,.0f}."
         )
+
+
+def _dropped_line(row: Result) -> str:
+    return f"  {row['source']}, line {row['line']}: {row['reason']}"
 
 
 def _label_lines(labels: dict[str, int]) -> list[str]:

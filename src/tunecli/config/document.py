@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from tunecli.charsets import DAMAGED, MARK_DAMAGE, detect
+from tunecli.charsets import DAMAGED, MARK_DAMAGE, Charset, detect
 from tunecli.errors import UserError
 
 KeyPath = tuple[str | int, ...]
@@ -18,6 +18,8 @@ MAX_CHARACTERS = 10_000_000  # likewise
 MAX_DEPTH = 32
 
 _TAGS = re.compile(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|merge|value)")
+_LAYOUT = re.compile(r"^[ \xa0]*+(?:-[ \xa0]++)?(?:[\w.-]++[ \xa0]*+:[ \xa0]*+)?")
+_PROMPT = re.compile(r" *system: ")  # free text, which may begin with any space
 
 
 class Bare(str):
@@ -30,6 +32,7 @@ class Origins:
 
     source: str = "config"
     places: dict[KeyPath, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     def of(self, path: KeyPath) -> str:
         while path and path not in self.places:
@@ -37,7 +40,7 @@ class Origins:
         return self.places.get(path, self.source)
 
 
-def read_document(path: Path) -> tuple[Any, Origins]:
+def read_document(path: Path, encoding: str | None = None) -> tuple[Any, Origins]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -47,8 +50,15 @@ def read_document(path: Path) -> tuple[Any, Origins]:
         raise UserError(f"The config {path} can't be read: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config. Is it the data file?")
-    origins = Origins(str(path))
-    return _Reader(origins, (), f"{path}, line {{line}}").read(_as_text(content)), origins
+    origins, guess = Origins(str(path)), detect([content])
+    charset = Charset(encoding, guess.sample) if encoding else guess
+    text = content.decode(charset.name, MARK_DAMAGE)
+    if guess.is_guess and (not encoding or text != content.decode(guess.name, MARK_DAMAGE)):
+        origins.warnings.append(
+            f"{path} is not UTF-8, and was read as {charset.name}: {charset.example()}. If that is wrong, save it as "
+            "UTF-8, or name its encoding in data.encoding, which holds for the data too."
+        )
+    return _Reader(origins, (), f"{path}, line {{line}}").read(_as_typed(text)), origins
 
 
 def read_override(text: str, path: KeyPath, origins: Origins, place: str) -> Any:
@@ -77,17 +87,36 @@ def guess_types(value: Any) -> Any:
     return str(value)
 
 
-def _as_text(content: bytes) -> str:
-    """In any encoding, and without what copying from a chat or a web page adds. Lines keep their numbers."""
-    text = re.sub(r"\r\n?", "\n", content.decode(detect([content]).name, MARK_DAMAGE))
+def _as_typed(text: str) -> str:
+    """Takes out what copying from a chat or a web page adds. Lines keep their numbers."""
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     if fenced := re.fullmatch(r"(\s*+)```\w*+(\n.*\n)```\s*", text, re.DOTALL):
         text = fenced[1] + fenced[2]
-    # No-break spaces in the indentation, and after a dash or a key.
-    layout = r"^[ \xa0]*+(?:-[ \xa0]++)?(?:[\w.-]++[ \xa0]*+:[ \xa0]*+)?"
-    text = re.sub(layout, lambda match: match[0].replace("\xa0", " "), text, flags=re.MULTILINE)
     if text.lstrip().startswith("{"):  # JSON may be indented with tabs, which YAML forbids
         text = re.sub(r"^\t+", " ", text, flags=re.MULTILINE)
-    return text
+    return _with_plain_spaces(text) if "\xa0" in text else text
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Replaces no-break spaces in the indentation and after a dash or a key, and leaves those inside values."""
+    lines = text.split("\n")
+    mended = [_LAYOUT.sub(_plain_spaces, line, count=1) for line in lines]
+    try:
+        values = [token for token in yaml.scan("\n".join(mended)) if isinstance(token, yaml.ScalarToken)]
+    except (yaml.YAMLError, ValueError, OverflowError):
+        return text
+    # The later lines of a value. A block ends at the start of the line after it.
+    inside = {
+        n for each in values for n in range(each.start_mark.line + 1, each.end_mark.line + (each.end_mark.column > 0))
+    }
+    is_pasted = any(lines[n] != mended[n] and not _PROMPT.match(lines[n]) for n in range(len(lines)) if n not in inside)
+    for number in inside:
+        mended[number] = re.sub(r"^[ \xa0]*", _plain_spaces, lines[number])
+    return "\n".join(mended) if is_pasted else text
+
+
+def _plain_spaces(match: re.Match[str]) -> str:
+    return match[0].replace("\xa0", " ")
 
 
 class _Reader:

@@ -5,6 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,13 +22,16 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 SectionT = TypeVar("SectionT", bound=Section)
 
 
-def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    """Read and check a config. Inputs that exist on disk come back as absolute paths."""
+def load_config(source: ConfigSource, overrides: Sequence[str] = (), encoding: str | None = None) -> Config:
+    """Read and check a config. Inputs that exist on disk come back as absolute paths.
+
+    A file that is not in Unicode is read in `encoding`, or else in its own data.encoding, or else in a guessed one.
+    """
     if isinstance(source, Mapping):
         values, origins, folder, name = _plain(source), Origins(), Path(), "run"
     else:
         path = Path(source).expanduser()
-        (values, origins), folder, name = read_document(path), path.parent, path.stem
+        (values, origins), folder, name = read_document(path, encoding), path.parent, path.stem
     if not isinstance(values, dict):
         raise UserError(f"{origins.source}: a config needs at least `model:` and `data:`; `tunecli init` writes one.")
     for override in overrides:
@@ -35,7 +39,12 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     values = {key: value for key, value in values.items() if value is not None or key not in Config.model_fields}
     values.setdefault("output", f"runs/{name}")
     config = _validate(Config, values, (), origins)
+    if origins.warnings and config.data.encoding != "auto" and encoding is None:
+        with suppress(UserError):  # the data's encoding need not be one that the config could be in
+            return load_config(source, overrides, config.data.encoding)
     config._origins = origins
+    if any(override.startswith(("data.columns=", "data.columns.")) for override in overrides):
+        config.data.columns_guessed = False
     optimizer_options(config)
     _locate_inputs(config, folder)
     return config
@@ -144,6 +153,7 @@ def _explain(details: list[ErrorDetails], key: KeyPath, section: type[Section] |
     wanted = " or ".join(
         dict.fromkeys(re.sub(r"^\w+ should (be )?|, unable to .*|, got .*| after val.*", "", d["msg"]) for d in details)
     )
+    wanted = re.sub(r"less than or equal to (\d\d+)", lambda most: f"at most the limit of {int(most[1]):,}", wanted)
     match = nearest(str(first["input"]), re.findall(r"'([^']+)'", wanted))
     return f"{dotted} can't be {first['input']!r}; expected {wanted}." + (f" Did you mean '{match}'?" if match else "")
 

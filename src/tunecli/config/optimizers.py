@@ -4,10 +4,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from tunecli.config.schema import Section
+from tunecli.config.schema import MAX_NUMBER, NonNegative, Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
-NonNegative = Annotated[float, Field(ge=0)]
 
 
 class OptimizerOptions(Section):
@@ -64,7 +63,7 @@ class Adafactor(OptimizerOptions):
     takes_shards = False
     beta2_decay: Annotated[float, Field(le=0)] | None = None
     eps: tuple[NonNegative | None, NonNegative] | None = None
-    d: Annotated[float, Field(ge=1)] | None = None
+    d: Annotated[float, Field(ge=1, le=MAX_NUMBER)] | None = None
 
 
 class Adagrad(OptimizerOptions):
@@ -80,7 +79,7 @@ class ASGD(OptimizerOptions):
     implementation = "torch.optim:ASGD"
     takes_shards = False
     lambd: NonNegative | None = None
-    alpha: NonNegative | None = None
+    alpha: Annotated[float, Field(ge=0, le=100)] | None = None
 
 
 class RMSprop(OptimizerOptions):
@@ -94,7 +93,7 @@ class RMSprop(OptimizerOptions):
 class Rprop(OptimizerOptions):
     implementation = "torch.optim:Rprop"
     takes_shards = False
-    etas: tuple[Annotated[float, Field(gt=0, lt=1)], Annotated[float, Field(gt=1)]] | None = None
+    etas: tuple[Annotated[float, Field(gt=0, lt=1)], Annotated[float, Field(gt=1, le=MAX_NUMBER)]] | None = None
     step_sizes: tuple[NonNegative, NonNegative] | None = None
 
 

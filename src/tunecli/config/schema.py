@@ -1,13 +1,22 @@
 """Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
 
+import io
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 from tunecli.config.document import KeyPath, Origins, guess_types
 
+# docs/files.md states these.
+MAX_RANK = 16_384  # the width of the widest models
+MAX_EPOCHS = 10**9
+MAX_NUMBER = 10**12  # of steps, rates and factors; a product of three such factors still fits in fp32
+
 Text = Annotated[str, Field(min_length=1), AfterValidator(str)]
 Count = Annotated[int, Field(gt=0)]
+Rank = Annotated[int, Field(gt=0, le=MAX_RANK)]
+Positive = Annotated[float, Field(gt=0, le=MAX_NUMBER)]
+NonNegative = Annotated[float, Field(ge=0, le=MAX_NUMBER)]
 Auto = Literal["auto"]
 
 
@@ -33,6 +42,15 @@ def _target_list(value: Any) -> Any:
     if isinstance(value, str) and value != "all-linear":
         return [name.strip() for name in value.split(",")]
     return "all-linear" if value == ["all-linear"] else value
+
+
+def _encoding(name: str) -> str:
+    try:
+        if name != "auto":
+            io.TextIOWrapper(io.BytesIO(), name).read()  # unlike codecs.lookup, it refuses base64 and the like
+    except (LookupError, ValueError):
+        raise ValueError(f"Python knows no text encoding '{name}'. Write auto, or a name such as cp1250") from None
+    return name
 
 
 def _off(value: Any) -> Any:
@@ -112,9 +130,9 @@ class AdapterSettings(Shorthand):
 
     type: Literal["lora", "qlora", "dora", "qdora", "head", "full"] = "lora"
     """`qlora` and `qdora` quantise the base; `head` trains only a classifier's head; `full` trains every weight."""
-    rank: Count = 16
+    rank: Rank = 16
     """The rank of each update."""
-    alpha: Annotated[float, Field(gt=0)] = 32
+    alpha: Positive = 32
     """Updates are scaled by `alpha / rank`."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input. The base model's own dropout is always off."""
@@ -122,11 +140,11 @@ class AdapterSettings(Shorthand):
     """The modules to adapt, by the end of their names. `all-linear` leaves out the head."""
     bits: Annotated[Literal[4, 8], BeforeValidator(guess_types)] = 4
     """For `qlora` and `qdora`: 4 (NF4 with double quantisation) or 8."""
-    ranks: dict[Text, Count] = {}
+    ranks: dict[Text, Rank] = {}
     """Other ranks for some modules, by the end of their names, such as `{q_proj: 8}`."""
     rslora: bool = False
     """Scale updates by `alpha / sqrt(rank)` instead, which keeps high ranks learning."""
-    lora_plus: Annotated[float, Field(gt=0)] = 1
+    lora_plus: Positive = 1
     """LoRA+: the B matrices learn this many times faster than the A matrices."""
     init: Literal["random", "pissa"] = "random"
     """`pissa` starts from each weight's largest singular vectors."""
@@ -172,6 +190,12 @@ class DataSettings(Shorthand):
     """The held-out set: a source, a fraction, or `none`. `auto` is 5%, at most 500 rows, and none under 100 rows."""
     columns: dict[Text, Text] = {}
     """Which column plays which role, such as `{prompt: question, completion: answer}`. See [Data](data.md)."""
+    columns_guessed: bool = Field(False, exclude=True)
+    """`init` writes this beside columns that it guessed. Until it is deleted, `check` and `train` warn of the guess."""
+    header: Auto | bool = "auto"
+    """Whether a table has a header. Without one, its columns are `column 1`, `column 2` and so on."""
+    encoding: Annotated[Text, AfterValidator(_encoding)] = "auto"
+    """Of text files: any name that Python knows, such as `cp1250`. `auto` warns where it has to guess."""
     limit: Count | None = None
     """Train on this many rows, drawn at random."""
     system: Text | None = None
@@ -180,8 +204,8 @@ class DataSettings(Shorthand):
     """Wrap plain prompts in the chat template. `auto` does if the model has one."""
     max_length: Annotated[int, Field(ge=2)] = 2048
     """The most tokens in a sequence, capped by the model's own limit."""
-    overlong: Literal["truncate", "drop", "error"] = "truncate"
-    """What happens to a longer row."""
+    overlong: Literal["truncate", "split", "drop", "error"] = "truncate"
+    """What happens to a longer row. `split` makes several examples of a `text` row, and truncates any other."""
     bad_rows: Literal["error", "skip"] = "error"
     """What happens to a row that can't be read."""
 
@@ -195,17 +219,17 @@ class OptimizerSettings(Named):
 class TrainSettings(Section):
     """How it is trained."""
 
-    epochs: Annotated[int | float, Field(gt=0), BeforeValidator(guess_types)] = 1
+    epochs: Annotated[int | float, Field(gt=0, le=MAX_EPOCHS), BeforeValidator(guess_types)] = 1
     """Passes over the data; a fraction is allowed."""
-    max_steps: Count | None = None
+    max_steps: Annotated[Count, Field(le=MAX_NUMBER)] | None = None
     """When set, this decides the length instead of `epochs`."""
-    batch_size: Count = 8
+    batch_size: Annotated[Count, Field(le=MAX_NUMBER)] = 8
     """Examples per optimizer step."""
     micro_batch_tokens: Auto | Count = "auto"
     """Tokens per forward pass. It sets memory, not the gradient; an example is never split."""
-    learning_rate: Auto | Annotated[float, Field(ge=0)] = "auto"
+    learning_rate: Auto | NonNegative = "auto"
     """The peak rate. `auto` depends on the method and the adapter type."""
-    head_learning_rate: Auto | Annotated[float, Field(ge=0)] = "auto"
+    head_learning_rate: Auto | NonNegative = "auto"
     """The peak rate of a classifier's head. `auto` is twice `learning_rate`, or ten times on a kept pooling."""
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     """A name, or a name with options such as `{name: sgd, momentum: 0.9}`."""
@@ -215,15 +239,15 @@ class TrainSettings(Section):
     """For `cosine-restarts` and `step`: the number of equal periods after the warm-up."""
     schedule_factor: Annotated[float, Field(gt=0, le=1)] = 0.5
     """For `step`: what the rate is multiplied by between periods."""
-    warmup: Annotated[float, Field(ge=0)] = 0.03
+    warmup: NonNegative = 0.03
     """Below 1, a share of the steps; else a count."""
-    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    weight_decay: NonNegative = 0.01
     """Never applied to biases, norms or DoRA magnitudes."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """Of frozen weights and activations; trained weights are always fp32. `auto` is the device's fastest."""
-    loss_scale: Annotated[Literal["dynamic", "off"] | Annotated[float, Field(gt=0)], BeforeValidator(_off)] = "dynamic"
+    loss_scale: Annotated[Literal["dynamic", "off"] | Positive, BeforeValidator(_off)] = "dynamic"
     """For fp16: `off`, a fixed number, or `dynamic` (65536, halved on overflow, doubled after 2,000 good steps)."""
     activation_checkpointing: Auto | bool = "auto"
     """Recompute each layer in the backward pass. `auto` does only when memory is short."""
@@ -267,6 +291,11 @@ class Config(Section):
     """The run folder. By default, `runs/` and the config file's name."""
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the user should hear about how the config's file was read."""
+        return self._origins.warnings
 
     @property
     def early_stopping(self) -> Named | None:

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 
 from tunecli import charsets
 from tunecli.config.schema import DataSettings
-from tunecli.data.containers import read_rows, remarks
-from tunecli.data.containers.file import split_part
+from tunecli.data.containers import read_rows
+from tunecli.data.containers.file import ReadOptions, split_part
 from tunecli.data.row_encoder import RowEncoder
 from tunecli.data.rows import Row
 from tunecli.data.shapes.tasks import beside
@@ -37,15 +37,16 @@ def tokenized(
     """Any sources but `settings.train` are for evaluation, which decides the split of those that have several."""
     held_out = sources is settings.eval or list(sources) != settings.train
     files = expand(sources, held_out=held_out, pictures=kind == "images", warn=events.warn)
-    content = _content(files, kind)
-    folder = cache_folder() / _key(content, encoder, settings, kind)
+    tokenizing = Tokenizing(encoder, settings, kind, events, is_own=list(sources) in (settings.train, settings.eval))
+    content = _content(files, tokenizing)
+    folder = cache_folder() / _key(content, tokenizing)
     try:
         if (guesses := _remarks_if_whole(folder)) is None:
             folder.parent.mkdir(parents=True, exist_ok=True)
             _sweep(folder.parent)
             with _wait_for(folder, events):
                 if (guesses := _remarks_if_whole(folder)) is None:
-                    guesses = _build(folder, content, Tokenizing(encoder, settings, kind, events))
+                    guesses = _build(folder, content, tokenizing)
         store = TokenStore(folder)
     except OSError as error:
         raise UserError(
@@ -73,9 +74,9 @@ def _build(folder: Path, content: list[tuple[str, str]], tokenizing: Tokenizing)
     partial.mkdir()
     try:
         tokenizing.write(files, partial)
-        guesses = [remark for file in files for remark in remarks(file)]
+        guesses = tokenizing.remarks
         # Otherwise the new content's tokens would be kept under the old content's key.
-        if changed := set(content) - set(_content(files, tokenizing.kind)):
+        if changed := set(content) - set(_content(files, tokenizing)):
             raise UserError(f"{min(changed)[0]} changed while it was being read. Run again once it is written.")
         sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
         (partial / _MANIFEST).write_text(json.dumps({"sizes": sizes, "remarks": guesses}), encoding="utf-8")
@@ -103,23 +104,25 @@ def _sweep(root: Path) -> None:
             shutil.rmtree(partial)
 
 
-def _key(content: list[tuple[str, str]], encoder: RowEncoder, settings: DataSettings, kind: str) -> str:
+def _key(content: list[tuple[str, str]], tokenizing: Tokenizing) -> str:
     # The code that makes the tokens is part of the key, so no change to it can leave a stale store.
     code = [_digest(path) for path in (*sorted(Path(__file__).parent.rglob("*.py")), Path(charsets.__file__))]
-    libraries = [version(name) for name in ("tokenizers", "transformers", "jinja2", "charset-normalizer")]
-    relevant = settings.model_dump(exclude={"train", "eval", "limit"})
-    parts = [code, libraries, relevant, content, kind, encoder.fingerprint()]
+    libraries = [version(name) for name in ("tokenizers", "transformers", "jinja2", "chardet")]
+    relevant = tokenizing.settings.model_dump(exclude={"train", "eval", "limit"})
+    is_own = tokenizing.options.is_own or relevant["encoding"] == relevant["header"] == "auto"  # else it has no effect
+    parts = [code, libraries, relevant, is_own, content, tokenizing.kind, tokenizing.encoder.fingerprint()]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _content(files: Sequence[str], kind: str) -> list[tuple[str, str]]:
-    return [(file, _digest(split_part(file)[0]) + (_named_files(file) if kind == "images" else "")) for file in files]
+def _content(files: Sequence[str], tokenizing: Tokenizing) -> list[tuple[str, str]]:
+    named = (_named_files(file, tokenizing.options) if tokenizing.kind == "images" else "" for file in files)
+    return [(file, _digest(split_part(file)[0]) + more) for file, more in zip(files, named, strict=True)]
 
 
-def _named_files(source: str) -> str:
+def _named_files(source: str, options: ReadOptions) -> str:
     """A digest of the size and date of every file that a cell names. Reading them all would take as long as a build."""
     digest = hashlib.sha256()
-    for row in read_rows(source):
+    for row in read_rows(source, options):
         for cell in row.values.values() if isinstance(row, Row) else ():
             with suppress(OSError, ValueError):
                 if (path := Path(beside(source, str(cell)))).is_file():

@@ -2,19 +2,25 @@
 
 from collections.abc import Iterator
 
-from tunecli.data import statistics
+from tunecli.data import names, statistics
 from tunecli.data.rows import Problem
 from tunecli.data.splits import Splits
 from tunecli.data.statistics import Figures
 from tunecli.data.store import TokenStore
 
 _DROPPED_SHOWN = 10
+_UNUSED_SHOWN = 50
 _NEARLY_ALWAYS = 0.85
 _FEWEST_PAIRS = 8  # fewer can all lean one way by chance
 
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some_columns(columns: list[str]) -> str:
+    more = len(columns) - _UNUSED_SHOWN
+    return ", ".join(columns[:_UNUSED_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def summary(splits: Splits) -> str:
@@ -28,9 +34,10 @@ def summary(splits: Splits) -> str:
     if store.report.has_whole_inputs:
         labels = statistics.label_counts(splits)
         epoch = f"There are {len(labels):,} labels." if labels else f"An epoch has {train['tokens']:,} tokens."
+    noun = "example" if statistics.split_texts(store) else "row"
     return (
         f"Read {plural(store.report.rows, 'row')} as {' and '.join(layouts)}.\n"
-        f"{plural(train['rows'], 'row')} to train on, {len(splits.held_out or ()):,} held out. {epoch}"
+        f"{plural(train['rows'], noun)} to train on, {len(splits.held_out or ()):,} held out. {epoch}"
     )
 
 
@@ -44,15 +51,23 @@ def store_warnings(store: TokenStore) -> list[str]:
     report, warnings = store.report, []
     for shape in report.shapes:
         if shape["unused"]:
-            warnings.append(f"{shape['source']}: these columns are not used: {', '.join(shape['unused'])}.")
+            warnings.append(f"{shape['source']}: these columns are not used: {some_columns(shape['unused'])}.")
+        for role in ("completion", "messages", "chosen", "text"):
+            if names.is_rejected(column := shape["columns"].get(role, "")):
+                warnings.append(
+                    f"{shape['source']}: the column '{column}' is learnt as a good answer, though its name says that "
+                    "it was rejected. Check data.columns."
+                )
     if report.dropped:
         warnings.append(f"Dropped {len(report.dropped):,} of {plural(report.rows, 'row')}:{_listed(report.dropped)}")
     if (cut := statistics.truncation(store))["rows"]:
+        can_split = report.long_texts and not statistics.split_texts(store)
         lost = "the tokens" if report.has_whole_inputs else "the trained tokens and those answers' endings"
         warnings.append(
             f"Truncated {plural(cut['rows'], 'row')}, which loses {cut['share_lost']:.1%} of {lost} "
             f"(first: {_at(cut['first'][0])}). "
             f"A data.max_length of {store.rows['length'].max()} would keep them whole."
+            + (" `data.overlong: split` trains all of a long text, as several examples." if can_split else "")
         )
     if (copies := statistics.duplicates(store))["rows"]:
         warnings.append(

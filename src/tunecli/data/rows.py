@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tunecli.errors import UserError
+
 
 @dataclass(frozen=True, slots=True)
 class Row:
@@ -10,6 +12,28 @@ class Row:
     line: int
     values: dict[str, Any]
     notes: tuple[str, ...] = ()  # as a record's
+    columns: dict[str, Any] | None = None  # `values` and a table's index, where every column was asked for
+
+
+class Number(float):
+    """A number that its file spells otherwise than Python does, such as 3.10."""
+
+    text: str
+
+    @classmethod
+    def spelled(cls, text: str, value: float | None = None) -> float:
+        if repr(value := float(text) if value is None else value) == text:
+            return value
+        number = cls(value)
+        number.text = text
+        return number
+
+
+class Formatted(str):
+    """A spreadsheet's number or date, as text."""
+
+    number: float | None = None  # for a regression, which has no use for a currency sign
+    note: str | None = None  # for the record, if the cell is used
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,3 +61,12 @@ class BadRow(Exception):
 
 class UnusableRow(Exception):
     """The row is sound but has nothing to teach, so it is dropped and counted."""
+
+
+class RowsRefused(UserError):
+    """Some rows are faulty or too long, or none is left."""
+
+    def __init__(self, message: str, *, bad: bool = False, overlong: bool = False) -> None:
+        super().__init__(message)
+        self.bad = bad  # `data.bad_rows: skip` would leave some of them out
+        self.overlong = overlong  # a higher data.max_length would keep some of them

@@ -7,6 +7,7 @@ import numpy as np
 from tunecli.config.schema import DataSettings
 from tunecli.data.cache import tokenized
 from tunecli.data.row_encoder import RowEncoder
+from tunecli.data.shapes.wording import spell_columns
 from tunecli.data.store import ExampleSet
 from tunecli.errors import UserError
 from tunecli.events import Events
@@ -32,13 +33,21 @@ class Splits:
 
 def load_splits(settings: DataSettings, encoder: RowEncoder, kind: str, seed: int, events: Events) -> Splits:
     train = ExampleSet.whole(tokenized(settings.train, encoder, settings, kind, events))
+    if settings.columns_guessed:
+        events.warn(
+            f"data.columns is a guess by `init`: {spell_columns(settings.columns)}. Check it, and then delete the line "
+            "`columns_guessed: true` from the config."
+        )
     held_out = None
     if isinstance(settings.eval, list):
         held_out = ExampleSet.whole(tokenized(settings.eval, encoder, settings, kind, events))
     elif isinstance(settings.eval, float):
         train, held_out = split(train, max(1, round(settings.eval * len(train))), seed)
         if held_out is None:
-            raise UserError("data.eval can't split rows that all have the same prompt. Set it to a file, or to none.")
+            raise UserError(
+                "data.eval can't split rows that all have the same prompt, or the parts of one text. "
+                "Set it to a file, or to none."
+            )
     elif settings.eval == "auto" and len(train) >= _AUTO_FROM:
         rest, drawn = split(train, min(round(_AUTO_SHARE * len(train)), _AUTO_MOST), seed)
         if drawn is not None and len(drawn) <= min(_AUTO_LARGEST_SHARE * len(train), _AUTO_MOST):

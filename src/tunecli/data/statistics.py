@@ -36,7 +36,8 @@ def _describe_store(store: TokenStore) -> Figures:
         "format": ", ".join(dict.fromkeys(shape["name"] for shape in report.shapes)),
         "shapes": report.shapes,
         "rows": report.rows,
-        "kept": len(store.rows),
+        "kept": report.rows - len(report.dropped),
+        "split": split_texts(store),
         "dropped": [asdict(problem) for problem in report.dropped],
         "lengths": lengths(store.rows["length"]),
         "truncation": truncation(store),
@@ -75,6 +76,13 @@ def truncation(store: TokenStore) -> Figures:
         "share_lost": lost / (lost + int(store.rows["trained"].sum())),
         "first": [place(store, row) for row in cut[:_PLACES_LISTED]],
     }
+
+
+def split_texts(store: TokenStore) -> Figures | None:
+    """The rows that `data.overlong: split` cut up, and how many examples they gave."""
+    report = store.report
+    more = len(store.rows) - (report.rows - len(report.dropped))
+    return {"rows": report.long_texts, "examples": report.long_texts + more} if more else None
 
 
 def duplicates(store: TokenStore) -> Figures:

@@ -62,6 +62,8 @@ class Report:
     dropped: list[Problem] = field(default_factory=list)
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # note: how many rows, and the first one's place
     corrections: dict[str, tuple[int, str]] = field(default_factory=dict)  # likewise, for each `Correction`
+    overlong: int = 0  # rows over max_length, whatever became of them
+    long_texts: int = 0  # those of them that are bare text, which can be split
     reasoning: bool = False  # whether any trained answer has some
     stop_ids: list[int] = field(default_factory=list)  # the tokens that end answers
     labels: list[str] = field(default_factory=list)  # in the order in which they first came
@@ -131,8 +133,9 @@ class StoreWriter:
         kept: Sequence[TokenSequence],
         label: Label,
         texts: Sequence[str],
+        group: bytes | None = None,
     ) -> None:
-        """Store the `kept` part of a row's `whole` sequences."""
+        """Store the `kept` part of a row's `whole` sequences. A `group` of 8 bytes stands for the prompt's hash."""
         content, first_token, trained = hashlib.blake2b(digest_size=8), self._tokens, 0
         for sequence in kept:
             ids, mask = sequence.ids.tobytes(), sequence.trained.tobytes()
@@ -157,7 +160,7 @@ class StoreWriter:
         if texts:
             self._text_bytes += self._files["texts"].write(json.dumps(texts).encode())
         rest = (
-            prompt_digest[::-1],
+            (group or prompt_digest)[::-1],
             digest[::-1],
             math.nan if number is None else number,
             texts_start,

@@ -1,26 +1,30 @@
 """Streams rows into a token store, and accounts for each one that doesn't get there."""
 
+import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunecli.config.schema import DataSettings
-from tunecli.data.containers import read_rows
+from tunecli.data.containers import first_rows, read_rows
+from tunecli.data.containers.file import ReadOptions
 from tunecli.data.examples import TokenSequence
-from tunecli.data.records import Completion, Conversation, Label, Sample
+from tunecli.data.records import Completion, Conversation, Document, Label, Sample
 from tunecli.data.row_encoder import RowEncoder
-from tunecli.data.rows import BadRow, Correction, Problem, Row, UnusableRow
+from tunecli.data.rows import BadRow, Correction, Problem, Row, RowsRefused, UnusableRow
 from tunecli.data.shapes import Shape, recognise
 from tunecli.data.store import Report, StoreWriter
 from tunecli.data.vocabulary import Passage
 from tunecli.errors import UserError
 from tunecli.events import Events, Progress
 
-_BATCH = 512
+_BATCH, _BATCH_CHARACTERS = 512, 2**21  # a tokenizer needs about a hundred bytes for each character
 _ERRORS_SHOWN = 10
 
 
@@ -30,18 +34,27 @@ class _Rendered:
     passages: list[Passage]
     notes: set[str]
     label: Label
+    is_text: bool
 
 
 class Tokenizing:
-    """One pass over some sources. `kind` is what the method needs of a row."""
+    """One pass over some sources. `kind` is what the method needs of a row.
 
-    def __init__(self, encoder: RowEncoder, settings: DataSettings, kind: str, events: Events) -> None:
+    `is_own` says that the settings were written for these sources.
+    """
+
+    def __init__(
+        self, encoder: RowEncoder, settings: DataSettings, kind: str, events: Events, *, is_own: bool = True
+    ) -> None:
         self.encoder = encoder
         self.settings = settings
         self.kind = kind
         self.events = events
         self.report = Report(kind, settings.max_length)
+        self.options = ReadOptions.of(settings, is_own=is_own)
+        self.remarks: list[str] = []  # the guesses that reading took
         self._errors: list[Problem] = []
+        self._has_bad_rows = False
         self._stop_ids: set[int] = set()
 
     def write(self, sources: Sequence[str], folder: Path) -> None:
@@ -52,7 +65,8 @@ class Tokenizing:
             self._raise_errors()
             if not writer.kept:
                 reasons = "".join(f"\n{problem}" for problem in self.report.dropped[:_ERRORS_SHOWN])
-                raise UserError(f"{', '.join(sources)}: no rows are left to train on.{reasons}")
+                message = f"{', '.join(sources)}: no rows are left to train on.{reasons}"
+                raise RowsRefused(message, overlong=self.report.overlong > 0)
             self.report.stop_ids = sorted(self._stop_ids)
             self.report.dropped.sort(key=lambda problem: (self.report.sources.index(problem.source), problem.line))
             writer.finish(self.report)
@@ -63,30 +77,31 @@ class Tokenizing:
         # The tokenizer works outside Python's lock, so one batch is tokenised while the next is rendered.
         with ThreadPoolExecutor(1) as worker:
             waiting: list[tuple[list[_Rendered], Future[list[TokenSequence]]]] = []
-            for rows in self._rendered(source):
+            for rows in _batches(self._rendered(source)):
                 passages = [passage for row in rows for passage in row.passages]
                 waiting.append((rows, worker.submit(self.encoder.tokenize, passages)))
                 if len(waiting) > 1:
                     self._store(source, *waiting.pop(0), writer)
+                self.events.emit(Progress("Reading rows", self.report.rows, None))
             for batch in waiting:
                 self._store(source, *batch, writer)
         if self.report.rows == rows_before:
             raise UserError(f"{source} has no rows.")
 
-    def _rendered(self, source: str) -> Iterator[list[_Rendered]]:
+    def _rendered(self, source: str) -> Iterator[_Rendered]:
+        items = read_rows(source, self.options, self.remarks.append)
         shape = None
-        for batch in _batches(read_rows(source)):
-            self.report.rows += len(batch)
-            rows = [row for row in batch if isinstance(row, Row)]
-            for problem in batch:
-                if isinstance(problem, Problem):
-                    self._reject(problem)
-            if rows:
-                shape = shape or self._recognise(rows)
-                yield [ready for row in rows if (ready := self._render(row, shape))]
-            if len(self._errors) > _ERRORS_SHOWN:
-                return
-            self.events.emit(Progress("Reading rows", self.report.rows, None))
+        while not shape and len(self._errors) <= _ERRORS_SHOWN and (first := first_rows(items)):
+            rows = [row for row in first if isinstance(row, Row)]
+            shape = self._recognise(rows) if rows else None
+            for item in itertools.chain(first, items if shape else ()):
+                self.report.rows += 1
+                if isinstance(item, Problem):
+                    self._reject(item)
+                elif shape and (ready := self._render(item, shape)):
+                    yield ready
+                if len(self._errors) > _ERRORS_SHOWN:
+                    return
 
     def _recognise(self, rows: list[Row]) -> Shape:
         shape = recognise(rows, self.settings.columns, self.kind)
@@ -115,7 +130,9 @@ class Tokenizing:
             self.report.dropped.append(Problem(row.source, row.line, str(error)))
         else:
             self.report.reasoning = self.report.reasoning or _has_reasoning(samples[0])
-            return _Rendered(row.line, passages, notes, record.label)
+            return _Rendered(
+                row.line, passages, notes, record.label, self.kind == "answers" and isinstance(samples[0], Document)
+            )
         return None
 
     def _store(
@@ -124,20 +141,33 @@ class Tokenizing:
         sequences = iter(tokens.result())
         for row in rows:
             whole = list(itertools.islice(sequences, len(row.passages)))
-            try:
-                kept = self._fit(row.passages, whole)
-            except UnusableRow as error:
-                self.report.dropped.append(Problem(source, row.line, str(error)))
-                continue
-            except BadRow as error:
-                self._errors.append(Problem(source, row.line, str(error)))
-                continue
+            is_long = max(map(len, whole)) > self.settings.max_length and self.kind != "images"
+            self.report.overlong += is_long
+            self.report.long_texts += is_long and row.is_text
             texts = _own_texts(row.passages) if self.report.has_whole_inputs else ()
-            writer.add(len(self.report.sources) - 1, row.line, whole, kept, row.label, texts)
+            index = len(self.report.sources) - 1
+            if is_long and row.is_text and self.settings.overlong == "split":
+                group = hashlib.blake2b(whole[0].ids.tobytes(), digest_size=8).digest()  # keeps the parts on one side
+                for part in _parts(whole[0], self._opening, self.settings.max_length):
+                    writer.add(index, row.line, [part], [part], None, (), group)
+            else:
+                try:
+                    writer.add(index, row.line, whole, self._fit(row.passages, whole), row.label, texts)
+                except UnusableRow as error:
+                    self.report.dropped.append(Problem(source, row.line, str(error)))
+                    continue
+                except BadRow as error:
+                    self._errors.append(Problem(source, row.line, str(error)))
+                    continue
             for sequence in () if texts else whole:
                 self._stop_ids.update([sequence.ids.item(span.stop - 1) for span in sequence.spans()])
             for note in row.notes:
                 self._count(note, source, row.line)
+
+    @cached_property
+    def _opening(self) -> NDArray[np.int32]:
+        """What the tokenizer puts before a text, such as BOS."""
+        return self.encoder.tokenize([Passage("", [], templated=False)])[0].ids
 
     def _count(self, note: str, source: str, line: int) -> None:
         counts = self.report.corrections if isinstance(note, Correction) else self.report.notes
@@ -167,6 +197,7 @@ class Tokenizing:
         return kept
 
     def _reject(self, problem: Problem) -> None:
+        self._has_bad_rows = self.settings.bad_rows != "skip"
         (self.report.dropped if self.settings.bad_rows == "skip" else self._errors).append(problem)
 
     def _raise_errors(self) -> None:
@@ -176,9 +207,9 @@ class Tokenizing:
         lines = [str(problem) for problem in errors[:_ERRORS_SHOWN]]
         if len(errors) > _ERRORS_SHOWN:
             lines.append("... and more.")
-        if any("data.overlong" not in problem.reason for problem in errors):
+        if self._has_bad_rows:
             lines.append("Mend these rows, or set `data.bad_rows: skip` to leave them out.")
-        raise UserError("\n".join(lines))
+        raise RowsRefused("\n".join(lines), bad=self._has_bad_rows, overlong=self.report.overlong > 0)
 
 
 def _own_texts(passages: list[Passage]) -> list[str]:
@@ -193,6 +224,26 @@ def _has_reasoning(sample: Sample) -> bool:
     return isinstance(sample, Completion) and "</think>" in sample.answer
 
 
-def _batches(rows: Iterator[Row | Problem]) -> Iterator[list[Row | Problem]]:
-    while batch := list(itertools.islice(rows, _BATCH)):
+def _parts(text: TokenSequence, opening: NDArray[np.int32], limit: int) -> Iterator[TokenSequence]:
+    """Cuts a text into parts of about equal length, in which each of its targets is trained once.
+
+    Nothing predicts a part's first token, so that is the tokenizer's opening, or else the last of the part before.
+    """
+    opening = opening[: limit - 1]
+    first = max(len(opening), 1)
+    count = -(-(len(text) - first) // (limit - first))
+    for start, stop in itertools.pairwise(first + (len(text) - first) * part // count for part in range(count + 1)):
+        ids = np.r_[opening if len(opening) else text.ids[start - 1 : start], text.ids[start:stop]]
+        yield TokenSequence(ids, np.arange(len(ids)) >= first)
+
+
+def _batches(rows: Iterator[_Rendered]) -> Iterator[list[_Rendered]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += sum(len(passage.text) + len(passage.second or "") for passage in row.passages)
+        if len(batch) == _BATCH or size > _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
         yield batch

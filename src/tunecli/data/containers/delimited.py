@@ -1,4 +1,7 @@
-"""CSV and its kin, with any usual separator. Cells stay the strings that they are."""
+"""CSV and its kin, with any usual separator. Cells stay the strings that they are.
+
+The separator is found together with the header: sniffers split a lone column at its commas, and stumble over titles.
+"""
 
 import csv
 import itertools
@@ -36,7 +39,7 @@ def sniff(file: DataFile) -> Dialect:
     for separator in _SEPARATORS:
         parsed = itertools.islice(_parse(file.source, iter(lines), Dialect(separator)), table.SAMPLE)
         grid = [entry[1] for entry in parsed if not isinstance(entry, Problem)]
-        start = table.find_header(grid)
+        start = table.find_header(grid, file.options.names)
         if start is None or len(header := grid[start]) < 2:
             continue
         used = [cells for cells in grid if table.filled(cells)]
@@ -51,6 +54,8 @@ def sniff(file: DataFile) -> Dialect:
         score = (is_known, share * len(body) / len(used) + (0.5 if is_named and is_first else 0))
         if is_named and share > 0.8 and len(body) > 1:
             score = (is_known, max(score[1], 0.51))
+        if separator == "\t" and file.suffix in (".tsv", ".tab") and share == 1:
+            score = (is_known, score[1] + 0.51)  # the name breaks a tie with the texts' commas
         if score > best_score or (is_known and not best_score[0]):
             spaced = all(cell.startswith(" ") for cell in header[1:] if cell) and any(header[1:])
             is_plain = share == 1 and is_first and len(body) > 1 and all(re.fullmatch(r"[\w-]*", c) for c in header)
@@ -62,7 +67,7 @@ def sniff(file: DataFile) -> Dialect:
 def read(file: DataFile, dialect: Dialect) -> Iterator[Row | Problem]:
     file.refuse_part()
     advice = f"put double quotes around a cell that holds {dialect.separator!r}"
-    return table.read(file.source, _parse(file.source, file.lines(), dialect), advice)
+    return table.read(file, _parse(file.source, file.lines(), dialect), advice)
 
 
 def _parse(source: str, lines: Iterator[str], dialect: Dialect) -> Iterator[table.Cells | Problem]:

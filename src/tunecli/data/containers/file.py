@@ -1,20 +1,22 @@
 """A data file's bytes and text, whatever it is packed or encoded in."""
 
-import bz2
-import gzip
+import codecs
 import io
-import lzma
 import re
 import zipfile
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from tunecli.charsets import MARK_DAMAGE, detect
-from tunecli.data.containers.limits import MAX_ROW, TOO_LONG, check_unpacked
-from tunecli.errors import UserError, suggest
+from xopen import xopen
+
+from tunecli.charsets import MARK_DAMAGE, Charset, detect
+from tunecli.config.schema import DataSettings
+from tunecli.data.containers.limits import MAX_EXPANSION, MAX_RATIO, MAX_ROW, TOO_LONG, check_unpacked
+from tunecli.errors import UserError, first_line, suggest
 
 PACKED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zip")
 _HEAD = 2**17
@@ -35,9 +37,23 @@ def inner_suffix(name: str) -> str:
     return PurePosixPath(path.stem).suffix if path.suffix in PACKED_SUFFIXES else path.suffix
 
 
+@dataclass(frozen=True)
+class ReadOptions:
+    encoding: str = "auto"
+    header: bool | str = "auto"
+    names: tuple[str, ...] = ()  # columns that the user has named, by which a table's header is found
+    is_own: bool = True  # these were set for this file; in another, they give way to what the file shows
+    keep_all: bool = False  # blank rows and index columns too, for results to be written beside them
+
+    @classmethod
+    def of(cls, settings: DataSettings, *, is_own: bool = True) -> "ReadOptions":
+        names = tuple(name for name in settings.columns.values() if name.lower() != "none")
+        return cls(settings.encoding, settings.header, names, is_own)
+
+
 class DataFile:
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def __init__(self, source: str, options: ReadOptions) -> None:
+        self.source, self.options = source, options
         self.path, self.part = split_part(source)
         self.remarks: list[str] = []  # the guesses that reading it took
         if not self.path.exists():
@@ -45,8 +61,14 @@ class DataFile:
         if not self.path.is_file():
             raise UserError(f"{source} is a folder, a pipe or a device. Save the rows to a file, and give that.")
         self.suffix = inner_suffix(self.path.name)
-        with self.binary() as stream:
-            self.head = stream.read(_HEAD)
+        self.size = self.path.stat().st_size
+        self.guessed_encoding = False
+        with closing(self.chunks()) as chunks:
+            self.head = next(chunks, b"")[:_HEAD]
+            with self.path.open("rb") as stored:
+                is_packed = stored.read(_HEAD) != self.head
+            for _ in chunks if is_packed else ():  # past the limit, it is refused before its rows are tokenised
+                pass
 
     def refuse_part(self) -> None:
         if self.part is not None:
@@ -57,25 +79,21 @@ class DataFile:
             raise UserError(f"{self.path} has no part '{self.part}'. {suggest(self.part, names)}")
         return self.part
 
-    def check_unpacked(self, size: int) -> None:
-        check_unpacked(self.source, size, self.path.stat().st_size)
+    def check_unpacked(self, size: float) -> None:
+        check_unpacked(self.source, size, self.size, MAX_RATIO)
+
+    def check_expanded(self, size: float) -> None:
+        """Like `check_unpacked`, for the size of the values with all their repeats."""
+        check_unpacked(self.source, size, self.size, MAX_EXPANSION)
 
     @contextmanager
     def binary(self) -> Iterator[IO[bytes]]:
         with ExitStack() as stack:
             stream: Any = stack.enter_context(self.path.open("rb"))
-            magic = stream.peek(10)
-            if magic.startswith(b"\x1f\x8b"):
-                stream = stack.enter_context(gzip.open(stream))
-            elif magic.startswith(b"BZh") and magic[4:10] == b"1AY&SY":
-                stream = stack.enter_context(bz2.open(stream))
-            elif magic.startswith(b"\xfd7zXZ\0"):
-                stream = stack.enter_context(lzma.open(stream))
-            elif magic.startswith(b"\x28\xb5\x2f\xfd"):
-                import pyarrow
-
-                stream = stack.enter_context(pyarrow.CompressedInputStream(stream, "zstd"))
-            elif magic.startswith(b"PK\x03\x04"):
+            stream.raw.name = ""  # or xopen would trust the extension over the content
+            if not stream.peek(4).startswith(b"PK\x03\x04"):
+                stream = stack.enter_context(xopen(stream, "rb", threads=0))
+            else:
                 archive = stack.enter_context(zipfile.ZipFile(stream))
                 self.check_unpacked(sum(member.file_size for member in archive.infolist()))
                 if member := self._only_member(archive):
@@ -102,23 +120,41 @@ class DataFile:
 
     @cached_property
     def encoding(self) -> str:
-        chunks = self._chunks()
-        charset = detect(chunks)
-        for _ in chunks:  # a file past the limit is refused now, not after its rows are tokenised
-            pass
-        if charset.guessed:
+        with closing(self.chunks()) as chunks:
+            found = detect(chunks)
+        named, is_unicode = self.options.encoding, not (found.is_guess or found.sample.isascii())
+        if named != "auto" and (self.options.is_own or found.is_guess or not (is_unicode or b"\0" in found.sample)):
+            if is_unicode and not codecs.lookup(named).name.startswith("utf"):
+                self.remarks.append(
+                    f"{self.source} looks like {found.name}, and was read as {named}: "
+                    f"{Charset(named, found.sample).example()}. If that is wrong, remove data.encoding."
+                )
+            # UTF-16 without a byte-order mark is UTF-16 still.
+            return found.name if found.name.startswith(f"{codecs.lookup(named).name}-") else named
+        if found.is_guess:
+            self.guessed_encoding = True
             self.remarks.append(
-                f"{self.source} is not UTF-8, and was read as {charset.name}. If it looks wrong, save it as UTF-8."
+                f"{self.source} is not UTF-8, and was read as {found.name}, which is a guess: {found.example()}. If "
+                f"that reads right, set `data.encoding: {found.name}`; if not, name the right one there, or utf-8 if "
+                "only a byte is damaged."
             )
-        return charset.name
+        return found.name
 
-    def _chunks(self) -> Iterator[bytes]:
+    def chunks(self) -> Generator[bytes, None, None]:
         size = 0
         with self.binary() as stream:
-            while chunk := stream.read(2**20):
-                size += len(chunk)
-                self.check_unpacked(size)
+            while True:
+                try:
+                    chunk = stream.read(2**20)
+                except Exception as error:  # each decompressor has errors of its own
+                    raise self.damaged(error) from error
+                if not chunk:
+                    return
+                self.check_unpacked(size := size + len(chunk))
                 yield chunk
+
+    def damaged(self, error: Exception) -> UserError:
+        return UserError(f"{self.source} is damaged or cut short ({first_line(error)}). Fetch it again.")
 
     @cached_property
     def opening(self) -> str:
@@ -130,7 +166,10 @@ class DataFile:
     def text(self) -> Iterator[IO[str]]:
         """Every kind of line ending reads as a newline."""
         with self.binary() as stream, io.TextIOWrapper(stream, self.encoding, MARK_DAMAGE) as text:
-            yield text
+            try:
+                yield text
+            except UnicodeError as error:  # some codecs refuse a file as a whole
+                raise UserError(f"{self.source} is not {self.encoding} ({error}). Change data.encoding.") from None
 
     def lines(self) -> Generator[str, None, None]:
         with self.text() as stream:

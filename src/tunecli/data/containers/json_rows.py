@@ -1,12 +1,12 @@
 """JSON Lines, arrays, objects one after another, and an object that wraps the rows or holds their columns."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tunecli.data.containers.file import DataFile
 from tunecli.data.containers.json_scanner import Fault, Scanner
-from tunecli.data.containers.limits import TOO_LONG
+from tunecli.data.containers.limits import CELL_BYTES, TOO_LONG
 from tunecli.data.containers.table import COLUMN_NAMES
 from tunecli.data.rows import Problem, Row
 from tunecli.errors import UserError
@@ -14,7 +14,7 @@ from tunecli.errors import UserError
 _WRAPPERS = ("train", "data", "rows", "records", "examples", "items", "instances", "samples", "dataset", "results")
 _TURN_KEYS = ({"role", "content"}, {"role", "parts"}, {"role", "tool_calls"}, {"from", "value"})
 _TURNS = re.compile(r'\[\s*\{\s*"(role|content|from|value)"\s*:\s*"(?:[^"\\]|\\.)*+"\s*,\s*"(role|content|from|value)"')
-_Item = tuple[int, Any]  # a line, and the value or Fault there
+_Item = tuple[int, Any]  # a line, and what is there: a value, a Fault, or an index and its row
 
 
 def read(file: DataFile) -> Iterator[Row | Problem]:
@@ -25,13 +25,16 @@ def read(file: DataFile) -> Iterator[Row | Problem]:
         line = place if by_place else line
         if are_texts is None:
             are_texts = isinstance(item, str)
-        if isinstance(item, dict):
+        if isinstance(item, tuple):
+            index, values = item
+            yield Row(file.source, line, values, columns={"index": index, **values} if file.options.keep_all else None)
+        elif isinstance(item, dict):
             yield Row(file.source, line, item)
         elif isinstance(item, Fault):
             yield Problem(file.source, line, str(item))
         elif isinstance(item, list) and item and _is_turn(item[0]):
             yield Row(file.source, line, {"messages": item})
-        elif are_texts and isinstance(item, str):
+        elif are_texts and (isinstance(item, str) or (item is None and file.options.keep_all)):
             yield Row(file.source, line, {"text": item})
         else:
             yield Problem(file.source, line, 'a row must be a JSON object, such as {"text": "..."}')
@@ -120,7 +123,7 @@ def _outline(file: DataFile) -> dict[tuple[str, ...], Any] | None:
         try:
             walk(())
         except Fault as fault:
-            if str(fault) == TOO_LONG and scanner.peek() == "{":
+            if fault.is_too_long and scanner.peek() == "{":
                 raise _too_large(file) from None
             # Reading a broken wrapper's list finds the fault's own line.
             return found if any(path[-1] in _WRAPPERS and _holds_rows(found[path]) for path in found) else None
@@ -184,26 +187,28 @@ def _lone_object(file: DataFile, scanner: Scanner) -> Iterator[_Item]:
     try:
         whole = scanner.value()
     except Fault as fault:
-        raise _too_large(file) if str(fault) == TOO_LONG else fault from None
-    rows = _table(whole)
+        raise _too_large(file) if fault.is_too_long else fault from None
+    rows = _table(file, whole)
     yield from [(line, whole)] if rows is None else enumerate(rows, start=1)
 
 
-def _table(whole: dict[str, Any]) -> list[Any] | None:
+def _table(file: DataFile, whole: dict[str, Any]) -> Iterable[Any] | None:
     values = list(whole.values())
     if not values or any(whole.get(key) == [] for key in _WRAPPERS):
         return []
     if all(isinstance(value, list) for value in values):
         names, data = whole.get("columns"), whole.get("data")
         if names and data and all(isinstance(cells, list) and len(cells) == len(names) for cells in data):
-            return [dict(zip(map(str, names), cells, strict=True)) for cells in data]
+            rows = (dict(zip(map(str, names), cells, strict=True)) for cells in data)
+            return zip(whole["index"], rows, strict=True) if len(whole.get("index", ())) == len(data) else rows
         if len(set(map(len, values))) == 1 and not any(value and _is_turn(value[0]) for value in values):
             return [dict(zip(whole, cells, strict=True)) for cells in zip(*values, strict=True)]
     if all(isinstance(value, dict) and not _is_turn(value) for value in values):
         labels = dict.fromkeys(label for value in values for label in value)
         if all(map(str.isdigit, labels)) or COLUMN_NAMES & set(whole):
-            return [{name: column.get(label) for name, column in whole.items()} for label in labels]
-        return values
+            file.check_expanded(CELL_BYTES * len(labels) * len(whole))
+            return ((label, {name: column.get(label) for name, column in whole.items()}) for label in labels)
+        return whole.items()
     return None
 
 

@@ -1,4 +1,7 @@
-"""Walks JSON text one value at a time, counting lines, with only a window of it in memory."""
+"""Walks JSON text one value at a time, counting lines, with only a window of it in memory.
+
+The standard library parses each value. ijson would give no line, and can't go on after a bad row.
+"""
 
 import json
 import re
@@ -6,13 +9,14 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from tunecli.charsets import DAMAGED
-from tunecli.data.containers.limits import MAX_NESTING, MAX_ROW, NOT_TEXT, TOO_DEEP, TOO_LONG
+from tunecli.data.containers.limits import MAX_NESTING, MAX_ROW, NOT_TEXT, TOO_DEEP, TOO_LONG, is_too_deep
+from tunecli.data.rows import Number
 
 _WINDOW = 2**16
 _MARGIN = 16  # a value or an error this near the window's end may be due to the cut
 # Between values: commas, the marks of joined files, comment lines and a chat's code fences.
 _GAP = re.compile(r"(?:[\s,\ufeff\x1e\x1a]+|(?://|#|```)[^\n]*)*")
-_decode = json.JSONDecoder().raw_decode
+_decode = json.JSONDecoder(parse_float=Number.spelled).raw_decode
 
 
 class Fault(Exception):
@@ -21,6 +25,7 @@ class Fault(Exception):
     def __init__(self, reason: str, line: int) -> None:
         super().__init__(reason)
         self.line = line
+        self.is_too_long = reason == TOO_LONG
 
 
 class Scanner:
@@ -103,7 +108,7 @@ class Scanner:
     def _check(self, value: Any, text: str) -> None:
         if len(text) > MAX_ROW:
             raise Fault(TOO_LONG, self.line)
-        if len(text) > 2 * MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING and _is_deep(value):
+        if len(text) > 2 * MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING and is_too_deep(value):
             raise Fault(TOO_DEEP, self.line)
         if self._suspect and DAMAGED in text:
             raise Fault(NOT_TEXT, self.line)
@@ -132,11 +137,3 @@ def _explain(error: json.JSONDecodeError) -> str:
     if found and found in "'“”":
         return f'this is not valid JSON (it has {found} where JSON needs ")'
     return f"this is not valid JSON ({error.msg.removesuffix(' at')})"
-
-
-def _is_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = [item for item in inner if isinstance(item, dict | list)]
-    return bool(level)

@@ -17,7 +17,11 @@ _LONGEST_PARAGRAPH = 20  # lines, on average; beyond that the blank lines are st
 
 def read(file: DataFile) -> Iterator[Row | Problem]:
     unit = file.chosen_part(_UNITS) or _evident_unit(file)
+    last = 0
     for line, block in _blocks(file, unit):
+        if unit == "lines" and file.options.keep_all:
+            yield from (Row(file.source, blank, {"text": ""}) for blank in range(last + 1, line))
+        last = line
         text = "".join(block).rstrip()
         yield Problem(file.source, line, NOT_TEXT) if DAMAGED in text else Row(file.source, line, {"text": text})
 

@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from tunecli.data.rows import BadRow
+from tunecli.data.containers.limits import MAX_NESTING, is_too_deep
+from tunecli.data.rows import BadRow, Correction, Number
 
-_MAX_NESTING = 100
+_AS_WRITTEN = Correction("a number keeps the digits that it was written with")
 _AS_JSON = "a list or an object stands where text is expected, and is written as JSON"
 
 
@@ -50,6 +51,19 @@ def as_text(value: Any, notes: list[str]) -> str:
         return value
     if isinstance(value, list | dict):
         notes.append(_AS_JSON)
+    return _as_json(value, notes)
+
+
+def _as_json(value: Any, notes: list[str]) -> str:
+    """As json.dumps writes it, which can't be told to keep 3.10."""
+    if isinstance(value, Number):
+        notes.append(_AS_WRITTEN)
+        return value.text
+    if isinstance(value, list):
+        return f"[{', '.join(_as_json(item, notes) for item in value)}]"
+    if isinstance(value, dict):
+        items = (f"{_as_json(str(key), notes)}: {_as_json(item, notes)}" for key, item in value.items())
+        return f"{{{', '.join(items)}}}"
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
@@ -63,29 +77,19 @@ def unpacked(cell: Any) -> Any:
             json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
         return cell
-    if text.count("[") + text.count("{") > _MAX_NESTING and _is_too_deep(value):
+    if text.count("[") + text.count("{") > MAX_NESTING and is_too_deep(value):
         return cell
     return value
 
 
 def _parse(text: str) -> Any:
     try:
-        return json.loads(text, strict=False)
+        return json.loads(text, strict=False, parse_float=Number.spelled)
     except ValueError:
         with warnings.catch_warnings(action="ignore"):
             # pandas prints an array's items on lines of their own, without commas.
             literal = ast.literal_eval(text.replace("}\n {", "}, {"))
         return json.loads(json.dumps(literal))
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(_MAX_NESTING):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for group in children for child in group if isinstance(child, list | dict)]
-        if not level:
-            return False
-    return True
 
 
 def as_verdict(cell: Any) -> bool | None:

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tunecli.data.records import Conversation, Message
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Correction
 from tunecli.data.shapes.cells import Cells, is_empty, unpacked
-from tunecli.data.shapes.content import read_content
+from tunecli.data.shapes.content import PART_READ, read_content
 from tunecli.data.shapes.tools import read_tools
 from tunecli.data.shapes.transcripts import read_transcript
 from tunecli.data.shapes.turns import UNTRAINED, as_turns, read_turns
@@ -20,7 +20,8 @@ def text_of(cells: Cells, role: str) -> str | None:
         cell = cell["parts"]
     content = read_content(cell, cells.notes)
     if content.calls or content.results or content.reasoning:
-        raise cells.fault(role, "has more than text, so it must be written as turns")
+        reason = str(cells.fault(role, "has more than text, so it must be written as turns"))
+        raise BadRow(Correction(reason) if PART_READ in cells.notes else reason)
     return content.text
 
 
@@ -93,11 +94,14 @@ def conversation(cells: Cells, turns: list[Message]) -> Conversation:
     return Conversation(messages, tuple(trained), tools_of(cells))
 
 
+def is_silent(turn: Message) -> bool:
+    return is_empty(turn["content"]) and "tool_calls" not in turn and "reasoning_content" not in turn
+
+
 def check_filled(turns: list[Message]) -> None:
     """A tool may return nothing, but an empty question or answer is a gap in the data."""
     for number, turn in enumerate(turns, start=1):
-        is_silent = is_empty(turn["content"]) and "tool_calls" not in turn and "reasoning_content" not in turn
-        if is_silent and turn["role"] in ("user", "assistant") and UNTRAINED not in turn:
+        if is_silent(turn) and turn["role"] in ("user", "assistant") and UNTRAINED not in turn:
             raise BadRow(f"turn {number} ({turn['role']}) is empty")
 
 

@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tunecli.data import names
 from tunecli.data.rows import Row
-from tunecli.data.shapes import names
 from tunecli.data.shapes.cells import is_empty
 from tunecli.data.shapes.shape import Shape
 from tunecli.data.shapes.turns import as_turns
 from tunecli.errors import nearest
 
 _ROWS_SEEN = 200
+_LONGEST_LABEL = 40  # characters, on average
 _WANTED = {
     "answers": ("prompt", "completion"),
     "pairs": ("prompt", "chosen", "rejected"),
@@ -25,8 +26,8 @@ _WANTED = {
 }
 _HINTS = {
     **names.USUAL,
-    "prompt": (*names.PROMPT, *names.TEXT, "sentence", "review", "message"),
-    "completion": (*names.COMPLETION, *names.LABEL),
+    "prompt": (*names.PROMPT, *names.TEXT, "sentence", "review", "message", "mr", "src"),
+    "completion": (*names.COMPLETION, *names.LABEL, "ref", "reference", "tgt"),
     "chosen": (*names.CHOSEN, "good", "better", "best", "winner", "positive"),
     "rejected": (*names.REJECTED, "bad", "worse", "worst", "loser", "negative"),
     "text": names.PASSAGE,
@@ -65,11 +66,13 @@ def guess_rest(rows: Sequence[Row], named: Mapping[str, str], kind: str) -> dict
         for column, cell in row.values.items():
             if not is_empty(cell) and column not in named.values():
                 cells.setdefault(column, []).append(cell)
+    if kind != "pairs":  # what was rejected is never the answer to learn
+        cells = {column: found for column, found in cells.items() if not names.is_rejected(column)}
     guess = dict(named)
     wanted = [role for role in _WANTED[kind] if role not in guess]
     free = [column for column in cells if not _is_aside(column) and not _is_counter(cells[column])]
     if len(free) < len(wanted) and not (kind == "answers" and len(free) == 1):
-        free += [column for column in cells if column not in free]
+        free = list(dict.fromkeys([*free, *cells]))
     if kind in ("answers", "prompts") and not guess:
         chats = [column for column in free if as_turns(cells[column][0])]
         if len(chats) == 1 and (kind == "prompts" or len(as_turns(cells[chats[0]][0]) or ()) > 1):
@@ -83,14 +86,19 @@ def guess_rest(rows: Sequence[Row], named: Mapping[str, str], kind: str) -> dict
             if role not in guess and (match := next((column for column in free if is_like(column, role)), None)):
                 guess[role] = match
                 free.remove(match)
-    # A column of few distinct values is more likely an answer than a prompt.
-    free.sort(key=lambda column: 2 * len(set(map(str, cells[column]))) <= len(cells[column]))
+    free.sort(key=lambda column: _holds_labels(cells[column]))  # more likely an answer than a prompt
     guess |= dict(zip([role for role in wanted if role not in guess], free, strict=False))
     return {role: guess[role] for role in (*named, *wanted)} if guess.keys() >= set(wanted) else {}
 
 
 def _is_aside(column: str) -> bool:
     return names.is_metadata(column) and not _is_named(column, "completion")
+
+
+def _holds_labels(cells: list[Any]) -> bool:
+    """A long text that repeats is rather a prompt with several answers."""
+    texts = list(map(str, cells))
+    return 2 * len(set(texts)) <= len(texts) and sum(map(len, texts)) <= _LONGEST_LABEL * len(texts)
 
 
 def _is_counter(cells: list[Any]) -> bool:

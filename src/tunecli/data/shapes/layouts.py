@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from tunecli.data import names
 from tunecli.data.records import Label, Sample
-from tunecli.data.shapes import answers, names, pairs, prompts, tasks
+from tunecli.data.shapes import answers, pairs, prompts, tasks
 from tunecli.data.shapes.cells import Cells
 
 Reader = Callable[[Cells], tuple[Sample, ...]]
@@ -49,7 +50,11 @@ def find(name: str, columns: list[str]) -> str | None:
     """The column that the user means by `name`."""
     if name in columns:
         return name
-    return next((column for column in columns if names.normal(column) == names.normal(name)), None)
+    for spelling in (name, names.by_place(int(name) - 1)) if name.isdecimal() and len(name) < 6 else (name,):
+        wanted = names.normal(spelling)
+        if (found := next((column for column in columns if names.normal(column) == wanted), None)) is not None:
+            return found
+    return None
 
 
 _CHAT: Names = {"system": names.SYSTEM, "tools": names.TOOLS}
@@ -74,6 +79,11 @@ _PREFERENCE = Layout(
     pairs.read_pair,
     {"chosen": names.CHOSEN, "rejected": names.REJECTED},
     {"prompt": (*names.PROMPT, *names.MESSAGES, "context"), **_CONTEXT},
+)
+# Tried last, since rows with these names may hold a plain answer too.
+_NAMED_SIDES = replace(_PREFERENCE, needs={"chosen": names.ANY_CHOSEN, "rejected": names.ANY_REJECTED})
+_ANSWER_AND_REJECTED = replace(
+    _PREFERENCE, needs={"chosen": (*names.COMPLETION, *names.MESSAGES), "rejected": names.ANY_REJECTED}
 )
 _CHATS_AND_COMPLETIONS = (
     replace(_PREFERENCE, unless=("completion",)),
@@ -115,8 +125,12 @@ def _labelled(
 
 # By what a method needs of a row. The first layout that fits a row reads it.
 LAYOUTS: dict[str, tuple[Layout, ...]] = {
-    "answers": (*_CHATS_AND_COMPLETIONS, Layout("text", "answers", answers.read_text, {"text": names.TEXT})),
-    "pairs": (_PREFERENCE,),
+    "answers": (
+        *_CHATS_AND_COMPLETIONS,
+        Layout("text", "answers", answers.read_text, {"text": names.TEXT}),
+        _NAMED_SIDES,
+    ),
+    "pairs": (_PREFERENCE, _NAMED_SIDES, _ANSWER_AND_REJECTED),
     "prompts": (
         # A row that has its answer gives the prompt that training would give it.
         *(
@@ -125,6 +139,7 @@ LAYOUTS: dict[str, tuple[Layout, ...]] = {
         ),
         _question(_INSTRUCTION_FIRST),
         _question((*names.TEXT, *(name for prompt, _ in names.COUPLES for name in prompt))),
+        replace(_NAMED_SIDES, kind="prompts", read=prompts.read_shared_prompt),
     ),
     "feedback": _labelled(_CHATS_AND_COMPLETIONS[1:], "feedback", names.VERDICT, tasks.read_verdict),
     "labels": _labelled(_TEXTS, "labels", names.CLASS, tasks.read_class),

@@ -4,7 +4,7 @@ import re
 from os.path import commonprefix
 
 from tunecli.data.records import Completion, Conversation, Message, Sample
-from tunecli.data.rows import BadRow, UnusableRow
+from tunecli.data.rows import BadRow, Correction, UnusableRow
 from tunecli.data.shapes import context
 from tunecli.data.shapes.cells import Cells, is_empty
 from tunecli.data.shapes.transcripts import read_transcript
@@ -13,6 +13,7 @@ from tunecli.data.shapes.turns import as_turns, read_turns
 _SIDES = ("chosen", "rejected")
 _NO_PROMPT = "the chosen and rejected sides share no prompt; if a column holds it, name that in data.columns"
 _EARLY_FORK = "the two sides differ before their final answers, and only those answers are compared"
+_PROMPT_SHARED = Correction("an answer beside a whole conversation replaces its last turn")
 _LAST_WORD = re.compile(r"\S*\s*")  # matched on the reversed text
 
 
@@ -31,6 +32,11 @@ def read_pair(cells: Cells) -> tuple[Sample, ...]:
                 prompt, chosen, rejected = turns, chosen.removeprefix(" "), rejected.removeprefix(" ")
             elif not (history or context.tools_of(cells)):
                 return tuple(Completion(prompt, side, context.text_of(cells, "system")) for side in (chosen, rejected))
+    whole = [side for side in (chosen, rejected) if isinstance(side, list) and _has_question(side)]
+    if len(whole) == 1 and not prompt and not history:
+        prompt = whole[0][:-1]
+        cells.notes.append(_PROMPT_SHARED)
+        chosen, rejected = (side[-1:] if side in whole else side for side in (chosen, rejected))
     if isinstance(prompt, str):
         prompt = _open_transcript(prompt) or context.as_question(prompt)
     first, second = (
@@ -39,6 +45,17 @@ def read_pair(cells: Cells) -> tuple[Sample, ...]:
     )
     _check_same_prompt(first.messages[:-1], second.messages[:-1], cells.notes)
     return first, second
+
+
+def _has_question(turns: list[Message]) -> bool:
+    return any(turn["role"] == "user" for turn in turns)
+
+
+def check_answers(cells: Cells, samples: tuple[Sample, ...]) -> None:
+    """A transcript may stop at "Assistant:", which would make a lone end token the answer."""
+    for role, sample in zip(_SIDES, samples, strict=False):
+        if isinstance(sample, Conversation) and context.is_silent(sample.messages[-1]):
+            raise BadRow(Correction(cells.fault(role, "ends with an empty answer")))
 
 
 def _side(cells: Cells, role: str) -> str | list[Message]:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tunecli.data import names
 from tunecli.data.records import Completion, Conversation, Document, Prompt
 from tunecli.data.rows import Row
-from tunecli.data.shapes import names
 from tunecli.data.shapes.guessing import guess_rest, possible_labels
 from tunecli.data.shapes.layouts import GENERATING, LAYOUTS, find, roles_of
 from tunecli.data.shapes.shape import Shape
@@ -23,6 +23,14 @@ _NEEDS = {
     "texts": "a text",
     "pictures": "a picture's path",
 }
+
+
+class UnclearColumns(UserError):
+    """The columns' roles can't be told. `guess` is the value of data.columns that the message offers, if any."""
+
+    def __init__(self, message: str, guess: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.guess = dict(guess or {})
 
 
 def recognise(rows: Sequence[Row], columns: Mapping[str, str], kind: str) -> Shape:
@@ -89,6 +97,8 @@ def _named_columns(rows: Sequence[Row], columns: Mapping[str, str], kind: str) -
             faults.append(f"data.columns: '{given}' is not a role. {_advise_role(given, name, found, kind)}")
         elif column is None and not is_none:
             advice = suggest(name, found) if nearest(name, found) else f"Its columns are {list_names(found)}."
+            if name.lower().removeprefix("column ").isdecimal():
+                advice += " If its first line is a row and not a header, set `data.header: false`."
             faults.append(f"{rows[0].source} has no column '{name}', which data.columns gives as {role}. {advice}")
         elif column is not None and column in named.values():
             faults.append(f"data.columns gives the column '{name}' two roles. Give each role a column of its own.")
@@ -97,6 +107,10 @@ def _named_columns(rows: Sequence[Row], columns: Mapping[str, str], kind: str) -
         raise UserError("\n".join(faults))
     if "text" in named and "text_pair" in roles_of(kind):  # its partner is then read only if it is named too
         named.setdefault("text_pair", None)
+    has_chosen = "chosen" in named or not set(map(names.normal, found)).isdisjoint(names.ANY_CHOSEN)
+    answer = next((role for role in ("completion", "messages") if named.get(role)), None)
+    if answer and not has_chosen and ("rejected" in named or kind == "pairs"):
+        named["chosen"] = named.pop(answer)  # the answer beside a rejected one
     if "messages" in named and "prompt" not in named and (kind == "pairs" or named.keys() & set(_ANSWER_ROLES)):
         named["prompt"] = named.pop("messages")  # turns beside an answer are its prompt
     return named
@@ -120,19 +134,19 @@ def _unclear(rows: Sequence[Row], found: list[str], named: Mapping[str, str | No
     source, listed = rows[0].source, list_names(found)
     given = {role: column for role, column in named.items() if column is not None}
     if not found:
-        return UserError(f"{source}, line {rows[0].line}: the rows have no columns.")
+        return UnclearColumns(f"{source}, line {rows[0].line}: the rows have no columns.")
     guess = guess_rest(rows, given, kind)
     fits = any(given.keys() <= layout.needs.keys() | layout.takes.keys() for layout in LAYOUTS[kind])
     if kind not in GENERATING:
         message = f"{source}: this method needs {_NEEDS[kind]} in each row, and the file has {listed}."
         if not fits or not guess:
-            return UserError(f"{message} Name them in data.columns.")
+            return UnclearColumns(f"{message} Name them in data.columns.")
     elif kind == "pairs":
         message = f"{source}: this method needs rows with a chosen and a rejected answer, and the file has {listed}."
         if not fits or not guess or (Shape(rows, named, "answers").name and not _has_spare(rows, named)):
-            return UserError(f"{message} Name them in data.columns, or use `method: sft`.")
+            return UnclearColumns(f"{message} Name them in data.columns, or use `method: sft`.")
     elif not fits:
-        return UserError(
+        return UnclearColumns(
             f"data.columns: the roles {list_names(given)} don't go together. Give messages; prompt and completion; "
             "chosen and rejected; or text alone."
         )
@@ -140,8 +154,12 @@ def _unclear(rows: Sequence[Row], found: list[str], named: Mapping[str, str | No
         task = "answer" if kind == "prompts" else "train"
         message = f"{source}: it is unclear what to {task} among the columns {listed}."
     if not guess:
-        return UserError(f"{message} A row needs messages, a prompt and a completion, or a text: see data.columns.")
-    return UserError(f"{message} Set data.columns, under `data:` in the config. This is a guess:{_line(guess)}")
+        return UnclearColumns(
+            f"{message} A row needs messages, a prompt and a completion, or a text: see data.columns."
+        )
+    return UnclearColumns(
+        f"{message} Set data.columns, under `data:` in the config. This is a guess:{_line(guess)}", guess
+    )
 
 
 def _has_spare(rows: Sequence[Row], named: Mapping[str, str | None]) -> bool:
@@ -155,9 +173,10 @@ def _text_and_label(rows: Sequence[Row], shape: Shape, labels: list[str]) -> Use
     guess = guess_rest(rows, {}, "answers")
     if text not in guess.values() or len(guess) < 2:
         guess = {"prompt": text, "completion": labels[0]}
-    return UserError(
+    return UnclearColumns(
         f"{rows[0].source}: it is unclear what to train, since {list_names(labels)} stands beside '{text}'.\n"
         f"To answer with the {guess['completion']}, set data.columns, under `data:` in the config:{_line(guess)}\n"
         "To train a classifier, use `method: classify`.\n"
-        f"To learn the texts alone, set data.columns to {spell_columns({'text': text})}."
+        f"To learn the texts alone, set data.columns to {spell_columns({'text': text})}.",
+        guess,
     )

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunecli.data import names
 from tunecli.data.records import Record
-from tunecli.data.rows import BadRow, Row
-from tunecli.data.shapes import names
+from tunecli.data.rows import BadRow, Formatted, Row
 from tunecli.data.shapes.cells import Cells, as_verdict, is_empty
 from tunecli.data.shapes.layouts import LAYOUTS, Layout, find
+from tunecli.data.shapes.pairs import check_answers
 from tunecli.data.shapes.turns import as_turns
 from tunecli.data.shapes.wording import list_names, spell_columns
 
@@ -35,7 +36,7 @@ class Shape:
 
     def __init__(self, rows: Sequence[Row], named: Mapping[str, str | None], kind: str) -> None:
         self._named, self._source = named, rows[0].source if rows else ""
-        self._layouts = LAYOUTS[kind]
+        self._layouts, self._wants_pairs = LAYOUTS[kind], kind == "pairs"
         self._candidates: dict[tuple[str, ...], list[Reading]] = {}
         self.found = list(dict.fromkeys(column for row in rows for column in row.values))
         self.first_rows = [(row, reading) for row in rows if (reading := self._reading(row.values, tuple(row.values)))]
@@ -49,6 +50,7 @@ class Shape:
             self.columns |= {role: column for role, column in reading.columns.items() if role not in self.columns}
         used = {column for _, reading in self.first_rows for column in reading.columns.values()}
         self.unused = [column for column in self.found if column not in used]
+        self._unused = set(self.unused)
         # A column with other values than true and false is some other kind of label.
         self._no_verdicts = {
             reading.verdict
@@ -63,14 +65,23 @@ class Shape:
             raise BadRow(f"its '{reading.verdict}' is false, which marks an answer that should not be learnt")
         cells = Cells(values, reading.columns, self._source)
         samples = reading.layout.read(cells)
+        if reading.layout.kind == "pairs":
+            check_answers(cells, samples if self._wants_pairs else samples[:1])
         notes = cells.notes
+        for role, column in reading.columns.items():
+            if (
+                isinstance(cell := values[column], Formatted)
+                and cell.note
+                and (role, self.kind) != ("label", "numbers")
+            ):
+                notes.append(cell.note)
         if len(samples) > 1 and self.kind == "answers":
             samples = samples[:1]
             notes.append(_CHOSEN_ONLY)
         if not reading.columns.items() <= self.columns.items():
             notes.append(f"other columns are read than in the rest: {spell_columns(reading.columns)}")
         for column in reading.unused:
-            if column not in self.unused and not is_empty(values[column]):
+            if column not in self._unused and not is_empty(values[column]):
                 notes.append(f"the column '{column}' is not used")
         label = reading.layout.read_label(cells) if reading.layout.read_label else None
         return Record(samples, tuple(dict.fromkeys(notes)) if notes else (), label)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunecli.data.containers.file import split_part
 from tunecli.data.records import Document, Label, Sample
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Formatted
 from tunecli.data.shapes.cells import Cells, as_text, as_verdict, is_empty, unpacked
 
 _GOOD, _BAD = ("yes", "good", "up", "desirable", "positive"), ("no", "bad", "down", "undesirable", "negative", "-1")
@@ -52,15 +52,17 @@ def read_class(cells: Cells) -> Label:
         (label,) = label
     if isinstance(label, list | dict):
         raise cells.fault("label", "must hold one label")
-    return _name(label)
+    return _name(label, cells.notes)
 
 
 def read_group(cells: Cells) -> Label:
-    return None if (group := cells.get("group")) is None else _name(group)
+    return None if (group := cells.get("group")) is None else _name(group, cells.notes)
 
 
 def read_number(cells: Cells) -> Label:
     cell = cells.need("label")
+    if isinstance(cell, Formatted) and cell.number is not None:
+        return float(cell.number)
     try:
         if math.isfinite(number := float(cell)):
             return number
@@ -76,9 +78,9 @@ def read_verdict(cells: Cells) -> Label:
     return float(verdict)
 
 
-def _name(label: Any) -> str:
+def _name(label: Any, notes: list[str]) -> str:
     """The same in every container: a table with a gap turns 1 into 1.0, and each has its own spelling of true."""
-    name = as_text(label, []).strip()
+    name = as_text(label, [] if isinstance(label, list | dict) else notes).strip()
     return name.lower() if name.lower() in ("true", "false") else re.sub(r"\A(-?\d+)\.0+\Z", r"\1", name)
 
 

@@ -7,7 +7,13 @@ from tunecli.data.shapes.cells import is_empty, unpacked
 
 
 def read_tools(cell: Any) -> list[dict[str, Any]] | None:
-    return [_tool(item) for item in _items(cell)] or None
+    return [_tool(tool) for item in _items(cell) for tool in _declared(item)] or None
+
+
+def _declared(item: Any) -> list[Any]:
+    """Gemini lists several functions in one tool."""
+    listed = isinstance(item, dict) and (item.get("functionDeclarations") or item.get("function_declarations"))
+    return listed if isinstance(listed, list) else [item]
 
 
 def read_calls(cell: Any) -> list[dict[str, Any]]:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from tunecli.data.names import COMPLETION, PROMPT, normal
 from tunecli.data.records import Message
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Correction
 from tunecli.data.shapes.cells import as_text, as_verdict, is_empty, unpacked
-from tunecli.data.shapes.content import read_content
-from tunecli.data.shapes.names import COMPLETION, PROMPT, normal
+from tunecli.data.shapes.content import Content, read_content
 from tunecli.data.shapes.tools import read_calls
 from tunecli.errors import nearest, suggest
 
@@ -52,7 +52,8 @@ def read_turns(items: list[Any], notes: list[str]) -> list[Message]:
         try:
             _add(turns, unpacked(item), notes)
         except BadRow as error:
-            raise BadRow(f"turn {number}: {error}") from None
+            reason = f"turn {number}: {error}"
+            raise BadRow(Correction(reason) if isinstance(error.args[0], Correction) else reason) from None
     return turns
 
 
@@ -99,7 +100,11 @@ def _add_turn(turns: list[Message], spelling: str, fields: dict[str, Any], notes
     role = "assistant" if is_call else _role(spelling)
     value = _take(fields, _CONTENT_KEYS)
     # A tool's result is often an object, and JSON is the only way to show it.
-    content = read_content(None if is_call else value, [] if role == "tool" else notes)
+    own_notes: list[str] = []
+    content = read_content(None if is_call else value, own_notes)
+    notes += [note for note in own_notes if role != "tool" or isinstance(note, Correction)]
+    if role == "tool" and content.calls:  # a result that merely looks like a call
+        content = Content(as_text(value, []))
     turn: Message = {"role": role, "content": content.text}
     turn |= {key: str(given) for key in ("name", "tool_call_id") if not is_empty(given := fields.pop(key, None))}
     is_trained = _is_trained(_take(fields, _WEIGHT_KEYS))

@@ -1,5 +1,6 @@
 """What people call their columns. In each list, an earlier name wins over a later one."""
 
+import itertools
 import re
 
 NONE = "none"  # in data.columns: no column plays this role, whatever it is called
@@ -17,6 +18,15 @@ COMPLETION = _words(
 )
 CHOSEN = _words("chosen chosen_response response_chosen chosen_answer preferred preferred_output accepted")
 REJECTED = _words("rejected rejected_response response_rejected rejected_answer dispreferred non_preferred_output")
+_SIDE_NOUNS = _words("messages conversations conversation chat response responses answer completion output reply text")
+
+
+def _side(*words: str) -> tuple[str, ...]:
+    return tuple(name for word in words for noun in _SIDE_NOUNS for name in (f"{word}_{noun}", f"{noun}_{word}"))
+
+
+ANY_CHOSEN = (*CHOSEN, *_side("chosen", "preferred", "accepted"))
+ANY_REJECTED = (*REJECTED, *_side("rejected", "dispreferred"))
 TEXT = _words("text content")
 SYSTEM = _words("system system_prompt system_message system_instruction systeminstruction")
 HISTORY = _words("history chat_history")
@@ -77,6 +87,14 @@ USUAL = {
     "input": _words("context"),
     "reasoning": _words("reasoning_content thinking"),
 }
+ALL = frozenset(
+    itertools.chain(
+        *(ANY_CHOSEN, ANY_REJECTED, VERDICT, CLASS, NUMBER, PASSAGE, IMAGE, ANCHOR, POSITIVE, NEGATIVE, ["id"]),
+        *USUAL.values(),
+        *TEXT_PAIRS,
+        *itertools.chain(*COUPLES),
+    )
+)
 
 _METADATA = re.compile(
     r"|unnamed.*|(.*_)?(id|uid|uuid|idx|index|url|uri|link|path|file|filename|name|hash|date|time|timestamp|at|year"
@@ -88,6 +106,17 @@ _METADATA = re.compile(
 def normal(name: str) -> str:
     """A header, key or role, without the differences that mean nothing."""
     return "_".join(str(name).replace("\ufeff", "").replace("-", " ").casefold().split())
+
+
+def by_place(index: int) -> str:
+    """Returns the name of a column that has none."""
+    return f"column {index + 1}"
+
+
+def is_rejected(column: str) -> bool:
+    """Whether the name says that the column holds the worse side of a pair."""
+    words = normal(column).split("_")
+    return len(words) > 1 and not {"rejected", "dispreferred"}.isdisjoint(words)
 
 
 def is_metadata(column: str) -> bool:
