@@ -73,6 +73,7 @@ def test_a_pair_has_one_prompt_when_only_one_side_has_reasoning(tokens):
         (prompt, "<think>hm</think>yes<|im_end|>"),
         (prompt, "no<|im_end|>"),
     ]
+    encoder.set_prompt(reasoning=False)
     assert encoder.vocabulary.decode(encoder.prompt("why").ids) == prompt
     assert any("generation prompt ends in '<think>'" in note for note in notes)
 

@@ -14,6 +14,7 @@ from tunecli.config.schema import DataSettings
 from tunecli.data.encoder import Encoder
 from tunecli.data.records import Conversation
 from tunecli.data.rows import BadRow
+from tunecli.evaluation.questions import PromptEndings
 
 TEMPLATES = sorted((Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))
 CONTROL = re.compile(
@@ -52,14 +53,18 @@ class Case:
         self.tokenizer.add_tokens([AddedToken(token, special=special, normalized=False) for token in self.control])
         self.tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
         self.tokenizer.chat_template = source
-        self.encoder = Encoder(self.tokenizer, DataSettings(train="-"), [self.tokenizer.eos_token_id], date.today())
+        self.saved = copy.copy(self.tokenizer)  # as a run has it
+        self.encoder = Encoder(self.saved, DataSettings(train="-"), [self.tokenizer.eos_token_id], date.today())
         self.wants_parts = "Query one" not in (self.try_rendering([FIRST, ONE]) or "")
+        self.endings = PromptEndings(self.encoder)
 
-    def try_rendering(self, messages, tools=None, prompt=False):
+    def try_rendering(self, messages, tools=None, prompt=False, tokenizer=None):
         if getattr(self, "wants_parts", False):
             messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         try:
-            return self.tokenizer.apply_chat_template(messages, tools, add_generation_prompt=prompt, tokenize=False)
+            return (tokenizer or self.tokenizer).apply_chat_template(
+                messages, tools, add_generation_prompt=prompt, tokenize=False
+            )
         except Exception:
             return None
 
@@ -91,12 +96,17 @@ class Case:
             messages, trained = [turn("user", "Rule zero.\n\nQuery one?"), *messages[2:]], (1, 3)
         for index, (ids, context, answer) in zip(trained, self.answers(sequences), strict=True):
             self.check_answer(messages[: index + 1], tools, context, answer, notes)
-            reasoning = "Muse" in str(messages[index])
-            prompt = self.encoder.prompt(messages[:index], tools=tools, reasoning=reasoning).ids.tolist()
-            assert prompt == ids[: len(prompt)]
-            assert messages[index - 1]["content"] in self.tokenizer.decode(prompt)
-            if name in ("single", "several", "system"):
-                assert prompt == ids
+            if name != "inline reasoning" or "Muse" not in str(messages[index]) or "Muse" in answer:
+                self.check_prompt(messages[:index], tools, ids, answer)
+
+    def check_prompt(self, messages, tools, context, answer):
+        """It has all the untrained tokens, then at most markup, and transformers writes it from the saved template."""
+        self.encoder.set_prompt(reasoning=self.endings.reasoning_after(context) is not False and "Muse" in answer)
+        prompt = self.encoder.prompt(messages, tools=tools).ids.tolist()
+        more = self.tokenizer.decode(prompt[len(context) :])
+        assert prompt[: len(context)] == context and answer.startswith(more)
+        assert not more or (more.split() in (["</think>"], ["<think>", "</think>"]) and "Muse" not in answer)
+        assert self.tokenizer.encode(self.try_rendering(messages, tools, True, self.saved)) == prompt
 
     def check_answer(self, messages, tools, context, answer, notes):
         *earlier, last = messages

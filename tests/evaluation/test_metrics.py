@@ -6,9 +6,9 @@ import sacrebleu
 from sklearn.metrics import accuracy_score, confusion_matrix, f1_score
 
 from tests import tiny
+from tunecli.data.responses import ResponseParser
 from tunecli.evaluation.intervals import compare
 from tunecli.evaluation.labels import closed_set, confusions, invalid_labels, macro_f1
-from tunecli.evaluation.questions import final_answer
 from tunecli.evaluation.text_metrics import text_tallies
 
 
@@ -119,4 +119,4 @@ def test_tool_calls_match_by_name_and_arguments(write):
 
 
 def test_reasoning_is_not_judged():
-    assert final_answer("<think>\nno, or rather\n</think>\n\nyes ") == "yes"
+    assert ResponseParser(None).parse("<think>\nno, or rather\n</think>\n\nyes ").answer == "yes"

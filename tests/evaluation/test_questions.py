@@ -7,7 +7,7 @@ from tunecli.config.schema import DataSettings
 from tunecli.data.cache import tokenized
 from tunecli.data.encoder import Encoder
 from tunecli.data.store import ExampleSet
-from tunecli.evaluation.questions import Frame, closed_labels, find_question, shared_system
+from tunecli.evaluation.questions import PromptMarkup, closed_labels, find_question, shared_system
 from tunecli.events import Events
 
 WITH_DEFAULT = (
@@ -45,7 +45,7 @@ def test_the_question_is_the_last_answer_that_is_whole(read):
 def test_of_pairs_the_chosen_answers_are_the_labels(read):
     rows = [{"prompt": str(index), "chosen": ["yes", "no"][index % 2], "rejected": "why"} for index in range(8)]
     examples, encoder = read(rows, kind="pairs")
-    assert closed_labels(examples, encoder.vocabulary.decode) == ["no", "yes"]
+    assert closed_labels(examples, encoder) == ["no", "yes"]
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, WITH_DEFAULT, NO_SYSTEM_ROLE, None])
@@ -63,4 +63,4 @@ def test_a_system_prompt_is_found_only_if_all_rows_have_it(read, template):
 def test_the_input_is_shown_without_markup(read, template, system):
     examples, encoder = read([chat("why", "yes")], template)
     prompt = encoder.vocabulary.decode(encoder.prompt("the cat\n\nsees", system=system).ids)
-    assert Frame.of(examples, encoder).split(prompt) == (system, "the cat\n\nsees")
+    assert PromptMarkup.of(examples, encoder).split(prompt) == (system, "the cat\n\nsees")

@@ -25,6 +25,13 @@ def create_encoder(config: Config, base: BaseModel, today: date) -> RowEncoder:
         base.tokenizer.model_max_length = data.max_length  # it is saved, so other programs cut texts as training did
         return TextEncoder(base.tokenizer, base.pooling.text_format if base.pooling else TextFormat())
     encoder = Encoder(base.tokenizer, data, base.stop_ids, today, config.model.add_tokens)
+    if variables := config.model.chat_template_kwargs:
+        try:
+            encoder.set_variables(variables)
+        except UserError as error:
+            raise UserError(
+                f"{config.where('model', 'chat_template_kwargs')}: model.chat_template_kwargs: {error}"
+            ) from None
     data.chat = encoder.wraps_prompts
     return encoder
 

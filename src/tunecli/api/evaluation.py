@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunecli.api.answering import Quiz
+from tunecli.api.answering import AnswerJudge
 from tunecli.api.evaluation_rows import RowReader
-from tunecli.api.lessons import Lessons
 from tunecli.api.options import EvalOptions
 from tunecli.api.serving import TargetModels
 from tunecli.api.targets import Target
+from tunecli.api.training_data import TrainingData
 from tunecli.data.classes import for_evaluation
 from tunecli.data.splits import draw
 from tunecli.data.store import ExampleSet
@@ -48,11 +48,11 @@ def run_evaluation(
         job.references.sealed = True
         tuned = job.examine(job.load(tuned=True), "the tuned model")
     rows = job.rows(base, tuned)
-    quiz = job.judge if isinstance(job.judge, Quiz) and not options.generate else None
-    if choose and quiz and (chosen := sorted(set(choose(rows)) & quiz.questions.keys())):
-        base.marks = quiz.answer(job.load(tuned=False), chosen, events, "Answers of the base")
+    judge = job.judge if isinstance(job.judge, AnswerJudge) and not options.generate else None
+    if choose and judge and (chosen := sorted(set(choose(rows)) & judge.questions.keys())):
+        base.marks = judge.answer(job.load(tuned=False), chosen, events, "Answers of the base")
         if target.folder:
-            tuned.marks = quiz.answer(job.load(tuned=True), chosen, events, "Answers of the tuned model")
+            tuned.marks = judge.answer(job.load(tuned=True), chosen, events, "Answers of the tuned model")
         rows = job.rows(base, tuned)
     return Comparison(job.result(base, tuned, decided_by), rows)
 
@@ -72,8 +72,8 @@ class _Job:
         config, seed = target.config, target.config.train.seed
         self.models = TargetModels(target)
         self.method, self.general_method = create_method(config), find_method("sft")()
-        lessons = Lessons(self.models)
-        reader = RowReader(self.models, lessons, self.method.row_kind, events)
+        trained = TrainingData(self.models)
+        reader = RowReader(self.models, trained, self.method.row_kind, events)
         self.examples = draw(reader.given(options.data) if options.data else reader.held_out(), options.limit, seed)
         self.trained_rows = reader.count_trained(self.examples)
         if options.answers.system is not None:
@@ -82,22 +82,24 @@ class _Job:
             self.examples = reader.under_system(self.examples, sources, options.answers.system)
         self.general = draw(reader.general(options.general), options.limit, seed) if options.general else None
         self.references = References(len(self.examples))
-        self.judge: Quiz | OutputJudge
+        self.judge: AnswerJudge | OutputJudge
         if (task := self.models.task).generates or options.generate:
-            self.judge = Quiz(self.models, lessons, self.examples, self.method.row_kind == "pairs", options.answers)
+            self.judge = AnswerJudge(
+                self.models, trained, self.examples, self.method.row_kind == "pairs", options.answers
+            )
             if options.generate:
                 self.judge.check(events)
         else:
             if task.paired not in (None, self.examples.store.report.has_text_pairs):
-                trained, given = ("pairs of texts", "single texts")[:: 1 if task.paired else -1]
-                events.warn(f"The model was trained on {trained}, and these rows are read as {given}.")
+                known, given = ("pairs of texts", "single texts")[:: 1 if task.paired else -1]
+                events.warn(f"The model was trained on {known}, and these rows are read as {given}.")
             self.examples = for_evaluation(self.examples, task.labels, events) if task.has_labels else self.examples
             self.judge = OutputJudge(task, self.examples)
 
     def load(self, *, tuned: bool) -> Scorer:
         longest = max(int(rows.column("length").max()) for rows in (self.examples, self.general) if rows)
         longest = min(longest, self.target.config.data.max_length)
-        longest += self.judge.decoding.max_new_tokens if isinstance(self.judge, Quiz) else 0
+        longest += self.judge.decoding.max_new_tokens if isinstance(self.judge, AnswerJudge) else 0
         return self.models.load_scorer(longest, self.events, tuned=tuned)
 
     def examine(self, scorer: Scorer, who: str) -> _Side:
@@ -154,7 +156,7 @@ class _Job:
             "metrics": metrics,
             "trained_rows": self.trained_rows,
         }
-        if self.options.generate and isinstance(self.judge, Quiz):
+        if self.options.generate and isinstance(self.judge, AnswerJudge):
             result["max_new_tokens"] = self.judge.decoding.max_new_tokens
         if tuned.marks.confusions is not None:
             result["confusions"] = tuned.marks.confusions

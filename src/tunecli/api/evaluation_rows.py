@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tunecli.api.lessons import Lessons
 from tunecli.api.serving import TargetModels
+from tunecli.api.training_data import TrainingData
 from tunecli.config.schema import DataSettings
 from tunecli.data.cache import tokenized
 from tunecli.data.findings import store_warnings
@@ -18,8 +18,8 @@ from tunecli.events import Events
 class RowReader:
     """`kind` is what the method needs of a row."""
 
-    def __init__(self, models: TargetModels, lessons: Lessons, kind: str, events: Events) -> None:
-        self._target, self._models, self._lessons = models.target, models, lessons
+    def __init__(self, models: TargetModels, trained: TrainingData, kind: str, events: Events) -> None:
+        self._target, self._models, self._trained = models.target, models, trained
         self._encoder = models.row_encoder
         self._settings, self._kind, self._events = models.target.config.data, kind, events
 
@@ -53,7 +53,7 @@ class RowReader:
                 rows = self._read([source], self._encoder, self._settings, self._kind)
             except UserError:
                 raise error from None
-        system = self._lessons.system
+        system = self._trained.system
         if system and system.strip() not in self._encoder.decode(rows[0].sequences[0]):
             rows = self._read([source], with_system(self._models.encoder, system), self._settings, self._kind)
         return self._with_warnings(rows)
@@ -72,13 +72,13 @@ class RowReader:
             raise UserError("With this --system, no row fits in data.max_length. Shorten it.")
         if len(again) < len(rows):
             self._events.warn(f"With this --system, only {len(again):,} of {len(rows):,} rows fit in data.max_length.")
-        if again.fingerprint() == rows.fingerprint() and system != self._lessons.system:
+        if again.fingerprint() == rows.fingerprint() and system != self._trained.system:
             self._events.warn("--system changes nothing here: it is for rows with a prompt and no system prompt.")
         return again
 
     def count_trained(self, rows: ExampleSet) -> int | None:
         """How many of them are training rows, if that can be told."""
-        trained, warn = self._lessons.rows, self._events.warn
+        trained, warn = self._trained.rows, self._events.warn
         if trained is None:
             if self._target.record:
                 warn("The training data is gone or has changed, so it is unknown whether these rows were trained on.")

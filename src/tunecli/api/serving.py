@@ -1,6 +1,5 @@
 """Loads the two models that a finished run stands for: where it started, and what it became."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +7,12 @@ import torch
 from accelerate.utils import release_memory
 
 from tunecli.api.encoders import create_encoder
+from tunecli.api.prompt_format import restore_prompts
 from tunecli.api.targets import Target
 from tunecli.config.schema import MethodSettings
 from tunecli.data.encoder import Encoder
 from tunecli.errors import UserError
-from tunecli.evaluation.generation import Decoding, build_trie
-from tunecli.evaluation.questions import label_tokens
+from tunecli.evaluation.generation import Decoding
 from tunecli.events import Events
 from tunecli.methods import create_method
 from tunecli.models.adapters import load_adapter
@@ -37,6 +36,7 @@ class TargetModels:
                 name=self.task.name, **({"regression": True} if self.task.regression else {})
             )
         self.row_encoder = create_encoder(config, self.base, target.today)
+        restore_prompts(target, self.row_encoder)
         try:
             self.device = find_device(config.train.device)
         except UserError:  # trained on another machine
@@ -79,23 +79,19 @@ class TargetModels:
             enable_fast_paths(scorer, min(longest, self.base.max_length or longest), events)
         return scorer
 
-    def decoding(self, max_new_tokens: int, temperature: float, labels: Sequence[str] | None = None) -> Decoding:
-        """With `labels`, every answer is one of them."""
+    def decoding(self, max_new_tokens: int, temperature: float) -> Decoding:
         encoder, stop_ids = self.encoder, set(self.base.stop_ids)
         if encoder.wraps_prompts:  # a model that tunecli didn't train may not know its template's
             stop = encoder.chat.template.turn_end.stop
             stop_ids.update(number for token, number in encoder.vocabulary.added.items() if token == stop)
-        allowed = label_tokens(labels or (), encoder)
-        stop_ids.update(label[-1] for label in allowed)
         return Decoding(
             stop_ids,
-            max([max_new_tokens, *map(len, allowed)]),
+            max_new_tokens,
             self.base.max_length,
             temperature,
             self.base.generation.top_k,
             self.base.generation.top_p,
             self.target.config.train.seed,
-            build_trie(allowed) or None,
         )
 
     def _load_base(self) -> Any:

@@ -2,22 +2,27 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 from tunecli.config.schema import DataSettings
 from tunecli.data.chat import ChatRenderer
 from tunecli.data.examples import TokenSequence
+from tunecli.data.generation_prompt import TRIAL_ANSWER, with_trained_prompt
 from tunecli.data.records import Completion, Conversation, Document, Message, Sample
+from tunecli.data.responses import ResponseParser
 from tunecli.data.row_encoder import RowEncoder
 from tunecli.data.rows import BadRow
+from tunecli.data.saved_template import for_training, with_variables
 from tunecli.data.template import ChatTemplate
 from tunecli.data.vocabulary import Passage, Vocabulary, any_of
-from tunecli.errors import UserError
+from tunecli.errors import UserError, suggest
 
-_TRIAL_ANSWER = "The"
+TRANSCRIBED = "the model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'"
 
 
 class Encoder(RowEncoder):
@@ -35,7 +40,9 @@ class Encoder(RowEncoder):
         if settings.chat is True and not tokenizer.chat_template:
             raise UserError("data.chat is true, but the model has no chat template. Set model.chat_template.")
         self.wraps_prompts = bool(tokenizer.chat_template) and settings.chat is not False
-        self._template_source = tokenizer.chat_template
+        self._tokenizer = tokenizer
+        self._template_source = tokenizer.chat_template and for_training(tokenizer.chat_template)
+        self.variables: dict[str, Any] = {}
         self._stops = sorted(token for token, number in self.vocabulary.added.items() if number in stop_ids)
         self._today = today
         self._added = sorted(added)
@@ -49,7 +56,45 @@ class Encoder(RowEncoder):
         if self._chat is None:
             template = ChatTemplate(self._template_source, self.vocabulary, self._stops, self._today)
             self._chat = ChatRenderer(template, self._added)
+            if self._tokenizer.chat_template != self._template_source:
+                self._chat.prompt_template = template.with_source(self._tokenizer.chat_template)
         return self._chat
+
+    @property
+    def has_usable_template(self) -> bool:
+        with suppress(UserError):
+            return bool(self._template_source and self.chat)
+        return False
+
+    @property
+    def saved_template(self) -> Any:
+        return self._tokenizer.chat_template
+
+    @cached_property
+    def parser(self) -> ResponseParser:
+        return ResponseParser(self.chat if self.has_usable_template else None)
+
+    def set_variables(self, variables: Mapping[str, Any]) -> None:
+        """Makes `model.chat_template_kwargs` the defaults of the tokenizer's template, which is what gets saved."""
+        if not self._template_source:
+            raise UserError("there is no chat template to read it. Set model.chat_template, or remove it.")
+        template = self.chat.template
+        for name in variables:
+            if name in template.reserved_names:
+                raise UserError(f"'{name}' is reserved: every chat template is given it. Remove it.")
+            if name not in template.variables:
+                advice = suggest(name, template.variables) if template.variables else "It has no settings; remove it."
+                raise UserError(f"the chat template never reads '{name}'. {advice}")
+        self.variables = dict(variables)
+        if (source := with_variables(self._template_source, variables)) != self._template_source:
+            self._template_source = self._tokenizer.chat_template = source
+            self._chat = None
+
+    def set_prompt(self, *, reasoning: bool) -> None:
+        """Makes the tokenizer's template prompt for an answer as training did, with reasoning or without."""
+        source = with_trained_prompt(self.chat, self._template_source, reasoning=reasoning)
+        if source != self._tokenizer.chat_template:
+            self._tokenizer.chat_template, self.chat.prompt_template = source, self.chat.template.with_source(source)
 
     def fingerprint(self) -> str:
         template = json.dumps(self._template_source)
@@ -76,7 +121,7 @@ class Encoder(RowEncoder):
             messages = [*_turns(sample.prompt, sample.system), {"role": "assistant", "content": sample.answer}]
             sample = Conversation(messages, (len(messages) - 1,))
         if not self._template_source:
-            notes.add("the model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'")
+            notes.add(TRANSCRIBED)
             if any(turn.get("reasoning_content") for turn in sample.messages):
                 notes.add("the model has no chat template, so reasoning_content is left out")
             return [self._transcript(_with_system(sample, self.system))]
@@ -102,28 +147,24 @@ class Encoder(RowEncoder):
         *,
         system: str | None = None,
         tools: list[dict[str, Any]] | None = None,
-        reasoning: bool = False,
     ) -> TokenSequence:
-        """The tokens to generate from: what training has before an answer to this text or to these turns.
+        """The tokens to generate from, for an answer to this text or to these turns.
 
-        `system` goes before `data.system`, and a system turn before both. `reasoning` says that the trained answers
-        had some, which matters where the template's own prompt closes the reasoning block in advance.
+        `system` goes before `data.system`, and a system turn before both.
         """
         turns = _turns(prompt, None) if isinstance(prompt, str) else prompt
-
-        def answered(**more: str) -> Conversation:
-            answer = {"role": "assistant", "content": _TRIAL_ANSWER, **more}
-            return _with_system(Conversation([*turns, answer], (len(turns),), tools), system)
-
-        is_plain = isinstance(prompt, str) and not tools
-        trials: list[Sample] = [Completion(str(prompt), _TRIAL_ANSWER, system) if is_plain else answered()]
-        if reasoning and (self.wraps_prompts or not is_plain):
-            trials.append(answered(reasoning_content=_TRIAL_ANSWER))
+        answered = Conversation([*turns, {"role": "assistant", "content": TRIAL_ANSWER}], (len(turns),), tools)
+        answered = _with_system(answered, system or self.system)
+        is_plain = isinstance(prompt, str) and not tools and not self.wraps_prompts
         try:
-            contexts = [self.vocabulary.tokenize_context(self.passages(trial, set())[-1]) for trial in trials]
+            # Rendering an answer too checks that nothing of the prompt is left out.
+            passage = self.passages(Completion(str(prompt), TRIAL_ANSWER, system) if is_plain else answered, set())[-1]
+            if passage.templated:
+                text = self.chat.prompt(answered.messages[:-1], tools).text
+                passage = Passage(text + TRIAL_ANSWER, [(len(text), len(text + TRIAL_ANSWER))])
         except BadRow as error:
             raise UserError(f"The prompt can't be used: {error}.") from None
-        sequence = min(contexts, key=len)
+        sequence = self.vocabulary.tokenize_context(passage)
         if not len(sequence):
             raise UserError("The prompt is empty, so the model has nothing to continue.")
         return sequence

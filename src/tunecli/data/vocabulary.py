@@ -19,6 +19,7 @@ from tunecli.data.words import WordMemo
 _OPEN, _CLOSE = "\ufdd0\ufdee\ufdd7\ufde3", "\ufdd1"
 _STAND_IN = re.compile(f"{_OPEN}([0-9]{{1,9}}){_CLOSE}")
 _MEMO_FROM = 64  # passages at once
+_MANY_SPANS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Passage:
     spans: list[tuple[int, int]]  # the characters to train
     templated: bool = True  # a template writes its own BOS; other text gets the tokenizer's
     second: str | None = None  # of a pair of texts that a classifier reads together
+    repeats: bool = False  # it is one of many passages of a row, each of which starts much as the one before
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -61,6 +63,39 @@ class Vocabulary:
         vars(self).pop("_swapped", None)
 
     def tokenize(self, passages: Sequence[Passage]) -> list[TokenSequence]:
+        repeating = iter(self._tokenize_repeating([passage for passage in passages if passage.repeats]))
+        others = iter(self._tokenize_by_words([passage for passage in passages if not passage.repeats]))
+        return [next(repeating if passage.repeats else others) for passage in passages]
+
+    def _tokenize_repeating(self, passages: Sequence[Passage]) -> list[TokenSequence]:
+        """Tokenises a shared start once: no token reaches across a control token, so a text can be cut before one."""
+        sequences: list[TokenSequence] = []
+        text, ids, cuts = "", np.zeros(0, np.int32), [(0, 0)]  # of the passage before; characters and tokens
+        for passage in passages:
+            while cuts[-1][0] and not (
+                cuts[-1][0] < passage.spans[0][0]
+                and passage.text.startswith(text[: cuts[-1][0]])
+                and self._borders.match(passage.text, cuts[-1][0])
+            ):
+                cuts.pop()
+            text, (start, count) = passage.text, cuts[-1]
+            cut = max(
+                (each.start() for each in self._borders.finditer(text, start, passage.spans[0][0])), default=start
+            )
+            spans = [(left - cut, right - cut) for left, right in passage.spans]
+            middle, end = self.tokenize_plainly([Passage(text[start:cut], []), Passage(text[cut:], spans)])
+            ids = np.concatenate([ids[:count], middle.ids, end.ids])
+            cuts.append((cut, count + len(middle)))
+            sequences.append(TokenSequence(ids, np.concatenate([np.zeros(cuts[-1][1], np.bool_), end.trained])))
+        is_sound = not passages or np.array_equal(ids, self.tokenize_plainly(passages[-1:])[0].ids)
+        return sequences if is_sound else self.tokenize_plainly(passages)
+
+    @cached_property
+    def _borders(self) -> re.Pattern[str]:
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        return any_of(each.content for each in added if each.content.strip() and not (each.lstrip or each.single_word))
+
+    def _tokenize_by_words(self, passages: Sequence[Passage]) -> list[TokenSequence]:
         if len(passages) >= _MEMO_FROM and self._memo:
             found = self._memo.tokenize([each.text for each in passages], [each.spans for each in passages])
             sequences = [
@@ -98,7 +133,11 @@ class Vocabulary:
         return f"{_OPEN}{self.added[match[0]]}{_CLOSE}"
 
     def _sequence(self, passage: Passage, encoding: Encoding, ids: list[int]) -> TokenSequence:
-        ranges = [_token_range(encoding, start, stop) for start, stop in passage.spans]
+        if len(passage.spans) > _MANY_SPANS:  # the tokenizer's own look-up reads from the start each time
+            (starts, stops), (lefts, rights) = np.array(passage.spans).T, np.array(encoding.offsets).T
+            ranges = list(zip(rights.searchsorted(starts, "right"), lefts.searchsorted(stops), strict=True))
+        else:
+            ranges = [_token_range(encoding, start, stop) for start, stop in passage.spans]
         return self._marked(passage, np.array(ids, np.int32), ranges)
 
     def _marked(self, passage: Passage, ids: NDArray[np.int32], ranges: list[tuple[int, int]]) -> TokenSequence:

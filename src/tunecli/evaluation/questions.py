@@ -1,33 +1,39 @@
 """What stored examples ask and answer, read back from their tokens."""
 
 import copy
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from os.path import commonprefix
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tunecli.data.encoder import Encoder
-from tunecli.data.records import Completion
+from tunecli.data.encoder import TRANSCRIBED, Encoder
+from tunecli.data.generation_prompt import trained_context
+from tunecli.data.records import Completion, Conversation
+from tunecli.data.responses import Response
 from tunecli.data.store import ExampleSet
-from tunecli.data.template import MARK, OTHER_MARK
+from tunecli.data.template import MARK, OTHER_MARK, QUESTION
+from tunecli.data.vocabulary import Passage
 from tunecli.errors import UserError
 from tunecli.evaluation.labels import closed_set
 from tunecli.fast.forest import common_prefix
 
-Decode = Callable[[Iterable[int]], str]
-
-_EMPTY_REASONING = re.compile(r"\A\s*<think>\s*</think>")
-_END_OF_REASONING = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>")
-_CLOSING_TOKENS = re.compile(r"(?:<\|(?![^<>|]*call)\w+\|>)+\Z")  # some templates end a turn with several
+_PROMPT_END = 32  # tokens: enough to hold the opening of a reasoning block
 
 
 @dataclass(frozen=True)
 class Question:
     prompt: NDArray[np.int32]
     answer: NDArray[np.int32]  # without its stop token
+
+    def response(self, encoder: Encoder) -> Response:
+        return parse_answer(encoder, self.prompt, self.answer)
+
+
+def parse_answer(encoder: Encoder, prompt: NDArray[np.int32], ids: Iterable[int], *, finished: bool = True) -> Response:
+    decode = encoder.vocabulary.decode
+    return encoder.parser.parse(decode(ids), decode(prompt[-_PROMPT_END:]), finished=finished)
 
 
 def find_question(examples: ExampleSet, index: int, *, is_pair: bool) -> Question | None:
@@ -44,26 +50,11 @@ def find_question(examples: ExampleSet, index: int, *, is_pair: bool) -> Questio
     return None
 
 
-def shown(text: str) -> str:
-    """An answer without what the template puts around every answer."""
-    return _CLOSING_TOKENS.sub("", _EMPTY_REASONING.sub("", text).strip()).strip()
-
-
-def final_answer(text: str) -> str:
-    """The part of an answer that is judged: what follows any reasoning."""
-    return shown(_END_OF_REASONING.split(text)[-1])
-
-
-def closed_labels(examples: ExampleSet, decode: Decode) -> list[str] | None:
+def closed_labels(examples: ExampleSet, encoder: Encoder) -> list[str] | None:
     """The answers of these rows, if they are a closed set of labels."""
     # A row's first sequence has a wanted answer, in a pair as in a chat.
     questions = (find_question(examples, index, is_pair=True) for index in range(len(examples)))
-    return closed_set(final_answer(decode(question.answer)) for question in questions if question)
-
-
-def are_transcripts(notes: Iterable[str]) -> bool:
-    """Whether these notes on some rows say that their turns were written out, for want of a chat template."""
-    return any("turns are written as" in note for note in notes)
+    return closed_set(question.response(encoder).answer for question in questions if question)
 
 
 def with_system(encoder: Encoder, system: str | None) -> Encoder:
@@ -73,15 +64,53 @@ def with_system(encoder: Encoder, system: str | None) -> Encoder:
     return changed
 
 
-def label_tokens(labels: Iterable[str], encoder: Encoder) -> list[list[int]]:
-    """Each label as training would have it, with its stop token. Without a template it may follow a space."""
-    spellings = [space + label for label in labels for space in ([""] if encoder.wraps_prompts else ["", " "])]
-    passages = [encoder.passages(Completion("Hello\n", text), set())[-1] for text in spellings]
-    return [each.ids[each.spans()[-1]].tolist() for each in encoder.vocabulary.tokenize(passages)]
+def answer_tokens(encoder: Encoder, text: str, reasoning: str = "") -> list[int]:
+    """An answer as training would have it after the model's prompt, with its stop token."""
+    if not encoder.wraps_prompts:
+        (sequence,) = encoder.tokenize(encoder.passages(Completion("Hello\n", text), set()))
+        return sequence.ids[sequence.spans()[-1]].tolist()
+    conversation = Conversation([QUESTION, encoder.chat.answer(text, reasoning)], (1,))
+    (sequence,) = encoder.tokenize(encoder.passages(conversation, set()))
+    start = common_prefix(encoder.prompt([QUESTION]).ids, sequence.ids)
+    return sequence.ids[start : sequence.spans()[-1].stop].tolist()
+
+
+class PromptEndings:
+    """The tokens that end a chat template's context, before an answer with reasoning and before one without."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        chat = encoder.chat
+        texts = [trained_context(chat, [QUESTION], reasoning) for reasoning in (False, True)]
+        texts += [
+            chat.template.render([QUESTION], prompt=True),
+            trained_context(chat, [{**QUESTION, "content": "7"}], False),
+        ]
+        plain, reasoned, own, other = (each.ids for each in encoder.tokenize([Passage(text, []) for text in texts]))
+        asked = with_system(encoder, None).prompt([QUESTION]).ids
+        shared = min(common_prefix(plain, each) for each in (reasoned, asked))
+        # Each starts with the last tokens of the assistant's header, to be told from other text.
+        start = max(shared - 2, len(plain) - common_prefix(plain[::-1], other[::-1]))
+        self.depend_on_reasoning = not np.array_equal(plain, reasoned)
+        self._asked = asked[start:].tolist()
+        # Both sides of a pair start where they part, which may be before either ending.
+        self._endings: dict[tuple[int, ...], bool | None] = {tuple(plain[start:shared].tolist()): None}
+        self._endings |= {tuple(reasoned[start:].tolist()): True, tuple(plain[start:].tolist()): False}
+        self.own_reasoning = self._endings.get(tuple(own[start:].tolist()))  # what the template itself asks for
+
+    def reasoning_after(self, context: NDArray[np.int32]) -> bool | None:
+        return self._endings.get(self._ending(context))
+
+    def as_asked(self, context: NDArray[np.int32]) -> NDArray[np.int32]:
+        """A row's context with the ending of the model's prompt, so that it tells nothing of the row's own answer."""
+        ending = self._ending(context)
+        return np.array([*context[: -len(ending)], *self._asked], np.int32) if ending else context
+
+    def _ending(self, context: NDArray[np.int32]) -> tuple[int, ...]:
+        return max((each for each in self._endings if tuple(context[-len(each) :]) == each), key=len, default=())
 
 
 @dataclass(frozen=True)
-class Frame:
+class PromptMarkup:
     """What the prompt format writes around a system prompt and a user's text."""
 
     opening: str  # before the user's text, when there is no system prompt
@@ -90,10 +119,8 @@ class Frame:
     closing: str
 
     @classmethod
-    def of(cls, examples: ExampleSet, encoder: Encoder) -> "Frame":
-        trial = (
-            [{"role": "user", "content": OTHER_MARK}] if are_transcripts(examples.store.report.notes) else OTHER_MARK
-        )
+    def of(cls, examples: ExampleSet, encoder: Encoder) -> "PromptMarkup":
+        trial = [{"role": "user", "content": OTHER_MARK}] if TRANSCRIBED in examples.store.report.notes else OTHER_MARK
 
         def parts(system: str) -> tuple[str, str]:
             try:
@@ -119,7 +146,7 @@ class Frame:
 
 def shared_system(examples: ExampleSet, encoder: Encoder) -> str | None:
     """The system prompt that all these rows have, other than the template's own."""
-    decode, frame = encoder.vocabulary.decode, Frame.of(examples, encoder)
+    decode, markup = encoder.vocabulary.decode, PromptMarkup.of(examples, encoder)
     first = examples[0].sequences[0]
     prompt = first.ids[: first.trained.argmax()]
     shared = len(prompt)
@@ -130,9 +157,9 @@ def shared_system(examples: ExampleSet, encoder: Encoder) -> str | None:
     # The token after the shared ones may hold the end of the markup, along with the user's first letters.
     borders = {tuple(examples[index].sequences[0].ids[shared : shared + 1]) for index in range(len(examples))}
     start = commonprefix([decode(prompt), *(decode([*prompt[:shared], *border]) for border in borders)])
-    if frame.between.strip():
-        return frame.split(start)[0]
+    if markup.between.strip():
+        return markup.split(start)[0]
     # Without markup, a system prompt is the paragraphs that every prompt opens with.
-    if not frame.between or shared == len(prompt):
+    if not markup.between or shared == len(prompt):
         return None
-    return start.removeprefix(frame.before_system).rpartition(frame.between)[0] or None
+    return start.removeprefix(markup.before_system).rpartition(markup.between)[0] or None

@@ -4,36 +4,48 @@ import json
 import re
 import string
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from decimal import Decimal
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from sacrebleu.metrics import CHRF
 
+from tunecli.data.tool_calls import ToolCall
+from tunecli.evaluation import numbers
 from tunecli.evaluation.intervals import Tally, mean_of
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
-_NUMBER = re.compile(r"(?<![\w.])-?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")
-_AFTER_FINAL_NUMBER = 20  # characters: room for a unit and a full stop
 _TOOL_MARKUP = re.compile(r"[<\[][^<>\[\]\s]*(?:tool.?call|function.?call|function=)[^<>\[\]\s]*[>\]]", re.IGNORECASE)
 
 
-def text_tallies(expected: Sequence[str], answers: Sequence[str]) -> list[Tally]:
-    """The expected answers alone decide which figures apply, and to which rows."""
+def text_tallies(
+    expected: Sequence[str], answers: Sequence[str], parsed_calls: Mapping[str, list[ToolCall]] | None = None
+) -> list[Tally]:
+    """The expected answers alone decide which figures apply, and to which rows.
+
+    `parsed_calls` has the calls of each text that holds some in the chat template's markup.
+    """
+
+    def calls_in(text: str) -> list[Any]:
+        return [(call.name, call.arguments) for call in (parsed_calls or {}).get(text, ())] or written_calls(text)
+
     pairs = list(zip(answers, expected, strict=True))
     tallies = [
         mean_of("exact_match", [answer == wanted for answer, wanted in pairs]),
         mean_of("token_f1", [token_f1(*pair) for pair in pairs]),
         _chrf(expected, answers),
     ]
-    numeric = [final_number(answer) == final_number(wanted) for answer, wanted in pairs if _ends_in_number(wanted)]
+    numeric = [
+        pair for pair in pairs if numbers.ends_in_number(pair[1]) and not (is_json(pair[1]) or calls_in(pair[1]))
+    ]
     if 2 * len(numeric) >= len(pairs):  # a few answers end in a number by chance
-        tallies.append(mean_of("final_number_match", numeric))
+        tallies.append(
+            mean_of("final_number_match", [numbers.are_equal(*map(numbers.final_number, pair)) for pair in numeric])
+        )
     if structured := [is_json(answer) for answer, wanted in pairs if is_json(wanted)]:
         tallies.append(mean_of("valid_json", structured))
-    if calls := [tool_calls(answer) == wanted for answer, text in pairs if (wanted := tool_calls(text))]:
+    if calls := [calls_in(answer) == wanted for answer, text in pairs if (wanted := calls_in(text))]:
         tallies.append(mean_of("tool_call_match", calls))
     return tallies
 
@@ -58,16 +70,6 @@ def _chrf(expected: Sequence[str], answers: Sequence[str]) -> Tally:
     )
 
 
-def final_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text)
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
-
-
-def _ends_in_number(text: str) -> bool:
-    ends = [match.end() for match in _NUMBER.finditer(text)]
-    return bool(ends) and len(text) - ends[-1] <= _AFTER_FINAL_NUMBER and not is_json(text) and not tool_calls(text)
-
-
 def is_json(text: str) -> bool:
     """Whether it is one object or array, and nothing else."""
     try:
@@ -76,8 +78,8 @@ def is_json(text: str) -> bool:
         return False
 
 
-def tool_calls(text: str) -> list[Any]:
-    """The calls in an answer, in a form that is equal for equal calls, whatever their spacing and order of keys."""
+def written_calls(text: str) -> list[Any]:
+    """Calls that a data set wrote into an answer's text, in a form that ignores spacing and the order of keys."""
     pieces = list(_pieces(text))
     calls = [
         (piece["name"], _parsed(piece[key]))
@@ -88,7 +90,7 @@ def tool_calls(text: str) -> list[Any]:
     ]
     if calls or not (markup := _TOOL_MARKUP.search(text)):
         return calls
-    # Other templates write the name, or the arguments too, in markup of their own.
+    # Others write the name, or the arguments too, in markup of their own.
     return [piece.split() if isinstance(piece, str) else piece for piece in _pieces(text[markup.start() :])]
 
 

@@ -9,3 +9,5 @@ class PromptFormat(BaseModel):
     model_config = ConfigDict(defer_build=True, frozen=True)
 
     takes_turns: bool = False  # conversations, in a template or written out, rather than plain text
+    reasoning: bool | None = None  # whether the prompt asks for it; None if no answer was trained in a chat template
+    longest_answer: int = 0  # in tokens, with its reasoning

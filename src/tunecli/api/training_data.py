@@ -1,20 +1,22 @@
-"""What a run was taught: its rows, its system prompt and its labels."""
+"""What a run was trained on: its rows, its system prompt, its labels and its prompt format."""
 
 from functools import cached_property
 
+from tunecli.api.prompt_format import inferred_prompts
 from tunecli.api.run_rows import training_rows
 from tunecli.api.serving import TargetModels
+from tunecli.data.encoder import Encoder
 from tunecli.data.store import ExampleSet
 from tunecli.errors import UserError
-from tunecli.evaluation.questions import are_transcripts
+from tunecli.evaluation.questions import closed_labels
+from tunecli.runs.prompts import PromptFormat
 
 
-class Lessons:
+class TrainingData:
     """The run's record answers where it can, since the training data may be gone."""
 
     def __init__(self, models: TargetModels) -> None:
         self._target, self._models = models.target, models
-        self._record = models.target.record
 
     @cached_property
     def rows(self) -> ExampleSet | None:
@@ -26,13 +28,18 @@ class Lessons:
         return self._target.description.system
 
     @cached_property
-    def labels(self) -> list[str] | None:
-        return self._target.description.labels
+    def prompts(self) -> PromptFormat:
+        return self._target.description.prompts or inferred_prompts(self._target, self._models.encoder, self.rows)
 
-    @property
-    def takes_turns(self) -> bool:
-        """Whether its prompts were conversations, in a template or written out, rather than plain text."""
-        return self._models.encoder.wraps_prompts or are_transcripts(self._record.warnings if self._record else ())
+    @cached_property
+    def labels(self) -> list[str] | None:
+        description, encoder = self._target.description, self._models.row_encoder
+        if description.prompts or not isinstance(encoder, Encoder):
+            return description.labels
+        # The first release left some templates' markup and reasoning in them.
+        if self.rows is not None:
+            return closed_labels(self.rows, encoder)
+        return sorted({encoder.parser.parse(label).answer for label in description.labels or ()}) or None
 
     def required_labels(self) -> list[str]:
         if self.labels is None:
