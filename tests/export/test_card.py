@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
+from sentence_transformers import SentenceTransformer
 
+import tunecli
 from tunecli.config import load_config
 from tunecli.export.card import model_card
 from tunecli.methods import Task
@@ -83,3 +85,15 @@ def test_a_local_run_names_no_path_and_its_example_works(train, tmp_path_factory
     monkeypatch.chdir(run["output"])
     exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], names := {})
     assert any("lora_B" in name for name in names["model"].state_dict())
+
+
+def test_a_pooled_classifier_says_how_to_load_it(train, model_of, tmp_path, capsys):
+    run = train(None, "classify", model=model_of("sentences"))["output"]
+    tunecli.merge_adapter(run, merged := tmp_path / "merged")
+    said = " ".join(capsys.readouterr().err.split())
+    for text in (said, Path(run, "README.md").read_text(), (merged / "README.md").read_text()):
+        assert re.search("`SentenceTransformer.FOLDER.`.*`AutoModelForSequenceClassification` .* random", text)
+    (row,) = tunecli.predict(run, "a cat", quiet=True)
+    for folder in (run, merged):
+        logits = SentenceTransformer(str(folder)).encode("a cat", convert_to_tensor=True)
+        assert logits.softmax(-1).max().item() == pytest.approx(max(row["probabilities"].values()), abs=1e-5)

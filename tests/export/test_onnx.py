@@ -22,7 +22,8 @@ TEXTS = ["red", "green big house by the river", "a cat", "no no no", "why " * 20
 def test_it_gives_what_predict_gives(train, model_of, tmp_path, architecture, method):
     data = {"data__train": tiny_tasks.write_pictures(tmp_path / "pictures", 5)} if method == "classify-image" else {}
     run = train(None, method, model=model_of(architecture), train__learning_rate=0.003, **data)["output"]
-    tunecli.export_model(run, path := tmp_path / "model.onnx", format="onnx", quiet=True)
+    result = tunecli.export_model(run, path := tmp_path / "model.onnx", format="onnx", quiet=True)
+    assert (result["tuning"]["kept"], result["tuning"]["measured_on"]) == (pytest.approx(1, abs=1e-3), "training rows")
     if data:
         given = [str(each) for each in tmp_path.rglob("*.png")]
         processor = AutoImageProcessor.from_pretrained(run, backend="pil")

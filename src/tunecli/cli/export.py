@@ -18,6 +18,10 @@ from tunecli.cli.app import Json, Run, app
 from tunecli.cli.results import Result
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what this command wrote there before.")]
+Check = Annotated[bool, typer.Option(help="Measure how much of the tuning is kept, which loads the whole model.")]
+AllowChangedBase = Annotated[
+    bool, typer.Option("--allow-changed-base", help="Go on although the base's weights changed after training.")
+]
 
 
 @app.command("merge-adapter")
@@ -25,13 +29,18 @@ def merge_adapter(
     run: Run,
     output: Annotated[Path, typer.Option(help="The folder to write.")],
     dtype: Annotated[Literal["bf16", "fp16", "fp32"] | None, typer.Option(help="By default, the base's.")] = None,
-    check: Annotated[bool, typer.Option(help="Compare with base plus adapter, which loads the whole model.")] = True,
+    check: Check = True,
     overwrite: Overwrite = False,
+    allow_changed_base: AllowChangedBase = False,
     as_json: Json = False,
 ) -> None:
     """Fold an adapter into its base, as a folder that plain transformers loads."""
-    with results.printing(as_json, _show_merge) as show, _tidy_on_sigterm():
-        show(api.merge_adapter(run, output, dtype=dtype, overwrite=overwrite, check=check))
+    with results.printing(as_json, _show_merge) as show, _tidy_on_signals():
+        show(
+            api.merge_adapter(
+                run, output, dtype=dtype, overwrite=overwrite, check=check, allow_changed_base=allow_changed_base
+            )
+        )
 
 
 @app.command()
@@ -46,26 +55,55 @@ def export(
         Literal["f16", "q8_0", "q4_0", "q4_k_m"] | None,
         typer.Option(case_sensitive=False, help="For gguf; f16 by default. q4_k_m needs llama-quantize."),
     ] = None,
+    check: Check = True,
     overwrite: Overwrite = False,
+    allow_changed_base: AllowChangedBase = False,
     as_json: Json = False,
 ) -> None:
     """Write a run or a model as one file for llama.cpp and Ollama, or for onnxruntime."""
-    with results.printing(as_json, _show_onnx if format == "onnx" else _show_gguf) as show, _tidy_on_sigterm():
-        show(api.export_model(run, output, format=format, quant=quant, overwrite=overwrite))
+    with results.printing(as_json, _show_onnx if format == "onnx" else _show_gguf) as show, _tidy_on_signals():
+        show(
+            api.export_model(
+                run,
+                output,
+                format=format,
+                quant=quant,
+                overwrite=overwrite,
+                check=check,
+                allow_changed_base=allow_changed_base,
+            )
+        )
 
 
 @contextmanager
-def _tidy_on_sigterm() -> Iterator[None]:
-    """By default it ends Python on the spot, which would leave gigabytes in a hidden folder."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+def _tidy_on_signals() -> Iterator[None]:
+    """By default SIGTERM and SIGHUP end Python on the spot, which would leave gigabytes in a hidden folder."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    previous = {
+        number: signal.signal(number, lambda number, _: sys.exit(128 + number))
+        for number in numbers
+        if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+    }
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _tuning_lines(result: Result) -> list[str]:
+    if not (tuning := result["tuning"]):
+        return []
+    inputs = "training rows" if tuning["measured_on"] == "training rows" else "sample inputs"
+    error = f"Rounding moves the outputs {tuning['error']:,.0%} as far as the tuning did"
+    if tuning["kept"] is None:
+        return [f"{error}, on {inputs}. That hides how much of the tuning it keeps."]
+    return [f"It keeps {max(tuning['kept'], 0):.0%} of the tuning, measured against the base on {inputs}. {error}."]
 
 
 def _show_merge(console: Console, result: Result) -> None:
-    console.print(terminal.printable(f"Wrote {result['output']} in {result['dtype']}."))
+    lines = [f"Wrote {result['output']} in {result['dtype']}.", *_tuning_lines(result)]
+    console.print(terminal.printable("\n".join(lines)))
     if "relative_error" in (gap := result["gap"] or {}):
         console.print(f"The gap to base plus adapter on sample inputs: relative error {gap['relative_error']:.1e}.")
     elif gap:
@@ -76,12 +114,12 @@ def _show_merge(console: Console, result: Result) -> None:
 
 
 def _show_onnx(console: Console, result: Result) -> None:
-    console.print(
-        terminal.printable(
-            f"Wrote {result['output']} ({result['bytes'] / 2**20:,.1f} MiB). It takes {', '.join(result['inputs'])}.\n"
-            f"In onnxruntime, its relative error on sample inputs is {result['relative_error']:.1e}."
-        )
-    )
+    lines = [
+        f"Wrote {result['output']} ({result['bytes'] / 2**20:,.1f} MiB). It takes {', '.join(result['inputs'])}.",
+        *_tuning_lines(result),
+        f"In onnxruntime, its relative error on sample inputs is {result['relative_error']:.1e}.",
+    ]
+    console.print(terminal.printable("\n".join(lines)))
 
 
 def _show_gguf(console: Console, result: Result) -> None:
@@ -91,7 +129,9 @@ def _show_gguf(console: Console, result: Result) -> None:
     else:
         options = ["-no-cnv", "-p", f"{system}\n\nYour prompt" if system else "Your prompt"]
     lines = [
-        f"Wrote {model} ({result['quant']}, {result['bytes'] / 2**20:,.1f} MiB) and {result['modelfile']}. To use it:",
+        f"Wrote {model} ({result['quant']}, {result['bytes'] / 2**20:,.1f} MiB) and {result['modelfile']}.",
+        *_tuning_lines(result),
+        "To use it:",
         "  " + shlex.join(["llama-completion", "-m", model, "--temp", "0", *options]),
         "  " + shlex.join(["ollama", "create", "my-model", "-f", result["modelfile"]]),
     ]

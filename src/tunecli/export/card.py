@@ -51,6 +51,17 @@ def model_card(config: Config, record: RunRecord, task: Task) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
+def loading_advice(task: Task) -> str | None:
+    """How to load a folder of this task, where the usual way would give it a random head without failing."""
+    if not task.pooled:
+        return None
+    return (
+        "Load this classifier with `SentenceTransformer(FOLDER)`, whose `encode` gives the logits. Its head is on the "
+        "base's own pooling, so `AutoModelForSequenceClassification` would give it a random one; for a classifier "
+        "that loads there, train with `method.keep_pooling: false`."
+    )
+
+
 def _metadata(name: str, config: Config, record: RunRecord, pipeline: str) -> dict[str, Any]:
     """The Hub refuses a card that names a model or a data set by anything but an id of its own."""
     is_full, metadata = config.adapter.type == "full", dict[str, Any]()
@@ -89,8 +100,8 @@ def _usage(config: Config, record: RunRecord, task: Task) -> list[str]:
         blocks.append(f"The folder is a whole model, which {loader} loads.")
     else:
         blocks.append(f"`tunecli merge-adapter RUN --output DIR` writes a whole model, which {loader} loads.")
-    if task.pooled:
-        blocks.append("Its `encode` gives the logits. The head is on the base's own pooling, which transformers lacks.")
+    if advice := loading_advice(task):
+        blocks.append(advice)
     if bits := config.adapter.quantized_bits:
         blocks.append(f"It was trained on the base in {bits} bits, and the merge is into those weights.")
     if task.generates:

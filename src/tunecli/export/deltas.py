@@ -79,8 +79,9 @@ class Deltas:
     def replaces(self, name: str) -> bool:
         return name in self._wholes
 
-    def apply(self, name: str, read_base: Callable[[str], Tensor]) -> Tensor:
-        tensor = self._saved.read(self._wholes[name]) if self.replaces(name) else read_base(name)
+    def apply(self, name: str, base: Tensor | None) -> Tensor:
+        """A new tensor. `base` is None only for one that the adapter replaces."""
+        tensor = self._saved.read(self._wholes[name]) if base is None or self.replaces(name) else base.clone()
         for step in self._steps.get(name, ()):
             step(tensor)
         return tensor

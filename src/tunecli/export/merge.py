@@ -1,5 +1,6 @@
 """Folds an adapter into its base: streaming where that is possible, else with peft in memory."""
 
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from tunecli.errors import UserError, first_line
 from tunecli.events import Events
-from tunecli.export.source import Merged, Source, narrowed
+from tunecli.export.rounding import rounded
+from tunecli.export.source import Merged, Source
 from tunecli.export.stored import NotStreamable, Shape
 from tunecli.export.streaming import StreamedModel
 from tunecli.fast.weights import dense_weight
@@ -36,30 +38,37 @@ def open_merged(source: Source, events: Events) -> Merged:
 
 class LoadedModel:
     def __init__(self, source: Source) -> None:
-        self._model = merge_in_memory(source)
+        base = load_dense_base(source, torch.float32)
+        self._untouched = set(map(_checksum, base.parameters())) if source.adapter or not source.is_tuned else set()
+        self._model = merge_in_memory(base, source)
         self.config = self._model.config
         self._tensors = dict(self._model.named_parameters())
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
 
-    def read(self, name: str) -> Tensor:
-        return self._tensors[name].detach()
+    def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        tensor = self._tensors[name].detach()
+        return rounded(name, tensor, dtype, _checksum(tensor) not in self._untouched)
 
     def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
         for name, parameter in self._tensors.items():
-            parameter.data = narrowed(name, parameter.data, dtype)
+            parameter.data = self.read(name, dtype)
         save_whole(self._model, folder)
 
 
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().contiguous().numpy().data)
+
+
 @torch.no_grad()
-def merge_in_memory(source: Source) -> Any:
-    """The merged model in fp32.
+def load_dense_base(source: Source, dtype: torch.dtype) -> Any:
+    """The base as the adapter knows it, in plain layers.
 
     A quantised run merges into the dequantised weights, because its adapter has learnt to make up for their rounding.
     """
-    model = load_weights(source.base, torch.float32, _CPU)
+    model = load_weights(source.base, dtype, _CPU)
     if getattr(model, "hf_quantizer", None):
         try:
-            model = model.dequantize(torch.float32)
+            model = model.dequantize(dtype)
         except NotImplementedError as error:
             raise UserError(
                 f"{source.base.settings.name} is stored in a quantised form that can't be expanded. Name the "
@@ -70,6 +79,12 @@ def merge_in_memory(source: Source) -> Any:
             if isinstance(module, nn.Linear) and not module.weight.is_floating_point():
                 target, weight = model.get_submodule(name), dense_weight(module, torch.float32)
                 target.weight.copy_(weight if isinstance(target, nn.Linear) else weight.T)
+    return model
+
+
+@torch.no_grad()
+def merge_in_memory(model: Any, source: Source) -> Any:
+    """The source's dense base with its adapter folded in by peft."""
     if source.adapter is None:
         return model
     adapted = load_adapter(model, source.adapter)

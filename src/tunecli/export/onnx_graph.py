@@ -1,7 +1,7 @@
 """A classifier or an embedding model as an ONNX graph, with its pooling and head inside."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tunecli.data.examples import TokenSequence
 from tunecli.errors import TunecliError, first_line
-from tunecli.export.check import relative_error
+from tunecli.export.check import Predictor, relative_error
 from tunecli.models.task_scorers import PictureScorer, TaskScorer, TextScorer
 
 MARK = "tunecli"  # the producer's name, which a file starts with
@@ -54,13 +54,26 @@ def write_onnx(scorer: TaskScorer, samples: Sequence[TokenSequence], path: Path)
 @torch.no_grad()
 def onnx_error(scorer: TaskScorer, samples: Sequence[TokenSequence], path: Path) -> float:
     """onnxruntime against torch, at other batch sizes and lengths than the graph was traced with."""
+    run = _open_graph(scorer, path)
+    errors = [relative_error(run(batch), torch.stack(scorer(batch))) for batch in (samples, samples[:1])]
+    return float(torch.tensor(errors).max())
+
+
+def onnx_predictor(scorer: TaskScorer, path: Path) -> Predictor:
+    run = _open_graph(scorer, path)
+    return lambda sequence: run([sequence])
+
+
+def _open_graph(scorer: TaskScorer, path: Path) -> Callable[[Sequence[TokenSequence]], Tensor]:
     import onnxruntime
 
-    session, errors = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), []
-    for batch in (samples, samples[:1]):
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(batch: Sequence[TokenSequence]) -> Tensor:
         (outputs,) = session.run(None, {name: each.numpy() for name, each in _inputs(scorer, batch).items()})
-        errors.append(relative_error(torch.from_numpy(outputs), torch.stack(scorer(batch))))
-    return float(torch.tensor(errors).max())
+        return torch.from_numpy(outputs)
+
+    return run
 
 
 def _inputs(scorer: TaskScorer, samples: Sequence[Any]) -> dict[str, Tensor]:

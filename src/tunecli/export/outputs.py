@@ -2,9 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
@@ -52,12 +53,13 @@ def check_folder(folder: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> 
     return [name for name in present if name in ours]
 
 
-def publish_folder(stage: Path, folder: Path, overwrite: bool) -> None:
+def publish_folder(stage: Path, folder: Path, overwrite: bool, facts: Mapping[str, Any]) -> None:
+    """`facts` go into the manifest, beside the files' names."""
     old = set(check_folder(folder, overwrite))  # again, as a merge takes a while
     new = {path.name for path in stage.iterdir()}
     if taken := sorted(name for name in new - old if (folder / name).exists()):
         raise UserError(f"{folder / taken[0]} is in the way, and tunecli didn't write it. Move it, and merge again.")
-    (stage / MANIFEST).write_text(_manifest(new), encoding="utf-8")
+    (stage / MANIFEST).write_text(_manifest(new, facts), encoding="utf-8")
     for path in stage.rglob("*.safetensors"):  # written for their owner alone, and a server is often another user
         shutil.copymode(stage / MANIFEST, path)
     for path in (*stage.rglob("*"), stage):
@@ -68,7 +70,7 @@ def publish_folder(stage: Path, folder: Path, overwrite: bool) -> None:
         files.sync(folder.parent)
         return
     # If this is cut short, old and new shards never mix, and --overwrite still knows every file.
-    files.write_text(folder / MANIFEST, _manifest(old | new))
+    files.write_text(folder / MANIFEST, _manifest(old | new, {}))
     for name in old - {MANIFEST}:
         files.remove(folder / name)
     for name in (*sorted(new, key=lambda name: name == "config.json"), MANIFEST):
@@ -91,5 +93,5 @@ def is_marked(path: Path, mark: bytes) -> bool:
         return False
 
 
-def _manifest(names: set[str]) -> str:
-    return json.dumps({"files": sorted(names - {MANIFEST})}, indent=2) + "\n"
+def _manifest(names: set[str], facts: Mapping[str, Any]) -> str:
+    return json.dumps({"files": sorted(names - {MANIFEST}), **facts}, indent=2) + "\n"

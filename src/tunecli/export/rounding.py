@@ -1,42 +1,42 @@
-"""The weights that a QLoRA run saw: each quantised and expanded again, as loading does it."""
+"""Rounds fp32 weights to the type that they are stored in, without losing a small update."""
 
-from typing import Any
+import zlib
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
-from transformers.quantizers.base import HfQuantizer
-from transformers.quantizers.quantizers_utils import should_convert_module
+from torch import Tensor
 
-from tunecli.models.loading import unquantised_modules
+from tunecli.errors import TunecliError
+
+_CHUNK = 2**18  # elements; it bounds the temporaries
 
 
-class Rounding:
-    def __init__(self, skeleton: Any, bits: int, dtype: torch.dtype) -> None:
-        """`dtype` is the run's precision: weights were cast to it before they were quantised."""
-        self._bits, self._dtype = bits, dtype
-        skipped = HfQuantizer.get_modules_to_not_convert(
-            skeleton, unquantised_modules(skeleton), skeleton._keep_in_fp32_modules
+def rounded(name: str, tensor: Tensor, dtype: torch.dtype, changed: Tensor | bool = False) -> Tensor:
+    """The tensor as it will be stored, which must be finite. Elements that training `changed` round stochastically.
+
+    A base weight lies on its type's grid, so rounding to nearest would undo every update of under half a step.
+    """
+    if not tensor.is_floating_point() or not tensor.numel():
+        return tensor
+    _check_range(name, tensor, dtype)
+    nearest = tensor.to(dtype).contiguous()
+    if dtype == tensor.dtype or changed is False:
+        return nearest
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))  # so that equal merges give equal bytes
+    parts = (tensor, nearest, torch.as_tensor(changed).expand(tensor.shape))
+    for exact, near, is_changed in zip(*(part.reshape(-1).split(_CHUNK) for part in parts), strict=True):
+        error = exact - near
+        other = torch.nextafter(near, torch.full_like(near, torch.inf).copysign(error.to(dtype)))
+        takes_other = torch.rand(len(exact), generator=generator) < error / (other.float() - near)
+        near.copy_(torch.where(takes_other & is_changed, other, near))
+    return nearest
+
+
+def _check_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+    extremes = torch.stack([tensor.min(), tensor.max()])
+    if not extremes.isfinite().all():
+        raise TunecliError(f"{name} is not finite: the adapter or its base is broken. Nothing was written.")
+    if not extremes.to(dtype).isfinite().all():
+        raise TunecliError(
+            f"{name} has values up to {extremes.abs().max():.3g}, too large for fp16. Nothing was written. "
+            "`tunecli merge-adapter --dtype bf16` can store them."
         )
-        self._is_transposed = {
-            f"{name}.weight": isinstance(module, Conv1D)
-            for name, module in skeleton.named_modules()
-            if (type(module) is nn.Linear or isinstance(module, Conv1D)) and should_convert_module(name, skipped)
-        }
-
-    def apply(self, name: str, weight: Tensor) -> Tensor:
-        if name not in self._is_transposed:
-            return weight
-        return self._round(weight.T).T if self._is_transposed[name] else self._round(weight)
-
-    def _round(self, weight: Tensor) -> Tensor:
-        from bitsandbytes.functional import dequantize_4bit
-        from bitsandbytes.nn import Int8Params, Params4bit
-
-        # Moving one of these to a device is what quantises it.
-        weight = weight.to(self._dtype)
-        if self._bits == 4:
-            packed = Params4bit(weight, requires_grad=False, compress_statistics=True, quant_type="nf4").to("cpu")
-            return dequantize_4bit(packed.data, packed.quant_state).float()
-        packed = Int8Params(weight, requires_grad=False, has_fp16_weights=False).to("cpu")
-        return packed.data.float().mul_(packed.SCB[:, None] * (1 / 127))

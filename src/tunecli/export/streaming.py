@@ -17,8 +17,9 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from tunecli.events import Events, Progress
 from tunecli.export.deltas import Deltas, open_adapter
-from tunecli.export.rounding import Rounding
-from tunecli.export.source import Source, narrowed
+from tunecli.export.quantised import Quantisation
+from tunecli.export.rounding import rounded
+from tunecli.export.source import Source
 from tunecli.export.stored import NotStreamable, Shape, open_checkpoint
 from tunecli.models.heads import POOLED_HEAD
 from tunecli.models.loading import build_skeleton
@@ -42,7 +43,8 @@ class StreamedModel:
         self.config.architectures = [type(skeleton).__name__]
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
         self._in_full = _kept_in_full(skeleton)
-        self._rounding = Rounding(skeleton, source.bits, source.trained_in) if source.bits else None
+        self._is_tuned_whole = source.is_tuned and not source.adapter
+        self._quantisation = Quantisation(skeleton, source.bits, source.trained_in) if source.bits else None
         self._stored = open_checkpoint(source.base)
         ties = _ties(skeleton)
         self._keys = {name: self._find([name, *ties[name]], skeleton.base_model_prefix) for name in self.shapes}
@@ -51,8 +53,13 @@ class StreamedModel:
             self._check_covered(name)
         self._settle_ties({name: names[0] for name, names in ties.items() if name != names[0]})
 
-    def read(self, name: str) -> Tensor:
-        return self._deltas.apply(name, self._read_base) if self._deltas else self._read_base(name)
+    def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        if not (self._deltas and self._deltas.touches(name)):
+            return rounded(name, self._read_base(name), dtype, self._is_tuned_whole)
+        is_new = self._deltas.replaces(name) and self._stored.shapes.get(str(self._keys[name])) != self.shapes[name]
+        base = None if is_new else self._read_base(name)
+        tensor = self._deltas.apply(name, base)
+        return rounded(name, tensor, dtype, True if base is None else tensor != base)
 
     def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
         sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in self.shapes.items()}
@@ -64,7 +71,7 @@ class StreamedModel:
         for file, names in split.filename_to_tensors.items():
             shard = {}
             for name in names:
-                shard[name] = narrowed(name, self.read(name), torch.float32 if name in self._in_full else dtype)
+                shard[name] = self.read(name, torch.float32 if name in self._in_full else dtype)
                 done += 1
                 events.emit(Progress("Merging", done, len(sizes)))
             save_file(shard, folder / file, metadata={"format": "pt"})
@@ -93,7 +100,7 @@ class StreamedModel:
         tensor, shape = self._stored.read(str(self._keys[name])), self.shapes[name]
         if tensor.shape != shape:  # added tokens start as the mean row, as they do in loading
             tensor = torch.cat([tensor, tensor.mean(0).expand(shape[0] - len(tensor), *shape[1:])])
-        return self._rounding.apply(name, tensor) if self._rounding else tensor
+        return self._quantisation.apply(name, tensor) if self._quantisation else tensor
 
     def _settle_ties(self, aliases: dict[str, str]) -> None:
         """A tied head is stored once, unless the adapter or the files make it differ from the embeddings."""

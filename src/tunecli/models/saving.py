@@ -1,7 +1,7 @@
 """Writes a model or an adapter, with everything needed to use it as it was trained."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,11 @@ from peft import PeftModel, get_peft_model_state_dict
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 
+from tunecli.config.schema import ModelSettings
 from tunecli.models.adapters import sorted_config
 from tunecli.models.base import BaseModel
 from tunecli.models.heads import POOLED_HEAD
+from tunecli.models.own_files import save_config, save_generation_config, save_image_processor, save_tokenizer
 from tunecli.models.pissa import plain_state
 from tunecli.models.sentences import Dense, write_pooling
 from tunecli.models.tasks import write_task
@@ -21,6 +23,7 @@ from tunecli.models.tasks import write_task
 def save_weights(model: Any, base: BaseModel, folder: Path) -> None:
     if not isinstance(model, PeftModel):
         save_whole(model, folder)
+        save_config(model.config, [base.settings], folder)
         return
     # Added tokens' rows are in the adapter. The others never change, and peft would ask the Hub whether they have.
     tensors = get_peft_model_state_dict(model, plain_state(model), save_embedding_layers=False)
@@ -37,11 +40,23 @@ def save_whole(model: Any, folder: Path) -> None:
     model.save_pretrained(folder, state_dict=state)
 
 
-def save_companions(base: BaseModel, folder: Path, stop_ids: Iterable[int], pooled_head: Dense | None) -> None:
-    """What goes with the weights: the tokenizer or image processor, and the stop tokens, labels or pooling."""
-    base.tokenizer.save_pretrained(folder)
+def save_companions(
+    base: BaseModel,
+    folder: Path,
+    stop_ids: Iterable[int],
+    pooled_head: Dense | None,
+    origins: Sequence[ModelSettings] = (),
+) -> None:
+    """What goes with the weights: the tokenizer or image processor, and the stop tokens, labels or pooling.
+
+    `origins` are the models whose own files are to be kept, the likeliest first; by default, the base.
+    """
+    if base.task.name == "classify-image":
+        save_image_processor(base.tokenizer, origins or [base.settings], folder)
+    else:
+        save_tokenizer(base.tokenizer, origins or [_tokenizer_origin(base.settings)], folder)
     if base.task.generates:
-        _save_stops(base, stop_ids, folder)
+        save_generation_config(_with_stops(base, stop_ids), origins or [base.settings], folder)
         return
     write_task(base.task, folder)
     if pooling := base.pooling:
@@ -49,12 +64,17 @@ def save_companions(base: BaseModel, folder: Path, stop_ids: Iterable[int], pool
         write_pooling(pooling, base.text_config.hidden_size, base.tokenizer.model_max_length, folder)
 
 
-def _save_stops(base: BaseModel, stop_ids: Iterable[int], folder: Path) -> None:
+def _tokenizer_origin(settings: ModelSettings) -> ModelSettings:
+    if settings.tokenizer in (None, settings.name):
+        return settings
+    return settings.model_copy(update={"name": settings.tokenizer, "revision": None})
+
+
+def _with_stops(base: BaseModel, stop_ids: Iterable[int]) -> Any:
     generation = copy.deepcopy(base.generation)
     stops = list(dict.fromkeys([*stop_ids, *base.stop_ids]))
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops
     if generation.pad_token_id is None:
         generation.pad_token_id = stops[0] if base.tokenizer.pad_token_id is None else base.tokenizer.pad_token_id
     generation._from_model_config = False  # or transformers would rebuild it from the model's config
-    # Not save_pretrained, which refuses sampling settings that many published models have.
-    generation.to_json_file(folder / "generation_config.json", use_diff=True)
+    return generation

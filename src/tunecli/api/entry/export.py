@@ -17,10 +17,11 @@ def merge_adapter(
     dtype: str | None = None,
     overwrite: bool = False,
     check: bool = True,
+    allow_changed_base: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Write the base with the adapter folded in, as a folder that plain transformers loads."""
-    target = find_target(run)
+    target = find_target(run, allow_changed_base)
     with reporting(quiet) as events:
         from tunecli.api.merging import run_merge
 
@@ -35,6 +36,8 @@ def export_model(
     format: str = "gguf",
     quant: str | None = None,
     overwrite: bool = False,
+    check: bool = True,
+    allow_changed_base: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Write a run, an adapter or a model as one GGUF or ONNX file. `quant` is for GGUF, and by default f16."""
@@ -44,14 +47,14 @@ def export_model(
         raise UserError("--quant is for gguf; ONNX is written in fp32. Leave it out.")
     if format == "onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UserError("ONNX export needs more packages. Install them: pip install 'tunecli[onnx]'")
-    target, path = find_target(run), Path(output).expanduser()
+    target, path = find_target(run, allow_changed_base), Path(output).expanduser()
     with reporting(quiet) as events:
         if format == "onnx":
             from tunecli.api.onnx_export import run_onnx_export
 
-            result = run_onnx_export(target, path, events, overwrite=overwrite)
+            result = run_onnx_export(target, path, events, overwrite=overwrite, check=check)
         else:
             from tunecli.api.exporting import run_gguf_export
 
-            result = run_gguf_export(target, path, quant or "f16", events, overwrite=overwrite)
+            result = run_gguf_export(target, path, quant or "f16", events, overwrite=overwrite, check=check)
         return result | {"warnings": events.warnings}

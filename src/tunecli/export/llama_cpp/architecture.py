@@ -89,8 +89,9 @@ class Architecture:
             raise Unsupported(f"a model with the tensor {name}")
         return known
 
-    def arranged(self, name: str, tensor: Tensor) -> Tensor:
+    def arranged(self, name: str, tensor: Tensor, *, back: bool = False) -> Tensor:
         """transformers rotates each head's first half with its second; llama.cpp's Llama rotates neighbours."""
         if self.name != "llama" or name.split(".")[-2] not in ("q_proj", "k_proj"):
             return tensor
-        return tensor.unflatten(0, (-1, 2, self._head_size // 2)).transpose(1, 2).flatten(0, 2)
+        half = self._head_size // 2
+        return tensor.unflatten(0, (-1, half, 2) if back else (-1, 2, half)).transpose(1, 2).flatten(0, 2)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from tunecli.events import Events, Progress
 from tunecli.export.llama_cpp.architecture import Architecture
-from tunecli.export.source import Merged, narrowed
+from tunecli.export.rounding import rounded
+from tunecli.export.source import Merged, Source
 from tunecli.export.stored import Shape
 
 MARK = "tunecli.version"
@@ -24,8 +25,8 @@ MARK = "tunecli.version"
 class GgufFile:
     """The header is laid out at once, so that whatever doesn't fit is found before anything is written."""
 
-    def __init__(self, merged: Merged, name: str, quant: str) -> None:
-        """`quant` is f16, q8_0 or q4_0."""
+    def __init__(self, merged: Merged, name: str, quant: str, via: torch.dtype = torch.float32) -> None:
+        """`quant` is f16, q8_0 or q4_0. Matrices are first rounded to `via`; see `rounding_grid`."""
         architecture = Architecture(merged.config)
         self.writer = writer = gguf.GGUFWriter(None, architecture.name)
         writer.add_string(MARK, version("tunecli"))
@@ -34,11 +35,12 @@ class GgufFile:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         architecture.describe(writer)
 
-        def read(key: str) -> Tensor:
-            return architecture.arranged(key, merged.read(key))
+        def read(key: str, dtype: torch.dtype) -> Tensor:
+            first = via if via != torch.float32 and len(merged.shapes[key]) > 1 else dtype
+            return architecture.arranged(key, merged.read(key, first))
 
-        tensors: dict[str, tuple[Shape, Callable[[], Tensor]]] = {
-            key: (tuple(tensor.shape), tensor.clone) for key, tensor in architecture.extra_tensors().items()
+        tensors: dict[str, tuple[Shape, Callable[[torch.dtype], Tensor]]] = {
+            key: (tuple(tensor.shape), tensor.to) for key, tensor in architecture.extra_tensors().items()
         }
         tensors |= {architecture.tensor_name(key): (shape, partial(read, key)) for key, shape in merged.shapes.items()}
         head = "output.weight" if "output.weight" in tensors else "token_embd.weight"
@@ -61,11 +63,21 @@ class GgufFile:
             self.writer.write_kv_data_to_file()
             self.writer.write_ti_data_to_file()
             for done, (name, kind, read) in enumerate(self._tensors, 1):
-                tensor = narrowed(name, read(), torch.float16 if kind == Type.F16 else torch.float32)
+                dtype = torch.float16 if kind == Type.F16 else torch.float32
+                tensor = rounded(name, read(dtype), dtype)
                 self.writer.write_tensor_data(gguf.quantize(tensor.numpy(), kind))
                 events.emit(Progress("Writing", done, len(self._tensors)))
         finally:
             self.writer.close()
+
+
+def rounding_grid(source: Source, quant: str) -> torch.dtype:
+    """The type that merged weights are rounded to before they are quantised: the base's own.
+
+    A quantiser rounds to nearest, and a base's few distinct values often tie. The least update breaks a tie, for a
+    whole step, and does nothing elsewhere. Rounded stochastically to those values, it keeps its size.
+    """
+    return source.base_dtype if source.is_tuned and quant != "f16" else torch.float32
 
 
 def _type_for(shape: Shape, wanted: Any, *, is_head: bool) -> Any:
