@@ -148,3 +148,14 @@ def test_a_fully_tuned_run_needs_no_base(train, tmp_path):
     shutil.rmtree(tmp_path / "base")
     tunecli.merge_adapter(run, tmp_path / "merged", quiet=True)
     assert_same_logits(tmp_path / "merged", oracle.load_tuned(run))
+
+
+@pytest.mark.parametrize("write", [tunecli.merge_adapter, tunecli.export_model])
+def test_a_changed_base_is_refused_unless_it_is_allowed(train, tmp_path, write):
+    run = train(model=tiny.make_model(tmp_path / "base"))["output"]
+    rewrite(tmp_path / "base" / "model.safetensors", lambda tensors: tensors["lm_head.weight"].mul_(2))
+    with pytest.raises(tunecli.UserError, match="--allow-changed-base"):
+        write(run, tmp_path / "written", quiet=True)
+    assert write(run, tmp_path / "written", allow_changed_base=True, quiet=True)["tuning"]["kept"] == pytest.approx(
+        1, 0.1
+    )

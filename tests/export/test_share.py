@@ -218,3 +218,10 @@ def test_a_hangup_leaves_nothing_behind(model, tmp_path, monkeypatch):
         signal.signal(signal.SIGHUP, earlier)
     assert result.exit_code == 128 + signal.SIGHUP
     assert list(tmp_path.iterdir()) == [adapter]
+
+
+def test_a_merged_folder_exports_as_its_run_does(dpo, tmp_path):
+    run = dpo(train__learning_rate=5e-6, data__system="a cat")
+    tunecli.merge_adapter(run, tmp_path / "merged", dtype="fp32", check=False, quiet=True)
+    result = tunecli.export_model(tmp_path / "merged", tmp_path / "model.gguf", quiet=True)
+    assert (result["system"], result["tuning"]["kept"]) == ("a cat", pytest.approx(1, abs=0.1))

@@ -8,7 +8,6 @@ from typing import Any
 
 from tunecli.api.encoders import create_encoder
 from tunecli.api.export_check import check_written
-from tunecli.api.resuming import weights_fingerprint
 from tunecli.api.targets import Target
 from tunecli.config.schema import ModelSettings
 from tunecli.data.encoder import Encoder
@@ -27,6 +26,7 @@ from tunecli.models.hub import read_json
 from tunecli.models.own_files import save_config
 from tunecli.models.saving import save_companions
 from tunecli.models.sentences import Dense
+from tunecli.runs.fingerprint import has_same_weights
 
 
 def open_source(target: Target) -> tuple[Source, RowEncoder]:
@@ -47,7 +47,7 @@ def _original(target: Target, tuned: BaseModel) -> Source | None:
     """The base of a whole model that tunecli trained or merged, unless it is gone or has changed."""
     described = target.description.base_model
     name = target.config.model.name if target.record else described.get("name")
-    if not name or weights_fingerprint(name) != described.get("weights"):
+    if not name or has_same_weights(name, described) is False:
         return None
     settings = tuned.settings.model_copy(update={"name": name, "revision": described.get("revision")})
     try:
@@ -79,8 +79,8 @@ def run_merge(
         raise UserError(f"{target.name} is not a run or an adapter, so there is nothing to merge.")
     if dtype is not None and dtype not in DTYPES:
         raise UserError(f"There is no dtype '{dtype}'. Choose from: {', '.join(DTYPES)}.")
-    target.check_output(output)
     outputs.check_folder(output, overwrite, inputs=[target.folder.path, Path(target.config.model.name)])
+    target.check_output(output)
     source, encoder = open_source(target)
     dtype = dtype or next((name for name, kind in DTYPES.items() if kind == source.base.config.dtype), "fp32")
     stops = stop_ids(target, source, encoder)

@@ -14,14 +14,11 @@ from rich.console import Console
 from tunecli import terminal
 from tunecli.api.entry import export as api
 from tunecli.cli import results
-from tunecli.cli.app import Json, Run, app
+from tunecli.cli.app import AllowChangedBase, Json, Run, app
 from tunecli.cli.results import Result
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what this command wrote there before.")]
 Check = Annotated[bool, typer.Option(help="Measure how much of the tuning is kept, which loads the whole model.")]
-AllowChangedBase = Annotated[
-    bool, typer.Option("--allow-changed-base", help="Go on although the base's weights changed after training.")
-]
 
 
 @app.command("merge-adapter")
