@@ -1,12 +1,14 @@
 """Small files that stand for gigabytes, and very wide ones. docs/files.md states the limits."""
 
 import json
+import zipfile
 
 import numpy as np
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from tunecli import UserError
 from tunecli.data.containers import limits, read_rows
@@ -73,11 +75,23 @@ def test_a_file_that_expands_too_far_is_refused_before_its_first_row(tmp_path, n
         next(read_rows(path))
 
 
+def write_shared_text(path, text, count):
+    """A workbook whose cells all show one stored text, as Excel saves them."""
+    openpyxl.Workbook().save(path)
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    override = f'<Override PartName="/xl/texts.xml" ContentType="{SHARED_STRINGS}"/>'
+    parts["[Content_Types].xml"] = parts["[Content_Types].xml"].replace("</Types>", f"{override}</Types>")
+    parts["xl/texts.xml"] = f'<sst xmlns="{SHEET_MAIN_NS}"><si><t>{text}</t></si></sst>'
+    rows = '<row><c t="s"><v>0</v></c></row>' * count
+    parts["xl/worksheets/sheet1.xml"] = f'<worksheet xmlns="{SHEET_MAIN_NS}"><sheetData>{rows}</sheetData></worksheet>'
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in parts.items():
+            archive.writestr(name, content)
+
+
 def test_a_sheet_counts_each_use_of_a_text(tmp_path):
-    book = openpyxl.Workbook()
-    for cell in ["text", *[TEXT[:30_000]] * COUNT]:
-        book.active.append([cell])
-    book.save(tmp_path / "a.xlsx")
+    write_shared_text(tmp_path / "a.xlsx", TEXT, COUNT)
     with pytest.raises(UserError, match="unpacks to over"):
         next(read_rows(str(tmp_path / "a.xlsx")))
 

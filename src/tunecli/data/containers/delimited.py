@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tunecli.charsets import DAMAGED
 from tunecli.data.containers import table
 from tunecli.data.containers.file import DataFile
-from tunecli.data.containers.limits import MAX_ROW, NOT_TEXT, TOO_LONG
+from tunecli.data.containers.limits import MAX_COLUMNS, MAX_ROW, NOT_TEXT, TOO_LONG
 from tunecli.data.rows import Problem, Row
 
 _SEPARATORS = ",\t;|"
@@ -38,7 +38,7 @@ def sniff(file: DataFile) -> Dialect:
     best, best_score = Dialect(_NO_SEPARATOR), (False, 0.5)
     for separator in _SEPARATORS:
         parsed = itertools.islice(_parse(file.source, iter(lines), Dialect(separator)), table.SAMPLE)
-        grid = [entry[1] for entry in parsed if not isinstance(entry, Problem)]
+        grid = [entry[1][: MAX_COLUMNS + 1] for entry in parsed if not isinstance(entry, Problem)]
         start = table.find_header(grid, file.options.names)
         if start is None or len(header := grid[start]) < 2:
             continue

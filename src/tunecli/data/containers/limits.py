@@ -10,7 +10,7 @@ MAX_NESTING = 100
 MAX_UNPACKED = 512 * 2**20
 MAX_RATIO = 200  # of unpacked to packed bytes, once past MAX_UNPACKED
 MAX_EXPANSION = 2_000  # likewise, with every repeat of a value that is stored once
-CELL_BYTES = 8  # what a value counts for beside its text
+CELL_BYTES = 32  # what a value counts for beside its text
 
 TOO_LONG = f"the row is over the limit of {MAX_ROW:,} characters"
 TOO_WIDE = f"the row is over the limit of {MAX_COLUMNS:,} columns"

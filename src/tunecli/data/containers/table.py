@@ -185,12 +185,13 @@ def _within_limit(file: DataFile, grid: Iterator[Cells | Problem]) -> Iterator[C
     """Counts short rows at the width that they are filled to."""
     width = cells = 0
     for entry in grid:
-        if isinstance(entry, tuple) and len(entry[1]) > MAX_COLUMNS:
+        count = len(entry[1]) if isinstance(entry, tuple) else 0
+        if isinstance(entry, tuple) and count > MAX_COLUMNS:
             if width < 2:
                 raise too_wide(f"{file.source}, line {entry[0]}")
             entry = Problem(file.source, entry[0], TOO_WIDE)
-        elif isinstance(entry, tuple) and entry[1]:
-            cells += (width := max(width, len(entry[1])))
-            if width > SAMPLE:
-                file.check_expanded(CELL_BYTES * cells)
+        elif count > width:
+            width = count
+        cells += max(count, width) if count else 1
+        file.check_expanded(CELL_BYTES * cells)
         yield entry
