@@ -1,6 +1,7 @@
 """Every template that TRL ships, with transformers' own rendering as the oracle."""
 
 import copy
+import functools
 import re
 from datetime import date
 from importlib.util import find_spec
@@ -56,7 +57,10 @@ class Case:
         self.saved = copy.copy(self.tokenizer)  # as a run has it
         self.encoder = Encoder(self.saved, DataSettings(train="-"), [self.tokenizer.eos_token_id], date.today())
         self.wants_parts = "Query one" not in (self.try_rendering([FIRST, ONE]) or "")
-        self.endings = PromptEndings(self.encoder)
+
+    @functools.cached_property
+    def endings(self):
+        return PromptEndings(self.encoder)
 
     def try_rendering(self, messages, tools=None, prompt=False, tokenizer=None):
         if getattr(self, "wants_parts", False):

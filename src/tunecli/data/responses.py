@@ -89,8 +89,10 @@ class ResponseParser:
 
     def _settled(self, text: str) -> str:
         markers = [*_THINK, *(self._block or ()), *self._openings, self._closing]
-        sizes = (size for each in markers for size in range(1, len(each)) if text.endswith(each[:size]))
-        held = max(sizes, default=0)
+        if self._block:
+            markers += [self._block[1] + space + each for each in self._openings for space in ("", " ", "\n")]
+        starts = {each[:size] for each in markers for size in range(1, len(each))}
+        held = max((len(each) for each in starts if text.endswith(each)), default=0)
         return text[: len(text) - held]
 
     def _learn(self, chat: ChatRenderer) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 _TEXT, _NAME, _OTHER_NAME, _ID = "Zq7Text", "Zq7Name", "Zq7Next", "Zq7Id000"
 _KEYS = ("Zq7KeyA", "Zq7KeyB")
-_VALUES: dict[str, tuple[Any, Any]] = {"text": ("Zq7ValueA", "Zq7ValueB"), "other": (7190001, 7190002)}
+_VALUES: dict[str, tuple[Any, Any]] = {"text": ("Zq7ValueA", "Zq7ValueB"), "other": (7190001, 7190002), "lines": ("Zq7\nA", "")}
 _NAME_PATTERN, _KEY_PATTERN = r"[\w.:/-]+?", r"[\w$@][\w$@. -]*?"
 _NEVER = "(?!)"
 
@@ -63,6 +63,12 @@ class CallParser:
         self._is_json = arguments is not None
         head = after_name[: arguments.start()] if arguments else after_name.partition(_KEYS[0])[0]
         self._head = re.compile(rf"\s*({_NAME_PATTERN}){_loose(head)}")
+        quoted, bare = (
+            render(trial_calls(kind)[:1], "").partition(_KEYS[0])[2].partition(str(_VALUES[kind][0]))[0]
+            for kind in ("text", "other")
+        )
+        self._quote = quoted.removeprefix(bare) if quoted.startswith(bare) else ""
+        self._escapes = "Zq7\\nA" in render(trial_calls("lines")[:1], "")
         self._markup: dict[str | None, _Markup] = {}
         for kind in ("text", "other", None):
             one, two = (render(trial_calls(kind)[:count], "") for count in (1, 2))
@@ -128,19 +134,34 @@ class CallParser:
             kind = "other" if match[2] is None else "text"
             markup, start = self._markup[kind], match.end()
             ends = re.compile(f"(?P<more>{markup.next_key})(?={key.pattern})|(?={self._after(kind)})")
-            # A value that isn't a text ends outside its own brackets.
-            found = (
-                each for each in ends.finditer(text, start) if kind == "text" or _is_closed(text[start : each.start()])
-            )
+            found = (each for each in ends.finditer(text, start) if self._is_whole(text[start : each.start()], kind))
             if not (end := next(found, None)):
                 break
             value = text[start : end.start()]
-            is_text = kind == "text" and quoted.before != bare.before
-            arguments[match[1]] = value if is_text else _value(value)
+            if kind == "other" or quoted.before == bare.before:
+                arguments[match[1]] = _value(self._as_json(value), value)
+            else:
+                arguments[match[1]] = _value(self._quote + value + self._quote, value) if self._escapes else value
             if end["more"] is None:
                 return markup, end.start()
             place = end.end()
         raise ValueError("no argument")
+
+    def _is_whole(self, value: str, kind: str) -> bool:
+        """A text doesn't end at an escaped quote, nor anything else inside its own brackets."""
+        if kind == "text":
+            return not self._escapes or (len(value) - len(value.rstrip("\\"))) % 2 == 0
+        value = re.sub(r'"(?:[^"\\]|\\.)*"', "", self._as_json(value))
+        return sum(map(value.count, "[{")) <= sum(map(value.count, "]}"))
+
+    def _as_json(self, value: str) -> str:
+        """A template that quotes with a token of its own does so inside lists and objects too, and leaves keys bare."""
+        if len(self._quote) < 2:
+            return value
+        pieces = value.split(self._quote)
+        pieces[::2] = [re.sub(r"(?<=[{,])\s*([^{}\[\],:]+):", r'"\1":', piece) for piece in pieces[::2]]
+        pieces[1::2] = map(json.dumps, pieces[1::2])
+        return "".join(pieces)
 
 
 def _loose(markup: str) -> str:
@@ -154,17 +175,12 @@ def _loose(markup: str) -> str:
     return start + r"\s*".join(patterns) + end
 
 
-def _is_closed(value: str) -> bool:
-    value = re.sub(r'"(?:[^"\\]|\\.)*"', "", value)
-    return sum(map(value.count, "[{")) <= sum(map(value.count, "]}"))
-
-
-def _value(text: str) -> Any:
-    """A number, list or object, in JSON or as Python prints it. Anything else stays as it is written."""
+def _value(text: str, otherwise: str) -> Any:
+    """A value in JSON, or as Python prints it."""
     with suppress(ValueError, RecursionError):
         return json.loads(text, parse_constant=int)  # int refuses NaN and Infinity
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if isinstance(value := ast.literal_eval(text), list | dict | bool | None):
+        if isinstance(value := ast.literal_eval(text), str | list | dict | bool | None):
             return json.loads(json.dumps(value))
-    return text
+    return otherwise
