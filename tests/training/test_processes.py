@@ -6,20 +6,23 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from torch.distributed import TCPStore
 
 import tunecli
 from tests import oracle, tiny, tiny_tasks
 from tests.stopping import checkpoints_of, record_of, resume, stop_at
 
 WORKER = """
-import json, sys, tunecli
+import faulthandler, json, sys, tunecli
 for config in json.load(open(sys.argv[1])):
+    faulthandler.dump_traceback_later(300, exit=True)  # for each run, so that a hang fails and a slow machine doesn't
     print("training", config["output"], file=sys.stderr)
     tunecli.train(config, resume=True, quiet=True)
 """
@@ -44,14 +47,20 @@ def running(commands):
         yield processes
 
 
+@contextmanager
 def group(size, *arguments):
     """Without a launcher, which would itself end the others when one has ended."""
-    shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    return running([(arguments, shared | {"RANK": str(rank)}) for rank in range(size)])
+    # As torchrun does, hold the port from the start: one that is only found free may be taken while they import.
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    with running([(arguments, shared | {"RANK": str(rank)}) for rank in range(size)]) as processes:
+        yield processes
 
 
-def outputs_of(processes, status=0):
-    outputs = [process.communicate(timeout=400) for process in processes]
+def outputs_of(processes, status=0, timeout=400):
+    with ThreadPoolExecutor(len(processes)) as readers:  # or one with a full pipe would hold up the others
+        outputs = list(readers.map(lambda process: process.communicate(timeout=timeout), processes))
     assert [process.returncode for process in processes] == [status] * len(processes), [err for _, err in outputs]
     return outputs
 
@@ -100,7 +109,7 @@ def test_several_processes_equal_one(make_config, model_of, tmp_path, size):
         stop_at(configs[-1], 1)  # begun by one process, and resumed by several
     (tmp_path / "configs.json").write_text(json.dumps(configs))
     with group(size, "-c", WORKER, tmp_path / "configs.json") as processes:
-        outputs_of(processes)
+        outputs_of(processes, timeout=None)
     for config in configs:
         assert record_of(config["output"])["processes"] == size
         assert_equal_up_to_rounding(config["output"], alone(config))
