@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tunecli.api.run_rows import correction_notice, is_same_data, settings_for
 from tunecli.api.serving import TargetModels
 from tunecli.api.training_data import TrainingData
 from tunecli.config.schema import DataSettings
@@ -24,7 +25,8 @@ class RowReader:
         self._settings, self._kind, self._events = models.target.config.data, kind, events
 
     def held_out(self) -> ExampleSet:
-        target, settings = self._target, self._settings
+        target = self._target
+        settings = self._settings = settings_for(self._settings, target.record)
         if target.record is None or not target.record.data_fingerprints["eval"]:
             raise UserError(f"{target.name} has no held-out rows. Give some with --data FILE.")
         try:
@@ -34,11 +36,13 @@ class RowReader:
                 rows = load_splits(settings, self._encoder, self._kind, target.config.train.seed, self._events).held_out
         except UserError as error:
             raise UserError(f"{error} So {target.name} has no held-out rows: give some with --data FILE.") from error
-        if rows is None or rows.fingerprint() != target.record.data_fingerprints["eval"]:
+        if rows is None or not is_same_data(target.record, "eval", rows):
             raise UserError(
                 f"The data of {target.name} has changed since it was trained, so its held-out rows can't be found "
                 "again. Give some with --data FILE."
             )
+        if notice := correction_notice(target.record, settings, eval=rows):
+            self._events.warn(notice)
         return rows
 
     def given(self, source: str) -> ExampleSet:

@@ -24,7 +24,12 @@ def describe_prompts(train: ExampleSet, encoder: Encoder, tokenizer: Any) -> dic
     apply_prompts(prompts, encoder)
     tokenizer.chat_template = encoder.saved_template
     system = encoder.system or shared_system(train, encoder)
-    return {"labels": closed_labels(train, encoder), "system": system, "prompts": prompts}
+    return {
+        "labels": closed_labels(train, encoder),
+        "system": system,
+        "chat": encoder.wraps_prompts,
+        "prompts": prompts,
+    }
 
 
 def apply_prompts(prompts: PromptFormat | None, encoder: RowEncoder) -> None:

@@ -95,5 +95,6 @@ class TargetModels:
         )
 
     def _load_base(self) -> Any:
+        self.target.check_base()
         bits = self.target.config.adapter.quantized_bits
         return load_weights(self.base, self.dtype, self.device, bits).requires_grad_(False)

@@ -38,6 +38,7 @@ class Target:
         stored = {name: getattr(self.record, name) for name in ModelDescription.model_fields}
         # Runs of the first release have these in their config alone.
         stored["system"] = self.config.data.system or self.record.system
+        stored["chat"] = None if self.config.data.chat == "auto" else self.config.data.chat
         return ModelDescription(**stored | {"quantized_bits": self.config.adapter.quantized_bits})
 
     @property
@@ -94,7 +95,10 @@ def find_target(run: str | os.PathLike[str], allow_changed_base: bool = False) -
         return Target(str(path), _defaults(base, revision), folder)
     may_be_hub_id = _HUB_ID.fullmatch(os.fspath(run)) and not Path(path.parts[0]).exists()
     if folder.has_model or may_be_hub_id:
-        return Target(str(path), _defaults(os.fspath(run), None))
+        merged = folder.read_merged_description()
+        return Target(
+            str(path), _defaults(os.fspath(run), None, "auto" if not merged or merged.chat is None else merged.chat)
+        )
     raise UserError(f"{path} {'holds no run, adapter or model' if path.exists() else 'does not exist'}.")
 
 
@@ -115,5 +119,6 @@ def includes(source: str, path: Path) -> bool:
     return path.is_file() and any(each.is_file() and each.samefile(path) for each in found)
 
 
-def _defaults(model: str, revision: str | None) -> Config:
-    return load_config({"model": {"name": model, "revision": revision}, "data": {"train": "-", "eval": "none"}})
+def _defaults(model: str, revision: str | None, chat: bool | str = "auto") -> Config:
+    data = {"train": "-", "eval": "none", "chat": chat}
+    return load_config({"model": {"name": model, "revision": revision}, "data": data})

@@ -20,7 +20,7 @@ from tunecli.data.encoder import Encoder
 from tunecli.data.findings import summary
 from tunecli.errors import Interrupted, TunecliError, UserError, first_line
 from tunecli.events import Evaluation, Events, RunEnd, RunStart, Save
-from tunecli.export.card import model_card
+from tunecli.export.card import loading_advice, model_card
 from tunecli.methods import Method
 from tunecli.models.processes import Processes, join_processes
 from tunecli.models.sharding import gathered
@@ -37,6 +37,8 @@ _TOKENIZER_BYTES = 2**24
 
 def run_training(config: Config, method: Method, events: Events, *, resume: bool, overwrite: bool) -> dict[str, Any]:
     processes, folder = join_processes(), RunFolder(config.output)
+    for warning in config.warnings:
+        events.warn(warning)
     with ExitStack() as stack:
         # A run that is there is claimed before it is read; a new folder is made only once every check has passed.
         was_there = processes.from_main(lambda: folder.is_run)
@@ -93,6 +95,8 @@ def _train_and_save(prepared: Preparation, loop: Loop, folder: RunFolder, proces
         folder.write_card(model_card(config, record, prepared.base.task), record)
     record.status = "finished"
     events.emit(Save(record.steps, folder.path))
+    if advice := loading_advice(prepared.base.task):
+        events.say(f"To use it outside tunecli, run `tunecli merge-adapter`. {advice}")
 
 
 @contextmanager

@@ -26,7 +26,7 @@ def init(
     """Write a commented config for your data, or for the bundled sample."""
     api.init(data, model=model, method=method, output=output, overwrite=overwrite)
     name = shlex.quote(str(output))
-    typer.echo(terminal.printable(f"Wrote {output}. Next:\n  tunecli check {name}\n  tunecli train {name}"))
+    terminal.write(terminal.printable(f"Wrote {output}. Next:\n  tunecli check {name}\n  tunecli train {name}\n"))
 
 
 @app.command()

@@ -21,6 +21,7 @@ class ModelDescription(BaseModel):
     base_model: dict[str, str | None] = {}  # name, revision, the revision asked for, and the weights' fingerprints
     quantized_bits: int | None = None  # of the base that the adapter was trained on
     system: str | None = None  # the system prompt of rows that have none of their own
+    chat: bool | None = None  # whether plain prompts were put in the chat template
     labels: list[str] | None = None  # the training answers, if they are a closed set
     prompts: PromptFormat | None = None  # None if the model generates no text, or its run didn't record this
 
