@@ -205,6 +205,28 @@ def test_a_prompt_is_what_training_had_before_the_answer(template, system):
         ("{{ 9 ** (9 ** 12) }}", "bits"),
         ("{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "characters"),
         ("{% set s = 'a' * 10 ** 7 %}{% for _ in range(99999) %}{{ s }}{% endfor %}", "characters"),
+        *(
+            (f"{{{{ {expression} }}}}", "value of over 134,217,728 characters")
+            for expression in (
+                "'a'|center(10**10)",
+                "'a'.ljust(10**10)",
+                "'a\\nb'|indent(10**10)",
+                "'\\t'.expandtabs(10**9)",
+                "'%9999999999d' % 1",
+                "'%*d'|format(10**10, 1)",
+                "'{:>9999999999}'.format(1)",
+                "[1]|batch(10**10, 0)|list",
+                "[[1]]|tojson(indent=10**10)",
+                "[1] * 10**10",
+                "('a' * 10**5)|replace('a', 'b' * 10**5)",
+                "range(99999)|join('a' * 10**5)",
+                "lipsum(10**9)",
+            )
+        ),
+        ("{% set s = 'a' * 10 ** 7 %}{% for _ in range(99) %}{% set t = s|upper %}{% endfor %}", "characters in all"),
+        ("{{ 'a' * 2 ** 21 }}" + tiny.CHATML, "writes over 1,048,576 characters"),
+        pytest.param(" " * 2**20 + tiny.CHATML, "over 1,048,576 characters long", id="long"),
+        pytest.param("{{" + "(" * 999 + "1" + ")" * 999 + "}}", "nested too deeply", id="deep"),
     ],
 )
 def test_a_broken_or_endless_template_gets_a_quick_refusal(source, message):
@@ -212,3 +234,14 @@ def test_a_broken_or_endless_template_gets_a_quick_refusal(source, message):
     with pytest.raises(UserError, match=message):
         encoder.prompt("why")
     assert time.process_time() - start < 10
+
+
+def test_a_template_with_few_but_slow_steps_runs_out_of_time(monkeypatch):
+    monkeypatch.setattr("tunecli.data.sandbox.MOST_SECONDS", 0.1)
+    source = "{% set s = 'a' * 10 ** 7 %}{% for _ in range(99999) %}{{ 'ab' in s }}{% endfor %}"
+    with pytest.raises(UserError, match="seconds for one conversation"):
+        encoder_for(source).prompt("why")
+
+
+def test_a_long_conversation_is_not_held_against_the_template():
+    assert "a" * 2**21 in encoder_for(tiny.CHATML).chat.template.render(chat("a" * 2**21).messages)

@@ -37,10 +37,15 @@ def conversation(rng, exchanges, *, most_calls, reasoning, text_beside_calls=Tru
         return f"{kind}{next(numbers)}z"
 
     def answer(text, **more):
-        return turn("assistant", text, **more, **({"reasoning_content": word("Muse")} if rng.random() < reasoning else {}))
+        return turn(
+            "assistant", text, **more, **({"reasoning_content": word("Muse")} if rng.random() < reasoning else {})
+        )
 
     def tool(name):
-        parameters = {"type": "object", "properties": {word("Parameter"): {"type": "string", "description": word("About")}}}
+        parameters = {
+            "type": "object",
+            "properties": {word("Parameter"): {"type": "string", "description": word("About")}},
+        }
         return {"type": "function", "function": {"name": name, "description": word("About"), "parameters": parameters}}
 
     names = [word("Tool"), word("Tool")]
@@ -94,6 +99,10 @@ def check_answers_parse(case):
         messages = [FIRST, turn("assistant", text, **{key: value for key, value in more.items() if value})]
         full = case.try_rendering(messages) or ""
         if not full or not all(each["function"]["name"] in full for each in wanted):
+            continue
+        if text not in full:  # some show a turn's calls instead of its text
+            with pytest.raises(BadRow, match="leaves out the text of turn 2"):
+                encoder.passages(Conversation(messages, (1,)), set())
             continue
         ((_, context, answer),) = case.answers(encoder.tokenize(encoder.passages(Conversation(messages, (1,)), set())))
         answer = case.tokenizer.decode(case.tokenizer.encode(answer)[:-1])

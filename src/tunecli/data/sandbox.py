@@ -20,6 +20,7 @@ from tunecli.errors import UserError
 MOST_STEPS, MOST_SECONDS = 2_000_000, 5  # in one rendering, and as much again for each _TURNS turns
 MOST_CHARACTERS = 2**27  # in one value
 _MOST_BUILT = 2 * MOST_CHARACTERS  # in all values together
+_MOST_ADDED, _MOST_GROWTH = 2**20, 16  # in the result, since tokenising takes a hundred bytes a character
 _TURNS, _MACRO_STEPS, _MOST_BITS, _LONGEST_SOURCE = 2_000, 10, 2**16, 2**20
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
@@ -60,7 +61,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._start(values.get("messages", []))
         # Template.render would copy every global twice, which takes longer than a simple template does.
         context = Context(self, self.variables | values, None, self._template.blocks)
-        return self.concat(self._template.root_render_func(context))
+        text = self.concat(self._template.root_render_func(context))
+        if len(text) > _MOST_ADDED and len(text) > _MOST_ADDED + _MOST_GROWTH * self.size(values):
+            raise _refusal(f"writes over {_MOST_ADDED:,} characters more than {_MOST_GROWTH} times the conversation")
+        return text
 
     def _start(self, messages: list[Any]) -> None:
         self._messages, self._scale = messages, 1 + len(messages) / _TURNS

@@ -11,7 +11,11 @@ from typing import Any
 
 _TEXT, _NAME, _OTHER_NAME, _ID = "Zq7Text", "Zq7Name", "Zq7Next", "Zq7Id000"
 _KEYS = ("Zq7KeyA", "Zq7KeyB")
-_VALUES: dict[str, tuple[Any, Any]] = {"text": ("Zq7ValueA", "Zq7ValueB"), "other": (7190001, 7190002), "lines": ("Zq7\nA", "")}
+_VALUES: dict[str, tuple[Any, Any]] = {
+    "text": ("Zq7ValueA", "Zq7ValueB"),
+    "other": (7190001, 7190002),
+    "lines": ("Zq7\nA", ""),
+}
 _NAME_PATTERN, _KEY_PATTERN = r"[\w.:/-]+?", r"[\w$@][\w$@. -]*?"
 _NEVER = "(?!)"
 
