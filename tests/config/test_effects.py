@@ -48,6 +48,7 @@ EFFECTS = {
     "model.revision": Effect("other", "losses", given=["model=tiny/cached"]),
     "model.tokenizer": Effect("untemplated", "tokens"),
     "model.chat_template": Effect("wordy.jinja", "tokens"),
+    "model.chat_template_kwargs": Effect("{terse: true}", "tokens", given=["model.chat_template=wordy.jinja"]),
     "model.add_tokens": Effect("[red green, a cat, the, 0, 1]", "weights"),
     "model.trust_remote_code": Effect("true", "refused", False, ["model=custom"]),
     "method.name": Effect("dpo", "losses", given=["data=pairs.jsonl"]),
@@ -201,7 +202,7 @@ def write_inputs(model_of):
     tiny.write_rows("uneven.jsonl", [{"prompt": "why", "completion": "a" + " cat" * count} for count in (1, 2, 60)])
     Path("broken.jsonl").write_text(Path("rows.jsonl").read_text() + "{not json\n")
     Path("list.csv").write_text("text\nune crème brûlée\n", encoding="utf-8")
-    Path("wordy.jinja").write_text("the big red house\n" + tiny.CHATML)
+    Path("wordy.jinja").write_text("the {% if not terse %}big red {% endif %}house\n" + tiny.CHATML)
     tiny.make_tokenizer(chat_template=None).save_pretrained("untemplated")
     for folder, architecture in {"llama": "llama", "custom": "llama", "qwen3": "qwen3"}.items():
         shutil.copytree(model_of(architecture), folder)
@@ -293,3 +294,16 @@ def test_the_key_has_an_effect(observed, name):
 
 def test_a_folder_has_no_revisions(observed):
     assert "model.revision has no effect" in observed("model.revision=main")["reason"]
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [
+        (CLASSIFY, "model.chat_template_kwargs has no effect with method classify"),
+        (PICTURES, "model.chat_template_kwargs has no effect with method classify-image"),
+        (["model.chat_template=wordy.jinja"], "never reads 'tersse'. Did you mean 'terse'?"),
+        (["model.tokenizer=untemplated"], "no chat template"),
+    ],
+)
+def test_template_variables_that_nothing_reads_are_refused(observed, given, reason):
+    assert reason in observed(*given, "model.chat_template_kwargs.tersse=true")["reason"]

@@ -101,3 +101,11 @@ def test_a_config_in_a_code_page_is_guessed_aloud_or_read_as_it_says(tmp_path):
     assert load_config(path, ["data.encoding=utf-16"]).data.system == POLISH
     path.write_text(json.dumps(config.to_dict(), ensure_ascii=False), encoding="utf-8")
     assert load_config(path).warnings == []
+
+
+def test_check_shows_the_guess_at_a_configs_encoding(make_config, tmp_path):
+    (path := tmp_path / "a.yaml").write_bytes(
+        json.dumps(make_config(data__system=POLISH), ensure_ascii=False, indent=1).encode("cp1250")
+    )
+    (warning,) = tunecli.check(path, quiet=True)["warnings"]
+    assert POLISH in warning and "data.encoding" in warning

@@ -31,6 +31,8 @@ class _AllButWarnings(Callback):
 
 def run_check(config: Config, method: Method, show: int, screen: Events) -> dict[str, Any]:
     events = Events([_AllButWarnings(screen)])
+    for warning in config.warnings:
+        events.warn(warning)
     prepared = prepare(config, method, date.today(), events)
     store = prepared.splits.train.store
     return {

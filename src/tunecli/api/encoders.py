@@ -17,6 +17,10 @@ _USUAL_PATCH = 16  # pixels; it stands in where a model has no patches, since on
 
 def create_encoder(config: Config, base: BaseModel, today: date) -> RowEncoder:
     """Also resolves the data settings that depend on the model."""
+    variables = config.model.chat_template_kwargs
+    place = f"{config.where('model', 'chat_template_kwargs')}: model.chat_template_kwargs"
+    if variables and not base.task.generates:
+        raise UserError(f"{place} has no effect with method {config.method.name}; remove it.")
     if base.task.name == "classify-image":
         return PictureEncoder(_patches(base))
     data = config.data
@@ -25,13 +29,11 @@ def create_encoder(config: Config, base: BaseModel, today: date) -> RowEncoder:
         base.tokenizer.model_max_length = data.max_length  # it is saved, so other programs cut texts as training did
         return TextEncoder(base.tokenizer, base.pooling.text_format if base.pooling else TextFormat())
     encoder = Encoder(base.tokenizer, data, base.stop_ids, today, config.model.add_tokens)
-    if variables := config.model.chat_template_kwargs:
+    if variables:
         try:
             encoder.set_variables(variables)
         except UserError as error:
-            raise UserError(
-                f"{config.where('model', 'chat_template_kwargs')}: model.chat_template_kwargs: {error}"
-            ) from None
+            raise UserError(f"{place}: {error}") from None
     data.chat = encoder.wraps_prompts
     return encoder
 
