@@ -8,7 +8,10 @@ from typing import Any
 
 from tunecli.api.encoders import create_encoder
 from tunecli.api.export_check import check_written
+from tunecli.api.prompt_format import restore_prompts
+from tunecli.api.serving import TargetModels
 from tunecli.api.targets import Target
+from tunecli.api.training_data import TrainingData
 from tunecli.config.schema import ModelSettings
 from tunecli.data.encoder import Encoder
 from tunecli.data.row_encoder import RowEncoder
@@ -26,6 +29,7 @@ from tunecli.models.hub import read_json
 from tunecli.models.own_files import save_config
 from tunecli.models.saving import save_companions
 from tunecli.models.sentences import Dense
+from tunecli.runs import ModelDescription
 from tunecli.runs.fingerprint import has_same_weights
 
 
@@ -40,7 +44,10 @@ def open_source(target: Target) -> tuple[Source, RowEncoder]:
     else:  # a whole model, which needs its base only to be measured against
         base = open_base(_in_folder(config.model, folder.path), folder.path) if folder else open_base(config.model)
         source = Source(base, is_tuned=bool(target.description.base_model), start=_original(target, base))
-    return source, create_encoder(config, source.base, target.today)
+    if not target.record and (prompts := target.description.prompts) and not prompts.takes_turns:
+        config.data.chat = False
+    restore_prompts(target, encoder := create_encoder(config, source.base, target.today))
+    return source, encoder
 
 
 def _original(target: Target, tuned: BaseModel) -> Source | None:
@@ -111,11 +118,19 @@ def run_merge(
             _refuse_large(checked["gap"], dtype)
         for path in stage.iterdir():
             target.check_output(output / path.name)
-        facts = {"description": target.description.model_dump(mode="json")} if target.record else {}
+        facts = {"description": _description(target, encoder).model_dump(mode="json")} if target.record else {}
         outputs.publish_folder(stage, output, overwrite, facts)
     if advice:
         events.say(advice)
     return {"output": str(output), "dtype": dtype, **checked}
+
+
+def _description(target: Target, encoder: RowEncoder) -> ModelDescription:
+    """With what a run of the first release didn't record, since the merged folder has no rows to tell it from."""
+    if target.description.prompts or not isinstance(encoder, Encoder):
+        return target.description
+    known = TrainingData(TargetModels(target))
+    return target.description.model_copy(update={"prompts": known.prompts, "labels": known.labels})
 
 
 def _own_stops(model: ModelSettings, config: Any) -> set[int | None]:
