@@ -65,6 +65,10 @@ EFFECTS = {
     "method.undesirable_weight (kto)": Effect("2", "losses", given=KTO),
     "method.regression (classify)": Effect("true", "losses", given=CLASSIFY),
     "method.keep_pooling (classify)": Effect("false", "losses", given=CLASSIFY),
+    "method.exact_labels (classify)": Effect("true", "labels", ["Red", "green", "red"], [*CLASSIFY, "data=spelt.csv"]),
+    "method.exact_labels (classify-image)": Effect(
+        "true", "labels", ["green", "red", "red pear", "red_pear"], [*PICTURES, "data=spelt"]
+    ),
     "method.scale (embed)": Effect("5", "losses", given=["data=rows.jsonl", "method=embed", "model=sentences"]),
     "method.augment (classify-image)": Effect("[flip, crop]", "losses", given=PICTURES),
     "method.image_size (classify-image)": Effect("8", "tokens", given=PICTURES),
@@ -197,6 +201,10 @@ def write_inputs(model_of):
     tiny.write_rows("feedback.jsonl", tiny.feedback_rows(6))
     tiny.write_rows("labels.jsonl", [row | {"label": len(row["label"])} for row in tiny.label_rows(6)])
     tiny_tasks.write_pictures("pictures", 4)
+    Path("spelt.csv").write_text("text,label\na cat,red\na dog,Red\na bird,green\n")
+    tiny_tasks.write_pictures("spelt", 2)
+    for label in ("red pear", "red_pear"):
+        shutil.copytree("spelt/red", f"spelt/{label}")
     for name in ("sentences", "dinov2"):
         shutil.copytree(model_of(name), name)
     tiny.write_rows("uneven.jsonl", [{"prompt": "why", "completion": "a" + " cat" * count} for count in (1, 2, 60)])
@@ -246,6 +254,7 @@ def observe(*overrides):
     return {
         **{name: run[name] for name in ("steps", "examples", "tokens")},
         "refused": False,
+        "labels": run.get("labels"),
         "warnings": len(run["warnings"]),
         "folder": folder.name,
         "checkpoints": sorted(path.name for path in folder.glob("checkpoints/*")),
