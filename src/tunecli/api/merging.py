@@ -44,8 +44,6 @@ def open_source(target: Target) -> tuple[Source, RowEncoder]:
     else:  # a whole model, which needs its base only to be measured against
         base = open_base(_in_folder(config.model, folder.path), folder.path) if folder else open_base(config.model)
         source = Source(base, is_tuned=bool(target.description.base_model), start=_original(target, base))
-    if not target.record and (prompts := target.description.prompts) and not prompts.takes_turns:
-        config.data.chat = False
     restore_prompts(target, encoder := create_encoder(config, source.base, target.today))
     return source, encoder
 

@@ -116,8 +116,9 @@ def compare(
     if source.start is None:
         return gap, None
     try:
-        for load in filter(None, (partial(load_predictor, source.start), control)):
-            run(load)
+        run(partial(load_predictor, source.start))
+        if control:
+            run(control)
     except UserError as error:  # a whole model is shipped without its base
         events.warn(f"The share of the tuning that is kept was not measured. {error}")
         return gap, None
