@@ -11,9 +11,9 @@ import pytest
 import tunecli
 from tests import tiny
 from tunecli import methods
-from tunecli.api.starter import write_starter
 from tunecli.config import load_config
 from tunecli.config.schema import AdapterSettings
+from tunecli.starter.writing import write_starter
 
 ROOT = Path(__file__).parent.parent
 CONFIGS = sorted((ROOT / "configs").rglob("*.yaml"))

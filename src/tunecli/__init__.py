@@ -1,11 +1,13 @@
 """Fine-tune open models from one YAML file. These names, with `tunecli.events` and `tunecli.methods`, are the API."""
 
-from tunecli.api.entry.data import check, init
-from tunecli.api.entry.evaluation import evaluate
-from tunecli.api.entry.export import export_model, merge_adapter
-from tunecli.api.entry.prediction import predict
-from tunecli.api.entry.report import write_report
-from tunecli.api.entry.training import train
+from tunecli.commands.check import check
+from tunecli.commands.evaluate import evaluate
+from tunecli.commands.export import export_model
+from tunecli.commands.init import init
+from tunecli.commands.merge import merge_adapter
+from tunecli.commands.predict import predict
+from tunecli.commands.report import write_report
+from tunecli.commands.train import train
 from tunecli.errors import Interrupted, TunecliError, UserError
 from tunecli.events import Callback, Stop
 

@@ -1,7 +1,7 @@
 """What a run tells its callbacks. All reporting goes through these events."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -67,6 +67,7 @@ class Evaluation(Event):
     hook = "on_evaluation"
     step: int
     metrics: Mapping[str, float]
+    lower_is_better: Sequence[str] | None = field(default=None, compare=False)  # names; by default, their ends say
 
 
 @dataclass(frozen=True)

@@ -86,3 +86,7 @@ def quiet_libraries() -> Iterator[None]:
                 logger.setLevel(level)
             if had_bars:
                 transformers_logging.enable_progress_bar()
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

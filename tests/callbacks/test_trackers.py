@@ -167,7 +167,7 @@ def test_wandb_goes_online_when_the_config_asks(train, requests):
 class Flaky(Tracker):
     library = "flaky"
 
-    seen: list = []  # noqa: RUF012
+    seen: list = []
 
     def open(self, event):
         self.seen.append("open")

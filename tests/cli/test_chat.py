@@ -1,11 +1,11 @@
 import pytest
 
-from tests import tiny
-from tests.evaluation import lessons
+from tests import taught, tiny
 from tunecli import terminal
-from tunecli.api.entry.prediction import chat, predict
+from tunecli.cli.prediction import chat
+from tunecli.commands.predict import predict
 
-command, sounds = lessons.command, lessons.sounds
+command, sounds = taught.command, taught.sounds
 
 
 def test_the_base_and_the_tuned_model_take_turns(command, sounds):

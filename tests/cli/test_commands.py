@@ -124,7 +124,7 @@ def test_eval_of_a_run_or_its_config_repeats_the_figures_of_training(command):
 
 
 def test_eval_of_a_foreign_adapter_equals_eval_of_plain_models(command, model, config, monkeypatch):
-    monkeypatch.setattr("tunecli.api.serving.fastest_precision", lambda device: "fp32")  # bf16 rounds them apart
+    monkeypatch.setattr("tunecli.inference.trained.fastest_precision", lambda device: "fp32")  # bf16 rounds them apart
     torch.manual_seed(0)
     settings = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model), settings)

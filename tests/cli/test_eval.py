@@ -9,15 +9,14 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tunecli
-from tests import tiny
-from tests.evaluation import lessons
-from tests.evaluation.lessons import SOUNDS, SYSTEM, sound_rows
-from tunecli.api.evaluation import run_evaluation
-from tunecli.api.options import EvalOptions
-from tunecli.api.targets import find_target
+from tests import taught, tiny
+from tests.taught import SOUNDS, SYSTEM, sound_rows
+from tunecli.evaluation.comparison import run_evaluation
 from tunecli.events import Events
+from tunecli.inference.options import EvalOptions
+from tunecli.runs.targets import find_target
 
-command, sounds = lessons.command, lessons.sounds
+command, sounds = taught.command, taught.sounds
 
 
 def is_short(answer, expected):

@@ -9,12 +9,11 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests import tiny
-from tests.evaluation import lessons
-from tests.evaluation.lessons import SOUNDS, SYSTEM, sound_rows
-from tunecli.api.entry.prediction import predict
+from tests import taught, tiny
+from tests.taught import SOUNDS, SYSTEM, sound_rows
+from tunecli.commands.predict import predict
 
-command, sounds = lessons.command, lessons.sounds
+command, sounds = taught.command, taught.sounds
 
 
 def test_texts_and_standard_input(command, sounds):

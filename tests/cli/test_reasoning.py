@@ -7,12 +7,11 @@ import pytest
 from transformers import AutoTokenizer
 
 import tunecli
-from tests import tiny
-from tests.data.test_templates_of_trl import TOOLS, Case, turn
-from tests.data.test_templates_properties import call, named
-from tests.evaluation import lessons
+from tests import taught, tiny
+from tests.data.tokenize.test_templates_of_trl import TOOLS, Case, turn
+from tests.data.tokenize.test_templates_properties import call, named
 
-command = lessons.command
+command = taught.command
 PLACES = {"cat": ("small", "house"), "bird": ("green", "tree")}
 
 

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from tests import oracle, tiny
 from tunecli.data.examples import TokenSequence
 from tunecli.events import Events
-from tunecli.fast.ops import Ops
-from tunecli.models.probe import enable_fast_paths
-from tunecli.models.scorer import Scorer
+from tunecli.kernels.ops import Ops
+from tunecli.scoring.token_scorer import TokenScorer
 
 
 @st.composite
@@ -35,13 +34,12 @@ def twins(tmp_path_factory):
         folder = tmp_path_factory.mktemp("forests")
         base = tiny.make_model(folder / "base", architecture, **({"sliding_window": window} if window else {}))
         adapter = oracle.make_adapter(base, folder / "adapter", use_dora=architecture == "qwen3")
-        plain, native, in_torch = (Scorer(oracle.load_tuned(base, adapter), torch.float32) for _ in range(3))
+        plain, native, in_torch = (TokenScorer(oracle.load_tuned(base, adapter), torch.float32) for _ in range(3))
         for fast in (native, in_torch):
-            enable_fast_paths(fast, 400, Events())
+            fast.enable_fast_paths(400, Events())
             assert fast.fast_paths == ["chunked head", "packing", "fused layers"]
         assert native.has_native_kernels == tiny.HAS_KERNELS
-        in_torch.ops = Ops()
-        in_torch.use("tiled", fused=True)
+        in_torch.use(Ops(), fused=True)
         return plain, native, in_torch
 
     return make

@@ -7,11 +7,11 @@ from scipy import stats
 
 from tunecli.evaluation.intervals import BETTER, UNDECIDED, WORSE, compare, mean_of
 from tunecli.evaluation.labels import macro_f1
-from tunecli.evaluation.method_metrics import method_tallies
-from tunecli.evaluation.scoring import summarise
+from tunecli.evaluation.measure import method_stats, summarise
+from tunecli.methods.base import metric_direction
 from tunecli.methods.orpo import ORPO
 from tunecli.methods.sft import SFT
-from tunecli.models.objective import Measurement
+from tunecli.scoring.measurements import Measurement
 
 
 def losses(rng, count):
@@ -21,7 +21,7 @@ def losses(rng, count):
         [Measurement(i, {"tokens": tokens[i]}, {("loss", "tokens"): side[i] * tokens[i]}) for i in range(count)]
         for side in (base, base - rng.normal(0.2, 0.3, count))
     ]
-    return method_tallies(ORPO(), *sides), "loss", -0.2
+    return method_stats(ORPO(), *sides), "loss", -0.2
 
 
 def accuracies(rng, count):
@@ -33,8 +33,8 @@ def label_sets(rng, count):
     """Even classes and even mistakes, so the true macro F1 is the accuracy."""
     labels, expected = list("abcde"), rng.integers(5, size=count)
     sides = [(expected + (rng.random(count) > right) * rng.integers(1, 5, count)) % 5 for right in (0.5, 0.7)]
-    tallies = [macro_f1([labels[i] for i in expected], [labels[i] for i in side], labels) for side in sides]
-    return tallies, "macro_f1", 0.2
+    stats = [macro_f1([labels[i] for i in expected], [labels[i] for i in side], labels) for side in sides]
+    return stats, "macro_f1", 0.2
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,8 @@ def test_intervals_cover_the_true_change_about_95_times_in_100(simulate, count):
     rng, covered = np.random.default_rng(0), 0
     trials = max(400, 10_000 // count)  # enough that chance moves the result by about 1%; few rows are cheap
     for trial in range(trials):
-        tallies, name, truth = simulate(rng, count)
-        low, high = compare(*tallies, trial)[name]["change_ci95"]
+        stats, name, truth = simulate(rng, count)
+        low, high = compare(*stats, trial)[name]["change_ci95"]
         covered += low <= truth <= high
     assert 0.92 <= covered / trials <= 0.98
 
@@ -76,7 +76,8 @@ def test_on_normal_rows_the_interval_is_the_paired_t_tests(count):
     ],
 )
 def test_verdicts(name, base, tuned, verdict):
-    assert compare(mean_of(name, base), mean_of(name, tuned), 0)[name]["verdict"] == verdict
+    direction = metric_direction(SFT(), name)
+    assert compare(mean_of(name, base, direction), mean_of(name, tuned, direction), 0)[name]["verdict"] == verdict
 
 
 def test_one_row_has_no_interval():
@@ -94,11 +95,11 @@ def test_a_methods_figures_are_those_of_training_and_only_directed_ones_get_a_ve
         ]
         for shift in (2, 1)
     ]
-    metrics = compare(*method_tallies(SFT(), *sides), 0)
+    metrics = compare(*method_stats(SFT(), *sides), 0)
     for side, measurements in zip(("base", "tuned"), sides, strict=True):
         assert {name: each[side] for name, each in metrics.items()} == pytest.approx(summarise(SFT(), measurements))
     assert [each["verdict"] for each in metrics.values()] == [BETTER, BETTER, None]
-    assert metrics == compare(*method_tallies(SFT(), *sides), 0) != compare(*method_tallies(SFT(), *sides), 1)
+    assert metrics == compare(*method_stats(SFT(), *sides), 0) != compare(*method_stats(SFT(), *sides), 1)
 
 
 def test_macro_f1_never_holds_a_number_for_each_row_and_label():

@@ -6,18 +6,18 @@ import sacrebleu
 from sklearn.metrics import accuracy_score, confusion_matrix, f1_score
 
 from tests import tiny
-from tunecli.data.responses import ResponseParser
+from tunecli.data.tokenize.responses import ResponseParser
 from tunecli.evaluation.intervals import compare
 from tunecli.evaluation.labels import closed_set, confusions, invalid_labels, macro_f1
-from tunecli.evaluation.text_metrics import text_tallies
+from tunecli.evaluation.text_metrics import text_stats
 
 
-def figures(*tallies):
-    return {name: metric["base"] for tally in tallies for name, metric in compare(tally, tally, 0).items()}
+def figures(*stats):
+    return {name: metric["base"] for stat in stats for name, metric in compare(stat, stat, 0).items()}
 
 
 def judged(expected, answers):
-    return figures(*text_tallies(expected, answers))
+    return figures(*text_stats(expected, answers))
 
 
 def test_text_metrics_equal_their_references():

@@ -8,18 +8,19 @@ from sentence_transformers import SentenceTransformer
 
 import tunecli
 from tunecli.config import load_config
+from tunecli.config.schema import ModelSettings
 from tunecli.export.card import model_card
 from tunecli.methods import Task
 from tunecli.runs import RunRecord
+from tunecli.tasks.generate.model import USAGE
+from tunecli.tasks.loading import open_model
 
 
-def card_of(*overrides, task="generate", **record):
+def card_of(*overrides, usage=USAGE, **record):
     """As the Hub's own library reads it."""
     config = load_config({"model": "owner/base", "data": "owner/rows:english@train"}, overrides)
     figures = {"eval_before": {"loss": 2.0}, "eval_after": {"loss": 0.5}}
-    return ModelCard(
-        model_card(config, RunRecord(output="runs/tickets", date="2026-01-02", **figures | record), Task(task))
-    )
+    return ModelCard(model_card(config, RunRecord(output="runs/tickets", date="2026-01-02", **figures | record), usage))
 
 
 def test_the_metadata_names_the_base_the_data_and_the_evaluation():
@@ -53,8 +54,9 @@ def test_a_full_run_is_a_model_of_its_own():
         ("classify-image", "image-classification"),
     ],
 )
-def test_each_task_has_its_pipeline(task, pipeline):
-    card = card_of(task=task)
+def test_each_task_has_its_pipeline(model_of, task, pipeline):
+    name = {"generate": "llama", "classify-image": "vit"}.get(task, "bert")
+    card = card_of(usage=open_model(ModelSettings(name=str(model_of(name))), task=Task(task)).usage)
     assert card.data.pipeline_tag == card.data.eval_results[0].task_type == pipeline
     assert ("AutoModelForCausalLM" in card.text) == (task == "generate")
 

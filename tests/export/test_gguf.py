@@ -15,7 +15,7 @@ from tests import oracle, tiny
 from tests.export import helpers
 from tests.export.helpers import contents, needs_llama_cpp
 from tunecli import TunecliError, UserError
-from tunecli.api.entry.export import export_model
+from tunecli.commands.export import export_model
 
 TEXT = "The cat's 12345 dogs WE'LL see 7890, camelCase.\n\n  why? (no)\tGrüße 你好 a  big 🙂"
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

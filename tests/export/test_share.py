@@ -184,7 +184,7 @@ def test_classifiers_and_embedding_models_are_measured(train, model_of, tmp_path
     whole = tunecli.merge_adapter(run, tmp_path / "merged", quiet=True)["tuning"]
     assert (whole["kept"], whole["measured_on"]) == (pytest.approx(1, abs=1e-3), "training rows")
     monkeypatch.setattr(streaming.Deltas, "_add_lora", lambda *_: None)  # a merge that loses the adapter's layers
-    monkeypatch.setattr("tunecli.api.merging.LARGE_GAP", 10)
+    monkeypatch.setattr("tunecli.export.merge.LARGE_GAP", 10)
     assert tunecli.merge_adapter(run, tmp_path / "broken", quiet=True)["tuning"]["kept"] < 0.9
 
 

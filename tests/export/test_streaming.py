@@ -17,9 +17,9 @@ from tests.export.helpers import rewrite
 from tunecli.config.schema import ModelSettings
 from tunecli.export import streaming
 from tunecli.export.source import Source
-from tunecli.fast.weights import dense_weight
-from tunecli.models.base import open_base
+from tunecli.kernels.weights import dense_weight
 from tunecli.models.loading import load_weights
+from tunecli.tasks.loading import open_model
 
 IDS = torch.tensor([[*range(10, 30), 3, 5]])
 SIZE = len(tiny.make_tokenizer())
@@ -133,7 +133,7 @@ def test_a_sharded_backbone_without_its_prefix_streams(model_of, tmp_path, capsy
 
 @pytest.mark.parametrize(("architecture", "bits"), [("llama", 4), ("gpt2", 4), ("phi", 8), ("mamba", 4)])
 def test_weights_are_rounded_to_the_bit_as_loading_rounds_them(model_of, architecture, bits):
-    base = open_base(ModelSettings(name=str(model_of(architecture))))
+    base = open_model(ModelSettings(name=str(model_of(architecture))))
     streamed = streaming.StreamedModel(Source(base, None, bits, torch.bfloat16))
     expected = oracle.load_base(model_of(architecture)).state_dict()
     for name, module in load_weights(base, torch.bfloat16, torch.device("cpu"), bits).named_modules():

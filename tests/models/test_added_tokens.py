@@ -1,6 +1,7 @@
 """`model.add_tokens`, against plain transformers and peft."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,8 @@ import tunecli
 from tests import oracle, tiny
 from tunecli.config.schema import AdapterSettings, ModelSettings
 from tunecli.models.adapters import add_adapter, load_adapter
-from tunecli.models.base import open_base
-from tunecli.models.embeddings import stop_warnings
 from tunecli.models.loading import build_skeleton, load_weights
+from tunecli.tasks.loading import open_model
 
 TOKENS = ["<ask>", "<yes>"]
 ROWS = [{"prompt": f"<ask> {row['prompt']}", "completion": f"<yes> {row['completion']}"} for row in tiny.answer_rows(8)]
@@ -35,7 +35,7 @@ def logits(model, folder):
 
 
 def reloaded(base, run, dtype=torch.float32):
-    opened = open_base(ModelSettings(name=str(base)), trained_in=Path(run))
+    opened = open_model(ModelSettings(name=str(base)), trained_in=Path(run))
     return load_adapter(load_weights(opened, dtype, CPU), Path(run))
 
 
@@ -59,7 +59,7 @@ def test_added_rows_train_alike_on_both_paths_and_survive_saving_and_merging(kin
     stock = oracle.load_base(base)
     if kind != "spare-rows":
         stock.resize_token_embeddings(SIZE + 2)
-    start = load_weights(open_base(ModelSettings(name=str(base), add_tokens=TOKENS)), torch.float32, CPU)
+    start = load_weights(open_model(ModelSettings(name=str(base), add_tokens=TOKENS)), torch.float32, CPU)
     ends = [start.get_input_embeddings(), start.get_output_embeddings()][: 2 if kind == "untied-with-bias" else 1]
     assert len(saved_rows(fast)) == len(ends)
     for rows in saved_rows(fast):
@@ -95,7 +95,7 @@ def test_a_continued_adapter_keeps_its_tokens_and_takes_no_new_ones(train, model
 def test_only_a_templates_tokens_become_control_tokens_and_known_ones_split_nothing(model, tmp_path):
     (tmp_path / "chat.jinja").write_text(tiny.CHATML.replace("<|im_end|>", "<done>"))
     settings = {"chat_template": str(tmp_path / "chat.jinja"), "add_tokens": ["<done>", "<yes>", " cat", "a"]}
-    base, own = open_base(ModelSettings(name=str(model), **settings)), AutoTokenizer.from_pretrained(model)
+    base, own = open_model(ModelSettings(name=str(model), **settings)), AutoTokenizer.from_pretrained(model)
     assert base.added_ids == tuple(sorted([*own.encode("a cat"), SIZE, SIZE + 1]))
     assert base.tokenizer.decode([SIZE, SIZE + 1], skip_special_tokens=True) == "<yes>"
     assert base.tokenizer.encode(" a small cat") == own.encode(" a small cat")
@@ -125,9 +125,9 @@ def test_a_stop_token_that_the_base_never_learnt_gets_a_warning_until_its_rows_a
     raw = tiny.make_model(tmp_path, tokenizer=tiny.make_tokenizer(eos_token="<|endoftext|>", pad_token=None))
 
     def warnings(folder, adapter="lora", **settings):
-        base = open_base(ModelSettings(name=str(folder), **settings))
-        skeleton = add_adapter(build_skeleton(base), AdapterSettings(type=adapter), base.task)
-        return list(stop_warnings(skeleton, base, base.tokenizer.encode("<|im_end|>")))
+        base = open_model(ModelSettings(name=str(folder), **settings))
+        skeleton = add_adapter(build_skeleton(base), AdapterSettings(type=adapter), base.peft_task_type)
+        return list(replace(base, trained_stop_ids=base.tokenizer.encode("<|im_end|>")).adapter_warnings(skeleton))
 
     for settings in ({}, {"tokenizer": str(model)}):
         (warning,) = warnings(raw, **settings)

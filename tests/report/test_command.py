@@ -5,14 +5,13 @@ from pathlib import Path
 import pytest
 
 import tunecli
-from tests import tiny
-from tests.evaluation import lessons
+from tests import taught, tiny
 from tests.report.contents import text_of
 from tests.stopping import stop_at
 from tunecli import UserError
-from tunecli.api.entry.report import write_report
+from tunecli.commands.report import write_report
 
-command, sounds = lessons.command, lessons.sounds
+command, sounds = taught.command, taught.sounds
 
 
 def read(path):

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.report.contents import made_up, metric, text_of
-from tunecli.report.answers import select
 from tunecli.report.axes import value_axis
+from tunecli.report.content import select
 from tunecli.report.curves import charts
 from tunecli.report.page import render
 from tunecli.report.settings import differences

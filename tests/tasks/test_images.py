@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelFor
 import tunecli
 from tests import oracle, tiny, tiny_tasks
 from tests.stopping import assert_same_run, resume, stop_at
-from tunecli.data.pictures import open_picture
+from tunecli.data.tokenize.pictures import open_picture
 
 
 @pytest.fixture

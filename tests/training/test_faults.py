@@ -19,8 +19,8 @@ from tests.stopping import assert_same_run, checkpoints_of, record_of, resume, s
 from tunecli import TunecliError, UserError, files
 from tunecli.methods.sft import SFT
 from tunecli.runs.checkpoints import Checkpoints
-from tunecli.training import keeper
-from tunecli.training.loss_scale import LossScale
+from tunecli.training import checkpoints
+from tunecli.training.optimizers import LossScale
 
 
 def assert_checkpoints_are_whole(folder):
@@ -56,7 +56,7 @@ class Saboteur:
 def test_every_write_sync_and_rename_of_a_save_may_fail(make_config, monkeypatch):
     """Of a checkpoint, and then of the result."""
     sys.addaudithook(Saboteur.audit)
-    for module, name in ((files, "sync"), (keeper, "save_file")):
+    for module, name in ((files, "sync"), (checkpoints, "save_file")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *given, real=real, name=name: Saboteur.pass_by(name) or real(*given))
     config = make_config(train__max_steps=2, train__save_every=1, adapter__dropout=0.1, adapter__targets=["q_proj"])
@@ -81,7 +81,7 @@ def test_every_write_sync_and_rename_of_a_save_may_fail(make_config, monkeypatch
 
 # Imports once, then trains in a fork for each line that it reads, which makes a kill cheap.
 FORKING = """
-import os, sys, tunecli, tunecli.api.training
+import os, sys, tunecli, tunecli.training.run
 tunecli.train(sys.argv[1], overrides=["output=" + sys.argv[2]], quiet=True)
 class Announce:
     def on_step_end(self, event):

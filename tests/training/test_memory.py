@@ -9,9 +9,9 @@ from transformers import LlamaConfig
 
 import tunecli
 from tests import oracle, tiny
-from tunecli.api import preparation
 from tunecli.models import devices
-from tunecli.models.scorer import Scorer
+from tunecli.scoring.token_scorer import TokenScorer
+from tunecli.training import plan
 
 GIB = 2**30
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -23,7 +23,7 @@ def resolved(run):
 
 @pytest.fixture
 def with_free(monkeypatch):
-    return lambda count: monkeypatch.setattr(preparation, "free_memory", lambda device: int(count))
+    return lambda count: monkeypatch.setattr(plan, "free_memory", lambda device: int(count))
 
 
 @pytest.mark.parametrize(("free", "advice"), [(12, "qlora"), (3, "smaller model"), (18.9, "data.max_length")])
@@ -71,7 +71,7 @@ def test_micro_batches_keep_the_rows_that_share_together(train):
 @pytest.mark.parametrize("room", [70, 0])
 def test_out_of_memory_retries_the_step_with_the_same_result(train, model, tmp_path, monkeypatch, room):
     keys = tiny.PLAIN_SGD | {"adapter__from": oracle.make_adapter(model, tmp_path / "start")}
-    roomy, forward, passes = train(**keys), Scorer.forward, []
+    roomy, forward, passes = train(**keys), TokenScorer.forward, []
 
     def cramped(scorer, sequences):
         passes.append(len(sequences))
@@ -79,7 +79,7 @@ def test_out_of_memory_retries_the_step_with_the_same_result(train, model, tmp_p
             raise torch.OutOfMemoryError
         return forward(scorer, sequences)
 
-    monkeypatch.setattr(Scorer, "forward", cramped)
+    monkeypatch.setattr(TokenScorer, "forward", cramped)
     tight = train(**keys)
     assert any("Memory ran out" in warning for warning in tight["warnings"])
     folders = (keys["adapter__from"], roomy["output"], tight["output"])

@@ -78,7 +78,7 @@ def test_a_template_sees_the_first_days_date_tomorrow(make_config, tmp_path, mon
     (tmp_path / "dated.jinja").write_text("{{ strftime_now('%d %B %Y') }}" + tiny.CHATML)
     config, whole = twins(make_config, model__chat_template=str(tmp_path / "dated.jinja"))
     stop_at(config, 1)
-    monkeypatch.setattr("tunecli.api.training.date", type("Later", (date,), {"today": lambda: date(2099, 1, 1)}))
+    monkeypatch.setattr("tunecli.training.run.date", type("Later", (date,), {"today": lambda: date(2099, 1, 1)}))
     assert_same_run(whole, resume(config)["output"])
 
 
@@ -100,7 +100,7 @@ def test_the_last_two_and_the_best_are_kept_and_none_is_a_pickle(train, tmp_path
 
 def test_checkpoints_come_by_the_clock(train, monkeypatch):
     assert checkpoints_of(train(train__max_steps=3)["output"]) == []
-    monkeypatch.setattr("tunecli.training.keeper._SECONDS_BETWEEN", 0)
+    monkeypatch.setattr("tunecli.training.checkpoints._SECONDS_BETWEEN", 0)
     assert checkpoints_of(train(train__max_steps=3)["output"]) == [2, 3]
 
 
@@ -179,10 +179,10 @@ def test_memory_settings_and_paths_may_change(make_config, model, tmp_path):
 
 
 def test_what_auto_resolved_to_is_reused(make_config, monkeypatch):
-    monkeypatch.setattr("tunecli.api.preparation.fastest_precision", lambda device: "bf16")
+    monkeypatch.setattr("tunecli.training.plan.fastest_precision", lambda device: "bf16")
     config, whole = twins(make_config, train__precision="auto")
     stop_at(config, 1)
-    monkeypatch.setattr("tunecli.api.preparation.fastest_precision", lambda device: "fp32")
+    monkeypatch.setattr("tunecli.training.plan.fastest_precision", lambda device: "fp32")
     monkeypatch.setattr("tunecli.methods.sft.SFT.adapter_learning_rate", 0.1)
     assert_same_run(whole, resume(config)["output"])
 

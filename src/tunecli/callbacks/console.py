@@ -3,7 +3,8 @@
 import shlex
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
@@ -11,8 +12,8 @@ from rich import progress
 from rich.table import Column
 
 from tunecli import terminal
-from tunecli.events import Callback, EpochEnd, Evaluation, Notice, Progress, RunEnd, RunStart, StepEnd
-from tunecli.terminal import duration, gibibytes
+from tunecli.events import Callback, EpochEnd, Evaluation, Events, Notice, Progress, RunEnd, RunStart, StepEnd
+from tunecli.terminal import duration, gibibytes, quiet_libraries
 
 _SECONDS_BETWEEN_LINES = 10
 _STEPS = "Step"
@@ -155,3 +156,13 @@ def _closing_lines(run: Mapping[str, Any], is_full: bool) -> list[str]:
     if not is_full:
         lines.append(f"  tunecli merge-adapter {output} --output {shlex.quote(run['output'].rstrip('/') + '-merged')}")
     return lines
+
+
+@contextmanager
+def reporting(quiet: bool, listeners: Sequence[object] = ()) -> Iterator[Events]:
+    screen = ConsoleReporter()
+    try:
+        with quiet_libraries():
+            yield Events(listeners if quiet else [screen, *listeners])
+    finally:
+        screen.close()

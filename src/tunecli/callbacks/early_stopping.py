@@ -25,7 +25,10 @@ class EarlyStopping(Section):
         return [None, *map(self.on_evaluation, event.evaluations)][-1]
 
     def on_evaluation(self, event: Evaluation) -> Stop | None:
-        cost = event.metrics[self.metric] * (1 if lower_is_better(self.metric) else -1)
+        is_cost = (
+            lower_is_better(self.metric) if event.lower_is_better is None else self.metric in event.lower_is_better
+        )
+        cost = event.metrics[self.metric] * (1 if is_cost else -1)
         if self._best is None or cost < self._best - self.min_delta:
             self._best, self._waited = cost, 0
             return None

@@ -30,7 +30,7 @@ class MLflow(Tracker):
 
     _client: Any = None
     _run_id: str = ""
-    _waiting: list[Any] = []  # noqa: RUF012 (pydantic copies it for each instance)
+    _waiting: list[Any] = []
     _written_at: float = 0.0
 
     @field_validator("uri")

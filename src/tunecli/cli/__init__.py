@@ -5,8 +5,9 @@ import logging
 import shlex
 import sys
 
-from tunecli import launch, terminal
+from tunecli import terminal
 from tunecli.cli.app import app
+from tunecli.distributed import launch
 from tunecli.errors import Interrupted, TunecliError, first_line
 
 # Each registers its commands, which --help lists in this order.

@@ -6,28 +6,34 @@ from rich.console import Console
 from rich.text import Text
 
 from tunecli import terminal
-from tunecli.cli.results import Result
+from tunecli.cli.app import Result
+from tunecli.data.row_kind import RowKind
+from tunecli.errors import UserError
+from tunecli.tasks.registry import find_row_kind
 from tunecli.terminal import gibibytes
 
 _DROPPED_SHOWN = 50
 _LABELS_SHOWN = 8
 _COLUMNS_SHOWN = 50
 _BAR_WIDTH = 40
-_SEQUENCE_NAMES = {"pairs": ("chosen", "rejected"), "anchors": ("anchor", "positive", "negative")}
 
 
 def show_check(console: Console, result: Result) -> None:
     screen = _Screen(console)
+    try:
+        kind = find_row_kind(result["kind"])
+    except UserError:  # a plug-in's own
+        kind = RowKind()
     screen.section("Data", _data_lines(result))
     if result["eval_source"]:
         screen.section("Held-out data", _data_lines(result["eval_source"]))
-    if result["kind"] != "images":
+    if not kind.has_pictures:
         screen.section("Tokens in a row's longest sequence", _length_lines(result, screen.bar))
     if labels := result["labels"]:
         screen.section(f"Training rows of the {len(labels):,} labels", _label_lines(labels))
     screen.section("Run", _run_lines(result))
     for example in result["examples"]:
-        screen.example(example, result["kind"])
+        screen.example(example, kind)
     listed = {_dropped_line(row) for data in (result, result["eval_source"]) if data for row in data["dropped"][:1]}
     for warning in result["warnings"]:
         first, *rest = warning.split("\n")
@@ -55,16 +61,15 @@ class _Screen:
             self._console.print(self.text(f"  {line}"))
         self._console.print()
 
-    def example(self, example: Result, kind: str) -> None:
+    def example(self, example: Result, kind: RowKind) -> None:
         sequences = example["sequences"]
         for index, sequence in enumerate(sequences):
             part = f", sequence {index + 1} of {len(sequences)}" if len(sequences) > 1 else ""
-            if names := _SEQUENCE_NAMES.get(kind):
+            if names := kind.sequence_names:
                 part = f", {names[min(index, len(names) - 1)]}"
             if "label" in example:
-                label = ("bad", "good")[int(example["label"])] if kind == "feedback" else example["label"]
-                part += f", {'group' if kind == 'anchors' else 'label'} {label}"
-            size = f"{sequence['tokens']:,} {'patches' if kind == 'images' else 'tokens'}"
+                part += f", {kind.describe_label(example['label'])}"
+            size = f"{sequence['tokens']:,} {'patches' if kind.has_pictures else 'tokens'}"
             if sequence["spans"]:
                 size = f"{sequence['trained_tokens']:,} of {size} are {self._open}trained{self._close}"
             title = f"{example['source']}, line {example['line']}{part}: {size}"

@@ -6,10 +6,9 @@ from typing import Annotated
 
 import typer
 
+import tunecli
 from tunecli import terminal
-from tunecli.api.entry import data as api
-from tunecli.cli import results
-from tunecli.cli.app import ConfigFile, Json, Overrides, app
+from tunecli.cli.app import ConfigFile, Json, Overrides, app, printing
 from tunecli.cli.check_screen import show_check
 
 
@@ -24,7 +23,7 @@ def init(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the config file.")] = False,
 ) -> None:
     """Write a commented config for your data, or for the bundled sample."""
-    api.init(data, model=model, method=method, output=output, overwrite=overwrite)
+    tunecli.init(data, model=model, method=method, output=output, overwrite=overwrite)
     name = shlex.quote(str(output))
     terminal.write(terminal.printable(f"Wrote {output}. Next:\n  tunecli check {name}\n  tunecli train {name}\n"))
 
@@ -37,5 +36,5 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Show what would be trained, without loading weights."""
-    with results.printing(as_json, show_check) as give:
-        give(api.check(config, overrides=overrides or (), show=show))
+    with printing(as_json, show_check) as give:
+        give(tunecli.check(config, overrides=overrides or (), show=show))

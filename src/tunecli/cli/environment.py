@@ -2,17 +2,15 @@
 
 from rich.console import Console
 
-from tunecli.api.entry.environment import environment
-from tunecli.cli import results
-from tunecli.cli.app import Json, app
-from tunecli.cli.results import Result
+from tunecli.cli.app import Json, Result, app, printing
+from tunecli.commands.env import environment
 from tunecli.terminal import gibibytes
 
 
 @app.command()
 def env(as_json: Json = False) -> None:
     """Show devices, memory, precisions, fast paths and versions. A bug report starts with it."""
-    with results.printing(as_json, _show) as show:
+    with printing(as_json, _show) as show:
         show(environment())
 
 

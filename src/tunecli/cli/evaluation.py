@@ -9,12 +9,21 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+import tunecli
 from tunecli import terminal
-from tunecli.api.entry import evaluation as api
-from tunecli.cli import results
-from tunecli.cli.answer_options import OnlyLabels, Overwrite, System, Temperature
-from tunecli.cli.app import AllowChangedBase, Json, Run, app
-from tunecli.cli.results import Result
+from tunecli.cli.app import (
+    AllowChangedBase,
+    Json,
+    OnlyLabels,
+    Overwrite,
+    Result,
+    Run,
+    System,
+    Temperature,
+    app,
+    printing,
+)
+from tunecli.commands.evaluate import NotBetter
 
 _STYLES = {"better": "green", "worse": "red"}
 
@@ -46,9 +55,9 @@ def evaluate(
 ) -> None:
     """Compare the base and the tuned model on the same rows."""
     missed = None
-    with results.printing(as_json, _show) as show:
+    with printing(as_json, _show) as show:
         try:
-            result = api.evaluate(
+            result = tunecli.evaluate(
                 run,
                 data=data,
                 limit=limit,
@@ -65,7 +74,7 @@ def evaluate(
                 overwrite=overwrite,
                 allow_changed_base=allow_changed_base,
             )
-        except api.NotBetter as error:
+        except NotBetter as error:
             missed, result = error, error.result
         show(result)
     if missed:

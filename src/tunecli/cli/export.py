@@ -11,11 +11,9 @@ from typing import Annotated, Literal
 import typer
 from rich.console import Console
 
+import tunecli
 from tunecli import terminal
-from tunecli.api.entry import export as api
-from tunecli.cli import results
-from tunecli.cli.app import AllowChangedBase, Json, Run, app
-from tunecli.cli.results import Result
+from tunecli.cli.app import AllowChangedBase, Json, Result, Run, app, printing
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what this command wrote there before.")]
 Check = Annotated[bool, typer.Option(help="Measure how much of the tuning is kept, which loads the whole model.")]
@@ -32,9 +30,9 @@ def merge_adapter(
     as_json: Json = False,
 ) -> None:
     """Fold an adapter into its base, as a folder that plain transformers loads."""
-    with results.printing(as_json, _show_merge) as show, _tidy_on_signals():
+    with printing(as_json, _show_merge) as show, _tidy_on_signals():
         show(
-            api.merge_adapter(
+            tunecli.merge_adapter(
                 run, output, dtype=dtype, overwrite=overwrite, check=check, allow_changed_base=allow_changed_base
             )
         )
@@ -58,9 +56,9 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a run or a model as one file for llama.cpp and Ollama, or for onnxruntime."""
-    with results.printing(as_json, _show_onnx if format == "onnx" else _show_gguf) as show, _tidy_on_signals():
+    with printing(as_json, _show_onnx if format == "onnx" else _show_gguf) as show, _tidy_on_signals():
         show(
-            api.export_model(
+            tunecli.export_model(
                 run,
                 output,
                 format=format,

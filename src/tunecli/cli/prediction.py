@@ -11,15 +11,24 @@ import typer
 from rich.console import Console
 
 from tunecli import terminal
-from tunecli.api.entry import prediction as api
-from tunecli.cli import results
-from tunecli.cli.answer_options import OnlyLabels, Overwrite, System, Temperature
-from tunecli.cli.app import AllowChangedBase, Json, Run, app
-from tunecli.cli.results import Result
+from tunecli.cli.app import (
+    AllowChangedBase,
+    Json,
+    OnlyLabels,
+    Overwrite,
+    Result,
+    Run,
+    System,
+    Temperature,
+    app,
+    printing,
+)
+from tunecli.commands.chat import open_chat
+from tunecli.commands.predict import predict_compactly
 from tunecli.errors import UserError
 
 if TYPE_CHECKING:
-    from tunecli.api.prediction import Chat
+    from tunecli.tasks.generate.chat import Chat
 
 Base = Annotated[bool, typer.Option("--base", help="Ask the model as it was before the run.")]
 
@@ -58,9 +67,9 @@ def predict(
         texts = [_read_input() if text == "-" else text for text in texts]
     elif data is None and not sys.stdin.isatty():
         texts = [line.removesuffix("\r") for line in _read_input().split("\n") if line.strip()]
-    with results.printing(as_json, None if output else _show) as show:
+    with printing(as_json, None if output else _show) as show:
         show(
-            api.predict_compactly(
+            predict_compactly(
                 run,
                 texts or (),
                 data=data,
@@ -120,7 +129,7 @@ def chat(
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 (it gives input() line editing and history)
-    with api.chat(
+    with open_chat(
         run,
         base=base,
         max_new_tokens=max_new_tokens,

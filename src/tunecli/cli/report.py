@@ -7,11 +7,8 @@ import typer
 from rich.console import Console
 
 from tunecli import terminal
-from tunecli.api.entry.report import write_report
-from tunecli.cli import results
-from tunecli.cli.answer_options import Overwrite
-from tunecli.cli.app import AllowChangedBase, Json, app
-from tunecli.cli.results import Result
+from tunecli.cli.app import AllowChangedBase, Json, Overwrite, Result, app, printing
+from tunecli.commands.report import write_report
 
 
 @app.command()
@@ -26,7 +23,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML page about a run, or several side by side."""
-    with results.printing(as_json, _show) as show:
+    with printing(as_json, _show) as show:
         show(
             write_report(
                 runs,

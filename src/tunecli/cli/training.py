@@ -4,10 +4,9 @@ from typing import Annotated
 
 import typer
 
-from tunecli import launch
-from tunecli.api.entry import training as api
-from tunecli.cli import results
-from tunecli.cli.app import ConfigFile, Json, Overrides, app
+import tunecli
+from tunecli.cli.app import ConfigFile, Json, Overrides, app, printing
+from tunecli.distributed import launch
 
 
 @app.command()
@@ -19,5 +18,5 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train an adapter, or a whole model."""
-    with results.printing(as_json and launch.rank() == 0) as show:
-        show(api.train(config, overrides=overrides or (), resume=resume, overwrite=overwrite))
+    with printing(as_json and launch.rank() == 0) as show:
+        show(tunecli.train(config, overrides=overrides or (), resume=resume, overwrite=overwrite))

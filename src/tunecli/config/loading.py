@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from pydantic_core import ErrorDetails
 from tunecli.config.document import KeyPath, Origins, read_document, read_override
 from tunecli.config.hints import advise, section_at
 from tunecli.config.optimizers import OPTIMIZERS, OptimizerOptions
-from tunecli.config.schema import Config, Section, Shorthand
+from tunecli.config.schema import Config, OptimizerSettings, Section, Shorthand
 from tunecli.errors import UserError, nearest, suggest
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -43,11 +44,11 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), encoding: s
         with suppress(UserError):  # the data's encoding need not be one that the config could be in
             return load_config(source, overrides, config.data.encoding)
     config._origins = origins
+    optimizer = OptimizerSettings(name=config.train.optimizer.name, **optimizer_options(config).given())
+    checked = {"train.optimizer": optimizer, **_located_inputs(config, folder)}
     if any(override.startswith(("data.columns=", "data.columns.")) for override in overrides):
-        config.data.columns_guessed = False
-    optimizer_options(config)
-    _locate_inputs(config, folder)
-    return config
+        checked["data.columns_guessed"] = False
+    return config.with_values(checked)
 
 
 def validate_section(schema: type[SectionT], values: Mapping[str, Any], config: Config, *path: str | int) -> SectionT:
@@ -60,9 +61,7 @@ def optimizer_options(config: Config) -> OptimizerOptions:
     if chosen.name not in OPTIMIZERS:
         place = config.where("train", "optimizer", "name")
         raise UserError(f"{place}: there is no optimizer '{chosen.name}'. {suggest(chosen.name, OPTIMIZERS)}")
-    options = validate_section(OPTIMIZERS[chosen.name], chosen.options, config, "train", "optimizer")
-    config.train.optimizer = type(chosen)(name=chosen.name, **options.given())
-    return options
+    return validate_section(OPTIMIZERS[chosen.name], chosen.options, config, "train", "optimizer")
 
 
 def _plain(value: Any) -> Any:
@@ -158,15 +157,15 @@ def _explain(details: list[ErrorDetails], key: KeyPath, section: type[Section] |
     return f"{dotted} can't be {first['input']!r}; expected {wanted}." + (f" Did you mean '{match}'?" if match else "")
 
 
-def _locate_inputs(config: Config, folder: Path) -> None:
-    model, data = config.model, config.data
-    data.train = [_locate_data(source, folder) for source in data.train]
-    if isinstance(data.eval, list):
-        data.eval = [_locate_data(source, folder) for source in data.eval]
-    for section, key in ((model, "name"), (model, "tokenizer"), (model, "chat_template"), (config.adapter, "start")):
-        if value := getattr(section, key):
-            setattr(section, key, _locate(value, folder) or value)
-    config.output = os.path.expanduser(config.output)  # noqa: PTH111 (keeps the spelling otherwise)
+def _located_inputs(config: Config, folder: Path) -> dict[str, Any]:
+    found: dict[str, Any] = {"output": os.path.expanduser(config.output)}  # noqa: PTH111 (keeps the spelling otherwise)
+    for key in ("data.train", "data.eval"):
+        if isinstance(sources := attrgetter(key)(config), list):
+            found[key] = [_locate_data(source, folder) for source in sources]
+    for key in ("model.name", "model.tokenizer", "model.chat_template", "adapter.start"):
+        if name := attrgetter(key)(config):
+            found[key] = _locate(name, folder) or name
+    return found
 
 
 def _locate(name: str, folder: Path) -> str | None:

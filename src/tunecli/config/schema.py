@@ -1,6 +1,8 @@
 """Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
 
 import io
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
@@ -80,6 +82,8 @@ class Section(BaseModel):
 class Shorthand(Section):
     """A section that may be written as the value of its first key."""
 
+    model_config = ConfigDict(frozen=True)
+
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, value: Any) -> Any:
@@ -116,6 +120,9 @@ class ModelSettings(Shorthand):
     """Tokens to add to the tokenizer. Their embeddings are trained, also for a token that it has already."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
+
+    def in_folder(self, folder: Path) -> Self:
+        return self.model_copy(update={"name": str(folder), "revision": None})
 
 
 class MethodSettings(Named):
@@ -219,6 +226,8 @@ class OptimizerSettings(Named):
 class TrainSettings(Section):
     """How it is trained."""
 
+    model_config = ConfigDict(frozen=True)
+
     epochs: Annotated[int | float, Field(gt=0, le=MAX_EPOCHS), BeforeValidator(guess_types)] = 1
     """Passes over the data; a fraction is allowed."""
     max_steps: Annotated[Count, Field(le=MAX_NUMBER)] | None = None
@@ -275,11 +284,13 @@ class TrainSettings(Section):
         if self.optimizer.name == "rprop":
             if self.weight_decay and "weight_decay" in self.model_fields_set:
                 raise ValueError("rprop has no weight decay; remove 'weight_decay'")
-            self.weight_decay = 0.0
+            return self.model_copy(update={"weight_decay": 0.0})
         return self
 
 
 class Config(Section):
+    model_config = ConfigDict(frozen=True)
+
     model: ModelSettings
     method: MethodSettings = Field(default_factory=MethodSettings)
     adapter: AdapterSettings = Field(default_factory=AdapterSettings)
@@ -300,6 +311,15 @@ class Config(Section):
     @property
     def early_stopping(self) -> Named | None:
         return next((entry for entry in self.callbacks if entry.name == "early-stopping"), None)
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """Returns a copy with other values for keys such as `output` and `train.device`. They are not validated."""
+        config = self
+        for key, value in values.items():
+            name, _, inner = key.partition(".")
+            value = getattr(config, name).model_copy(update={inner: value}) if inner else value
+            config = config.model_copy(update={name: value})
+        return config
 
     def where(self, *path: str | int) -> str:
         """The file and line, or the override, that set this key."""

@@ -1,9 +1,13 @@
 """Tokenised examples: what the loop and the methods see."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +49,7 @@ class TokenSequence:
 
 
 @dataclass(frozen=True, slots=True)
-class WholeInput(TokenSequence):
+class InputSequence(TokenSequence):
     """A sequence that has one output instead of targets. `trained` marks the tokens that are pooled."""
 
     second: int = 0  # where the second text of a pair starts, if the model tells them apart
@@ -60,7 +64,7 @@ class WholeInput(TokenSequence):
 
 
 @dataclass(frozen=True, slots=True)
-class Picture(WholeInput):
+class Picture(InputSequence):
     """It has an id for each patch. They spell a hash of the file, so budgets and duplicates work as for text."""
 
     path: str = ""  # without one, it is noise
@@ -77,7 +81,8 @@ class Example:
     label: float | None = None  # a class's or a group's number, a number to predict, or 1 for a good answer
     texts: tuple[str, ...] = ()  # of whole inputs, as the file has them
     mismatched: TokenSequence | None = None  # for feedback: its prompt with another row's answer
-    seed: tuple[int, ...] | None = None  # for its own random draws; None outside training
+    seed: tuple[int, ...] = ()  # for its own random draws in training
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the row's unused ones, if its kind keeps them
 
     @property
     def tokens(self) -> int:

@@ -41,6 +41,7 @@ class Record:
     samples: tuple[Sample, ...]  # one; chosen and rejected; two texts; or an anchor, its positive and its negatives
     notes: tuple[str, ...] = ()  # what the user should hear about the row, worded to follow "In 3 rows, "
     label: Label = None
+    columns: dict[str, Any] | None = None  # the unused ones, if the row's kind keeps them
 
 
 @dataclass(frozen=True, slots=True)

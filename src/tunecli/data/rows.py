@@ -1,8 +1,10 @@
 """Rows that know where they came from, and the reasons why one is not trained."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tunecli.data.layouts.names import spell_columns
 from tunecli.errors import UserError
 
 
@@ -70,3 +72,16 @@ class RowsRefused(UserError):
         super().__init__(message)
         self.bad = bad  # `data.bad_rows: skip` would leave some of them out
         self.overlong = overlong  # a higher data.max_length would keep some of them
+
+
+class UnclearColumns(UserError):
+    """The columns' roles can't be told. `guess` is the value of data.columns that the message offers, if any."""
+
+    def __init__(self, message: str, guess: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.guess = dict(guess or {})
+
+    @classmethod
+    def offering(cls, message: str, guess: Mapping[str, str]) -> "UnclearColumns":
+        way_on = "Set data.columns, under `data:` in the config. This is a guess:"
+        return cls(f"{message} {way_on}\n  columns: {spell_columns(guess)}", guess)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from tunecli.methods import lower_is_better
+from tunecli.methods.base import HIGHER
 
 Numbers = NDArray[np.float64]
 
@@ -23,12 +23,12 @@ _Z = 1.959964
 
 
 @dataclass(frozen=True)
-class Tally:
+class MetricStats:
     """One model's figures in a form that can be resampled: numbers for each row, and what follows from their sums."""
 
     rows: Numbers | csr_array  # [rows, numbers]; sparse where there are numbers for each of many labels
-    figures: Callable[[Numbers], Mapping[str, Numbers]]  # from [samples, numbers] to [samples] by name
-    higher_is_better: bool = False  # for figures whose names don't say
+    compute: Callable[[Numbers], Mapping[str, Numbers]]  # from [samples, numbers] to [samples] by name
+    direction: Callable[[str], int] = lambda name: HIGHER  # or LOWER, or 0 for a metric with no better side
 
     @property
     def totals(self) -> Numbers:
@@ -36,26 +36,20 @@ class Tally:
 
     @property
     def names(self) -> list[str]:
-        return list(self.figures(self.totals))
+        return list(self.compute(self.totals))
 
     def with_each_added(self, changes: Numbers | csr_array) -> Mapping[str, Numbers]:
         """The figures of the totals plus each row of `changes` in turn."""
         changes, totals, size = csr_array(changes), self.totals, max(1, _NUMBERS_AT_ONCE // changes.shape[1])
         starts = range(0, changes.shape[0], size)
-        parts = [self.figures(totals + changes[start : start + size].toarray()) for start in starts]
+        parts = [self.compute(totals + changes[start : start + size].toarray()) for start in starts]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
-    def direction(self, name: str) -> int:
-        """1 if more is better, -1 if less is, and 0 if neither can be said."""
-        if lower_is_better(name) or name.startswith("invalid_"):
-            return -1
-        return int(self.higher_is_better or name.endswith(("accuracy", "f1")))
 
-
-def mean_of(name: str, values: Sequence[float]) -> Tally:
-    """A score of each row, of which more is better unless its name says otherwise."""
+def mean_of(name: str, values: Sequence[float], direction: int = HIGHER) -> MetricStats:
+    """Returns the mean of a score that each row has."""
     rows = np.array([(value, 1) for value in values], np.float64)
-    return Tally(rows, lambda sums: {name: sums[:, 0] / sums[:, 1]}, higher_is_better=True)
+    return MetricStats(rows, lambda sums: {name: sums[:, 0] / sums[:, 1]}, lambda _: direction)
 
 
 def ratio(amounts: Numbers, counts: Numbers) -> Numbers:
@@ -64,12 +58,12 @@ def ratio(amounts: Numbers, counts: Numbers) -> Numbers:
 
 
 @np.errstate(invalid="ignore", over="ignore")  # a run that diverged has figures that aren't finite
-def compare(base: Tally, tuned: Tally, seed: int) -> dict[str, dict[str, Any]]:
-    count, before, after = base.rows.shape[0], base.figures(base.totals), tuned.figures(tuned.totals)
+def compare(base: MetricStats, tuned: MetricStats, seed: int) -> dict[str, dict[str, Any]]:
+    count, before, after = base.rows.shape[0], base.compute(base.totals), tuned.compute(tuned.totals)
     swapped = base.with_each_added(tuned.rows - base.rows)  # with one row at a time taken from the tuned model
     left_out = [side.with_each_added(-side.rows) if count > 1 else before for side in (base, tuned)]
     samples = [
-        (base.figures(weights @ base.rows), tuned.figures(weights @ tuned.rows)) for weights in _resamples(count, seed)
+        (base.compute(weights @ base.rows), tuned.compute(weights @ tuned.rows)) for weights in _resamples(count, seed)
     ]
     metrics = {}
     for name in before:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from tunecli.evaluation.intervals import Numbers, Tally, mean_of, ratio
+from tunecli.evaluation.intervals import MetricStats, Numbers, mean_of, ratio
+from tunecli.methods.base import LOWER
 
 _MOST_LABELS, _LONGEST_LABEL = 1000, 120
 _UNSEEN_SHARE = 0.1
@@ -26,7 +27,7 @@ def closed_set(answers: Iterable[str]) -> list[str] | None:
     return sorted(counts) if len(counts) > 1 and lone <= _UNSEEN_SHARE * counts.total() else None
 
 
-def macro_f1(expected: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> Tally:
+def macro_f1(expected: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> MetricStats:
     """Over the labels that were expected or given. An answer that is no label is a miss, and not a class of its own."""
     columns = {label: column for column, label in enumerate(labels)}
     cells = []  # hits in the first half of the columns, and mentions on either side in the second
@@ -34,16 +35,16 @@ def macro_f1(expected: Sequence[str], answers: Sequence[str], labels: Sequence[s
         cells += [(row, columns[wanted])] if answer == wanted else []
         cells += [(row, len(labels) + columns[label]) for label in (wanted, answer) if label in columns]
 
-    def figures(sums: Numbers) -> dict[str, Numbers]:
+    def compute(sums: Numbers) -> dict[str, Numbers]:
         hits, mentions = np.split(sums, 2, axis=1)
         return {"macro_f1": ratio(2 * hits, mentions).sum(1) / np.count_nonzero(mentions, axis=1)}
 
-    return Tally(csr_array((np.ones(len(cells)), np.transpose(cells)), (len(expected), 2 * len(labels))), figures)
+    return MetricStats(csr_array((np.ones(len(cells)), np.transpose(cells)), (len(expected), 2 * len(labels))), compute)
 
 
-def invalid_labels(answers: Sequence[str], labels: Sequence[str]) -> Tally:
+def invalid_labels(answers: Sequence[str], labels: Sequence[str]) -> MetricStats:
     known = set(labels)
-    return mean_of("invalid_labels", [answer not in known for answer in answers])
+    return mean_of("invalid_labels", [answer not in known for answer in answers], LOWER)
 
 
 def confusions(expected: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> list[dict[str, Any]]:

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 from sacrebleu.metrics import CHRF
 
-from tunecli.data.tool_calls import ToolCall
+from tunecli.data.tokenize.tool_calls import ToolCall
 from tunecli.evaluation import numbers
-from tunecli.evaluation.intervals import Tally, mean_of
+from tunecli.evaluation.intervals import MetricStats, mean_of
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 _TOOL_MARKUP = re.compile(r"[<\[][^<>\[\]\s]*(?:tool.?call|function.?call|function=)[^<>\[\]\s]*[>\]]", re.IGNORECASE)
 
 
-def text_tallies(
+def text_stats(
     expected: Sequence[str], answers: Sequence[str], parsed_calls: Mapping[str, list[ToolCall]] | None = None
-) -> list[Tally]:
+) -> list[MetricStats]:
     """The expected answers alone decide which figures apply, and to which rows.
 
     `parsed_calls` has the calls of each text that holds some in the chat template's markup.
@@ -31,7 +31,7 @@ def text_tallies(
         return [(call.name, call.arguments) for call in (parsed_calls or {}).get(text, ())] or written_calls(text)
 
     pairs = list(zip(answers, expected, strict=True))
-    tallies = [
+    stats = [
         mean_of("exact_match", [answer == wanted for answer, wanted in pairs]),
         mean_of("token_f1", [token_f1(*pair) for pair in pairs]),
         _chrf(expected, answers),
@@ -40,14 +40,14 @@ def text_tallies(
         pair for pair in pairs if numbers.ends_in_number(pair[1]) and not (is_json(pair[1]) or calls_in(pair[1]))
     ]
     if 2 * len(numeric) >= len(pairs):  # a few answers end in a number by chance
-        tallies.append(
+        stats.append(
             mean_of("final_number_match", [numbers.are_equal(*map(numbers.final_number, pair)) for pair in numeric])
         )
     if structured := [is_json(answer) for answer, wanted in pairs if is_json(wanted)]:
-        tallies.append(mean_of("valid_json", structured))
+        stats.append(mean_of("valid_json", structured))
     if calls := [calls_in(answer) == wanted for answer, text in pairs if (wanted := calls_in(text))]:
-        tallies.append(mean_of("tool_call_match", calls))
-    return tallies
+        stats.append(mean_of("tool_call_match", calls))
+    return stats
 
 
 def token_f1(answer: str, expected: str) -> float:
@@ -59,14 +59,13 @@ def token_f1(answer: str, expected: str) -> float:
     return 2 * (given & wanted).total() / words if words else 1.0
 
 
-def _chrf(expected: Sequence[str], answers: Sequence[str]) -> Tally:
+def _chrf(expected: Sequence[str], answers: Sequence[str]) -> MetricStats:
     """Over the corpus, from 0 to 100. These are the two methods that sacrebleu's own bootstrap uses."""
     metric = CHRF()
     rows = np.array(metric._extract_corpus_statistics(answers, [expected]), np.float64)
-    return Tally(
+    return MetricStats(
         rows,
         lambda sums: {"chrf": np.array([metric._compute_score_from_stats(each).score for each in sums.tolist()])},
-        higher_is_better=True,
     )
 
 

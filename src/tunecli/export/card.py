@@ -8,58 +8,29 @@ from typing import Any
 import yaml
 
 from tunecli.config import Config
-from tunecli.methods import Task
 from tunecli.runs import RunRecord
+from tunecli.tasks.base import Usage
 
-# For each task, the Hub's name for it, what `predict` is given, and what loads the finished model.
-_TASKS = {
-    "generate": ("text-generation", '"Your prompt"', "`AutoModelForCausalLM`"),
-    "classify": ("text-classification", '"Your text"', "`AutoModelForSequenceClassification`"),
-    "embed": ("sentence-similarity", '"Your text"', "sentence-transformers"),
-    "classify-image": ("image-classification", "picture.jpg", "`AutoModelForImageClassification`"),
-}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_DATA = re.compile(r"(hf://datasets/)?(?P<type>[^:@]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,8}$")
 _LABELS_LISTED = 100
-_GENERATING = """\
-```python
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-
-folder = "."  # this folder, or its id on the Hub
-tokenizer = AutoTokenizer.from_pretrained(folder)
-model = AutoModelForCausalLM.from_pretrained(folder)
-model.generation_config = GenerationConfig.from_pretrained(folder)  # the stop tokens as trained
-```"""
 
 
-def model_card(config: Config, record: RunRecord, task: Task) -> str:
+def model_card(config: Config, record: RunRecord, usage: Usage) -> str:
     name, base = Path(record.output).resolve().name, config.model.name
-    metadata = yaml.safe_dump(
-        _metadata(name, config, record, _TASKS[task.name][0]), sort_keys=False, allow_unicode=True
-    )
+    metadata = yaml.safe_dump(_metadata(name, config, record, usage.pipeline_tag), sort_keys=False, allow_unicode=True)
     shown = f"[{base}](https://huggingface.co/{base})" if _is_on_hub(base) else _code(Path(base).name)
     blocks = [
         f"---\n{metadata}---",
         f"# {_plain(name)}",
         f"{shown}, tuned with tunecli by {config.method.name} ({config.adapter.type}) on "
         f"{', '.join(_code(_data_name(source)) for source in config.data.train)}.",
-        *_usage(config, record, task),
+        *_usage(config, record, usage),
         *_evaluation(config, record),
         *_training(config, record),
     ]
     return "\n\n".join(blocks) + "\n"
-
-
-def loading_advice(task: Task) -> str | None:
-    """How to load a folder of this task, where the usual way would give it a random head without failing."""
-    if not task.pooled:
-        return None
-    return (
-        "Load this classifier with `SentenceTransformer(FOLDER)`, whose `encode` gives the logits. Its head is on the "
-        "base's own pooling, so `AutoModelForSequenceClassification` would give it a random one; for a classifier "
-        "that loads there, train with `method.keep_pooling: false`."
-    )
 
 
 def _metadata(name: str, config: Config, record: RunRecord, pipeline: str) -> dict[str, Any]:
@@ -92,20 +63,19 @@ def _held_out(config: Config) -> dict[str, str]:
     return {"name": f"held-out rows of {name}", "type": on_hub["type"] if on_hub else "custom"}
 
 
-def _usage(config: Config, record: RunRecord, task: Task) -> list[str]:
-    _, given, loader = _TASKS[task.name]
-    loader = "sentence-transformers" if task.pooled else loader
+def _usage(config: Config, record: RunRecord, usage: Usage) -> list[str]:
+    given, loader = usage.example, usage.loader
     blocks = ["## Use", "With `RUN` for this folder:", f"```\ntunecli predict RUN {given}\n```"]
     if config.adapter.type == "full":
         blocks.append(f"The folder is a whole model, which {loader} loads.")
     else:
         blocks.append(f"`tunecli merge-adapter RUN --output DIR` writes a whole model, which {loader} loads.")
-    if advice := loading_advice(task):
-        blocks.append(advice)
+    if usage.advice:
+        blocks.append(usage.advice)
     if bits := config.adapter.quantized_bits:
         blocks.append(f"It was trained on the base in {bits} bits, and the merge is into those weights.")
-    if task.generates:
-        blocks += ["Without tunecli:", _GENERATING]
+    if usage.code:
+        blocks += ["Without tunecli:", usage.code]
         if system := config.data.system or record.system:
             fence = _fence(system, 3)
             blocks += ["It was trained with this system prompt:", f"{fence}\n{system}\n{fence}"]

@@ -1,30 +1,30 @@
 """Compares a written model with the one that was trained, and with the one that training began with."""
 
 import gc
-import inspect
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from peft import load_peft_weights, set_peft_model_state_dict
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from tunecli.data.examples import TokenSequence
+from tunecli.data.tokenize.base import RowEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events, Progress
-from tunecli.export.merge import load_dense_base
-from tunecli.export.samples import Inputs
-from tunecli.export.share import Share, share_kept
+from tunecli.export.folding import load_dense_base
+from tunecli.export.samples import Inputs, some_rows
 from tunecli.export.source import Source
-from tunecli.models.adapters import load_adapter, set_dropout
-from tunecli.models.base import BaseModel
+from tunecli.models.adapters import load_adapter
 from tunecli.models.devices import free_memory
-from tunecli.models.structure import unwrapped
-from tunecli.models.task_scorers import create_scorer
+from tunecli.models.loading import build_skeleton
+from tunecli.runs.rows import training_rows
+from tunecli.runs.targets import Target
+from tunecli.tasks.base import TaskModel
 
 GAP_NAMES = {"kl_divergence": "KL divergence", "relative_error": "relative error"}
 LARGE_GAP = 0.1  # of either; rounding to bf16 costs a tenth of it or less
@@ -35,6 +35,52 @@ Loader = Callable[[bool], Predictor]  # is told whether there is room for the we
 _CPU = torch.device("cpu")
 _HEADROOM = 1.5  # loading holds a file's pages beside the weights
 _CHOICES = 256  # the likeliest at each position are told apart, and the rest count as one
+_LEAST_KEPT = 0.9
+MOST_NOISE = 2  # times the distance from base to trained; beyond it, chance decides what a model seems to keep
+_NO_CHANGE = 1e-10  # a squared distance at each position that fp32's own rounding may come to
+
+
+@dataclass(frozen=True)
+class Share:
+    kept: float | None  # how far it is along the way from the base, 0, to the trained model, 1; None if noise hides it
+    error: float  # its distance from the trained model, where the base's is 1
+
+
+def check_written(
+    target: Target,
+    source: Source,
+    encoder: RowEncoder,
+    written: Loader,
+    way_on: str,
+    events: Events,
+    control: Loader | None = None,
+) -> dict[str, Any]:
+    """Returns `gap` and `tuning`, each None if it wasn't measured, and warns with `way_on` if tuning was lost.
+
+    `control` is the base, written in the same way.
+    """
+    if not (size := affordable_bytes(build_skeleton(source.base).num_parameters())):
+        events.warn("The model was not checked against the trained one: it doesn't fit in free memory.")
+        return {"gap": None, "tuning": None}
+    events.say("Checking it against the trained model.")
+    if source.is_tuned and not source.start:
+        events.warn("The share of the tuning that is kept was not measured: the base is gone, or has changed.")
+    examples = training_rows(target, encoder) if source.start else None
+    inputs = Inputs(
+        source.base.sample_inputs(encoder, source.base.resolve_data(target.config.data).max_length),
+        some_rows(examples) if examples else [],
+    )
+    gap, share = compare(source, inputs, written, control, size == 4, events)
+    if share is None:
+        return {"gap": gap, "tuning": None}
+    if share.kept is not None and share.kept < _LEAST_KEPT:
+        events.warn(f"Only {max(share.kept, 0):.0%} of the tuning survives rounding. {way_on}")
+    elif share.kept is None or share.error > MOST_NOISE:
+        events.warn(
+            f"Rounding moves the outputs {share.error:,.1f} times as far as the tuning did, so the tuning may not "
+            f"show. {way_on}"
+        )
+    return {"gap": gap, "tuning": asdict(share) | {"measured_on": "training rows" if inputs.rows else "samples"}}
 
 
 def affordable_bytes(parameters: int) -> int | None:
@@ -56,33 +102,18 @@ def load_predictor(source: Source, in_fp32: bool) -> Predictor:
     return predictor_of(model, source.base)
 
 
-def predictor_of(model: Any, base: BaseModel) -> Predictor:
+def predictor_of(model: Any, base: TaskModel) -> Predictor:
     """It computes in fp32, since the noise of half precision can be larger than the tuning."""
     for module in list(model.modules()):
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.dtype in (torch.bfloat16, torch.float16):
                 register_parametrization(module, name, _InFp32(), unsafe=True)
-    set_dropout(model, False)
-    if base.task.generates:
-        return partial(_logits, model)
-    scorer = create_scorer(model, base, torch.float32)
-    return lambda sequence: torch.stack(scorer([sequence]))
+    return base.create_scorer(model, torch.float32).raw_outputs
 
 
 class _InFp32(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         return weight.float()
-
-
-def _logits(model: Any, sequence: TokenSequence) -> Tensor:
-    """Those that predict the trained tokens, or every one of a bare prompt."""
-    ids = torch.tensor([sequence.ids.tolist()])
-    positions = torch.from_numpy(
-        np.flatnonzero(sequence.trained) - 1 if sequence.trained.any() else np.r_[: ids.numel()]
-    )
-    if "logits_to_keep" in inspect.signature(unwrapped(model).forward).parameters:
-        return model(input_ids=ids, use_cache=False, logits_to_keep=positions).logits[0]
-    return model(input_ids=ids, use_cache=False).logits[0, positions]
 
 
 @torch.no_grad()
@@ -94,8 +125,7 @@ def compare(
     `control` is the base, written in the same way. The models are loaded in turn. The gap's first figure is the one
     to judge by.
     """
-    task, rows = source.base.task, (inputs.rows or inputs.samples) if source.start else []
-    has_choices = task.generates or task.has_labels
+    rows, has_choices = (inputs.rows or inputs.samples) if source.start else [], source.base.gives_logits
     choices: list[Tensor] = []  # the trained model's, which comes first
     outputs: list[list[Tensor]] = []
 
@@ -146,3 +176,28 @@ def _gap(written: Tensor, trained: Tensor, has_choices: bool) -> dict[str, float
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """Outputs near zero are held to an absolute limit instead."""
     return ((actual - expected).norm() / expected.norm().clamp(min=1)).item()
+
+
+def share_kept(outputs: Sequence[Tensor], *, are_logprobs: bool) -> Share | None:
+    """None if training changed nothing.
+
+    `outputs` are [positions, outputs] of the trained model, the written one, the base, and perhaps the base written
+    in the same way, whose rounding is then not taken for a change in the tuning.
+
+    The written model's change is projected onto the trained one's. That is linear in its outputs, so noise counts as
+    neither kept nor lost. Log-probabilities are weighted by the change in probability, which makes a squared distance
+    the symmetric KL divergence.
+    """
+    trained, written, start, *control = outputs
+
+    def product(origin: Tensor, first: Tensor, second: Tensor) -> float:
+        weights = first.exp() - origin.exp() if are_logprobs else first - origin
+        return (weights * (second - origin)).sum().item()
+
+    if (tuning := product(start, trained, trained)) <= _NO_CHANGE * len(start):
+        return None
+    moved = written - control[0] + start if control else written
+    moved = torch.log_softmax(moved, -1) if are_logprobs else moved
+    kept = product(start, trained, moved) / tuning
+    noise = product(trained, moved, moved) / tuning - (1 - kept) ** 2  # squared, and across the way
+    return Share(kept if noise <= MOST_NOISE**2 else None, math.sqrt(abs(product(trained, written, written)) / tuning))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tunecli.errors import UserError
 from tunecli.export.stored import NotStreamable, StoredTensors
-from tunecli.fast.linear import ADAPTER
+from tunecli.kernels.linear import ADAPTER
 from tunecli.models.adapters import add_adapter_like
 from tunecli.runs import RunFolder
 

@@ -1,108 +1,103 @@
-"""Folds an adapter into its base: streaming where that is possible, else with peft in memory."""
+"""`merge-adapter`: one folder that plain transformers loads."""
 
-import zlib
+import math
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import Tensor, nn
-
-from tunecli.errors import UserError, first_line
+from tunecli.data.tokenize.base import RowEncoder
+from tunecli.errors import TunecliError, UserError
 from tunecli.events import Events
-from tunecli.export.rounding import rounded
-from tunecli.export.source import Merged, Source
-from tunecli.export.stored import NotStreamable, Shape
-from tunecli.export.streaming import StreamedModel
-from tunecli.fast.weights import dense_weight
-from tunecli.models.adapters import load_adapter
-from tunecli.models.devices import free_memory
-from tunecli.models.loading import build_skeleton, load_weights
-from tunecli.models.saving import save_whole
-from tunecli.terminal import gibibytes
-
-_CPU = torch.device("cpu")
+from tunecli.export import outputs
+from tunecli.export.check import GAP_NAMES, LARGE_GAP, check_written, load_predictor
+from tunecli.export.folding import open_merged
+from tunecli.export.source import Source
+from tunecli.models.base import BaseModel
+from tunecli.models.devices import DTYPES
+from tunecli.models.own_files import save_config
+from tunecli.runs.fingerprint import has_same_weights
+from tunecli.runs.targets import Target
+from tunecli.tasks.loading import open_model
 
 
-def open_merged(source: Source, events: Events) -> Merged:
+def open_source(target: Target) -> tuple[Source, RowEncoder]:
+    config, folder = target.config, target.folder
+    # A whole model needs its base only to be measured against.
+    settings = config.model.in_folder(folder.path) if folder and not target.adapter else config.model
+    base, encoder = open_model(settings, folder.path if folder else None).restore(target)
+    if folder and target.adapter:
+        trained_in = DTYPES.get(config.train.precision, DTYPES["fp32"])
+        start = Source(base, folder.start, target.description.quantized_bits, trained_in)
+        return replace(start, adapter=target.adapter, is_tuned=True, start=start), encoder
+    return Source(base, is_tuned=bool(target.description.base_model), start=_original(target, base)), encoder
+
+
+def _original(target: Target, tuned: BaseModel) -> Source | None:
+    """The base of a whole model that tunecli trained or merged, unless it is gone or has changed."""
+    described = target.description.base_model
+    name = target.config.model.name if target.record else described.get("name")
+    if not name or has_same_weights(name, described) is False:
+        return None
+    settings = tuned.settings.model_copy(update={"name": name, "revision": described.get("revision")})
     try:
-        return StreamedModel(source)
-    except NotStreamable as reason:
-        needed, free = 4 * build_skeleton(source.base).num_parameters(), free_memory(_CPU)
-        message = f"The whole model has to be loaded, since {reason}. That takes {gibibytes(needed)}"
-        if needed > free:
-            raise UserError(f"{message}, and {gibibytes(free)} is free. Use a machine with more memory.") from None
-        events.say(f"{message}.")
-    return LoadedModel(source)
+        base = open_model(settings, Path(tuned.settings.name), tuned.task)
+    except UserError:
+        return None
+    return Source(base, None, target.description.quantized_bits, base.config.dtype or DTYPES["fp32"])
 
 
-class LoadedModel:
-    def __init__(self, source: Source) -> None:
-        base = load_dense_base(source, torch.float32)
-        self._untouched = set(map(_checksum, base.parameters())) if source.adapter or not source.is_tuned else set()
-        self._model = merge_in_memory(base, source)
-        self.config = self._model.config
-        self._tensors = dict(self._model.named_parameters())
-        self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+def run_merge(
+    target: Target, output: Path, dtype: str | None, events: Events, *, overwrite: bool, check: bool
+) -> dict[str, Any]:
+    if target.folder is None:
+        raise UserError(f"{target.name} is not a run or an adapter, so there is nothing to merge.")
+    if dtype is not None and dtype not in DTYPES:
+        raise UserError(f"There is no dtype '{dtype}'. Choose from: {', '.join(DTYPES)}.")
+    outputs.check_folder(output, overwrite, inputs=[target.folder.path, Path(target.config.model.name)])
+    target.check_output(output)
+    source, encoder = open_source(target)
+    dtype = dtype or next((name for name, kind in DTYPES.items() if kind == source.base.config.dtype), "fp32")
+    origins = [target.config.model, target.config.model.in_folder(target.folder.path)]
 
-    def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
-        tensor = self._tensors[name].detach()
-        return rounded(name, tensor, dtype, _checksum(tensor) not in self._untouched)
+    events.say(f"Merging {target.name} into {target.config.model.name}.")
+    merged = open_merged(source, events)
+    config, parameters = merged.config, sum(map(math.prod, merged.shapes.values()))
+    checked: dict[str, Any] = {"gap": None, "tuning": None}
+    with outputs.writing(output, parameters * DTYPES[dtype].itemsize) as stage:
+        merged.save(stage, DTYPES[dtype], events)
+        config.dtype = config.get_text_config().dtype = DTYPES[dtype]
+        source.base.adjust_merged_config(config, target.config.model)
+        save_config(config, origins, stage)
+        source.base.save_companions(stage, origins, merged.read)
+        del merged
+        if advice := source.base.usage.advice:
+            (stage / "README.md").write_text(f"{advice}\n", encoding="utf-8")
 
-    def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
-        for name, parameter in self._tensors.items():
-            parameter.data = self.read(name, dtype)
-        save_whole(self._model, folder)
-
-
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().contiguous().numpy().data)
-
-
-@torch.no_grad()
-def load_dense_base(source: Source, dtype: torch.dtype) -> Any:
-    """The base as the adapter knows it, in plain layers.
-
-    A quantised run merges into the dequantised weights, because its adapter has learnt to make up for their rounding.
-    """
-    model = load_weights(source.base, dtype, _CPU)
-    if getattr(model, "hf_quantizer", None):
-        try:
-            model = model.dequantize(dtype)
-        except NotImplementedError as error:
-            raise UserError(
-                f"{source.base.settings.name} is stored in a quantised form that can't be expanded. Name the "
-                "unquantised model as the base."
-            ) from error
-    elif source.bits:
-        for name, module in load_weights(source.base, source.trained_in, _CPU, source.bits).named_modules():
-            if isinstance(module, nn.Linear) and not module.weight.is_floating_point():
-                target, weight = model.get_submodule(name), dense_weight(module, torch.float32)
-                target.weight.copy_(weight if isinstance(target, nn.Linear) else weight.T)
-    return model
+        if check:
+            way_on = "Use the adapter unmerged." if dtype == "fp32" else "Merge with --dtype fp32, which loses nothing."
+            load = partial(load_predictor, Source(open_model(source.base.settings.in_folder(stage))))
+            checked = check_written(target, source, encoder, load, way_on, events)
+        if checked["gap"]:
+            _refuse_large(checked["gap"], dtype)
+        for path in stage.iterdir():
+            target.check_output(output / path.name)
+        facts = (
+            {"description": source.base.complete_description(target).model_dump(mode="json")} if target.record else {}
+        )
+        outputs.publish_folder(stage, output, overwrite, facts)
+    if advice:
+        events.say(advice)
+    return {"output": str(output), "dtype": dtype, **checked}
 
 
-@torch.no_grad()
-def merge_in_memory(model: Any, source: Source) -> Any:
-    """The source's dense base with its adapter folded in by peft."""
-    if source.adapter is None:
-        return model
-    adapted = load_adapter(model, source.adapter)
-    if not hasattr(adapted, "merge_and_unload"):
-        kind = adapted.active_peft_config.peft_type.value
-        raise UserError(f"The adapter in {source.adapter} can't be merged: {kind} changes no weights.")
-    if source.base.task.generates:
-        _untie_adapted_embeddings(model)
-    try:
-        return adapted.merge_and_unload(safe_merge=True)
-    except (ValueError, RuntimeError) as error:
-        raise UserError(f"The adapter in {source.adapter} can't be merged: {first_line(error)}") from error
-
-
-def _untie_adapted_embeddings(model: Any) -> None:
-    """An adapter on the head or the embeddings changes one of them, so they can't go on sharing a tensor."""
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    inner = [end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in ends]
-    if inner != ends and inner[1] is not None and inner[0].weight is inner[1].weight:
-        inner[1].weight = nn.Parameter(inner[1].weight.clone())
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+def _refuse_large(gap: dict[str, float], dtype: str) -> None:
+    name, size = next(iter(gap.items()))
+    if not size <= LARGE_GAP:  # NaN too
+        advice = (
+            "Use the adapter unmerged." if dtype == "fp32" else f"Rounding to {dtype} may be why: try --dtype fp32."
+        )
+        raise TunecliError(
+            f"The merged model doesn't behave like base plus adapter: the {GAP_NAMES[name]} is {size:.2g}, and the "
+            f"limit is {LARGE_GAP}. Nothing was written. {advice}"
+        )

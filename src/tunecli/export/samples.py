@@ -4,17 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunecli.data.encoder import Encoder
-from tunecli.data.examples import Picture, TokenSequence, WholeInput
-from tunecli.data.row_encoder import RowEncoder
-from tunecli.data.store import ExampleSet
-from tunecli.data.text_encoder import TextEncoder
+from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.examples import InputSequence, TokenSequence
 
-PROMPTS = (
-    "What is the capital of France?",
-    "My card hasn't arrived yet. When should I expect it?",
-    "Write a Python function that adds two numbers.",
-)
 _ROWS_READ = 32
 _TARGETS = 64  # of each sequence
 _TOKENS = 1024  # of all of them, unless the fewest have more
@@ -25,15 +17,6 @@ _FEWEST = 3
 class Inputs:
     samples: list[TokenSequence]  # the same for every run
     rows: list[TokenSequence]  # some of the run's own, if it has them
-
-
-def sample_inputs(encoder: RowEncoder, max_length: int) -> list[TokenSequence]:
-    if isinstance(encoder, Encoder):
-        return [encoder.prompt(text).truncated(max_length) for text in PROMPTS]
-    if isinstance(encoder, TextEncoder):
-        passages = [encoder.passage(text) for text in PROMPTS]
-        return [encoder.shorten(*pair, max_length) for pair in zip(passages, encoder.tokenize(passages), strict=True)]
-    return [Picture(np.array([seed], np.int32), np.ones(1, np.bool_)) for seed in range(len(PROMPTS))]
 
 
 def some_rows(examples: ExampleSet) -> list[TokenSequence]:
@@ -50,6 +33,6 @@ def some_rows(examples: ExampleSet) -> list[TokenSequence]:
 
 
 def _start(sequence: TokenSequence) -> TokenSequence:
-    if isinstance(sequence, WholeInput):
+    if isinstance(sequence, InputSequence):
         return sequence
     return sequence.truncated(np.flatnonzero(sequence.trained)[:_TARGETS][-1] + 1)

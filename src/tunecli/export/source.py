@@ -9,12 +9,12 @@ from torch import Tensor
 
 from tunecli.events import Events
 from tunecli.export.stored import Shape
-from tunecli.models.base import BaseModel
+from tunecli.tasks.base import TaskModel
 
 
 @dataclass(frozen=True)
 class Source:
-    base: BaseModel  # for a run that trained every weight, the run itself
+    base: TaskModel  # for a run that trained every weight, the run itself
     adapter: Path | None = None
     bits: int | None = None  # of the base while the adapter was trained
     trained_in: torch.dtype = torch.float32

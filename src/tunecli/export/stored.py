@@ -10,7 +10,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from tunecli.errors import UserError, first_line
 from tunecli.models.base import BaseModel
-from tunecli.models.hub import explained, find_file
+from tunecli.models.hub import explain_hub_errors, find_file
 
 Shape = tuple[int, ...]
 
@@ -46,6 +46,6 @@ def open_checkpoint(base: BaseModel) -> StoredTensors:
         return StoredTensors([single])
     if not (index := find_file(base.settings, SAFE_WEIGHTS_INDEX_NAME)):
         raise NotStreamable("the model has no safetensors files")
-    with explained(name, "model"):
+    with explain_hub_errors(name, "model"):
         shards = set(json.loads(index.read_bytes()).get("weight_map", {}).values())
         return StoredTensors(Path(cached_file(name, file, revision=base.settings.revision)) for file in sorted(shards))

@@ -21,7 +21,6 @@ from tunecli.export.quantised import Quantisation
 from tunecli.export.rounding import rounded
 from tunecli.export.source import Source
 from tunecli.export.stored import NotStreamable, Shape, open_checkpoint
-from tunecli.models.heads import POOLED_HEAD
 from tunecli.models.loading import build_skeleton
 
 SHARD_BYTES = 2**30
@@ -42,7 +41,7 @@ class StreamedModel:
         self.config = copy.deepcopy(skeleton.config)
         self.config.architectures = [type(skeleton).__name__]
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
-        self._in_full = _kept_in_full(skeleton)
+        self._in_full, self._separate = _kept_in_full(skeleton), source.base.separate_modules
         self._is_tuned_whole = source.is_tuned and not source.adapter
         self._quantisation = Quantisation(skeleton, source.bits, source.trained_in) if source.bits else None
         self._stored = open_checkpoint(source.base)
@@ -63,7 +62,7 @@ class StreamedModel:
 
     def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
         sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in self.shapes.items()}
-        sizes = {name: size for name, size in sizes.items() if not name.startswith(POOLED_HEAD)}  # it has its own file
+        sizes = {name: size for name, size in sizes.items() if not name.startswith(self._separate)}
         split = split_state_dict_into_shards_factory(
             sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
         )

@@ -5,18 +5,19 @@ import pkgutil
 from importlib.metadata import entry_points
 
 from tunecli.config import Config, validate_section
+from tunecli.config.schema import MethodSettings
 from tunecli.errors import UserError, first_line, suggest
 from tunecli.methods.base import (
     CoupledMethod,
     Mean,
     Method,
     Scores,
-    Task,
     logsigmoid,
     lower_is_better,
     per_example,
     per_token,
 )
+from tunecli.tasks.registry import Task
 
 __all__ = [
     "CoupledMethod",
@@ -61,25 +62,23 @@ def find_method(name: str, place: str = "method") -> type[Method]:
 
 
 def create_method(config: Config) -> Method:
-    """The config's method. Its options, defaults included, are written back to the config."""
-    chosen = config.method
-    schema = find_method(chosen.name, config.where("method", "name"))
-    method = validate_section(schema, chosen.options, config, "method")
-    config.method = type(chosen)(name=chosen.name, **method.model_dump(mode="json", by_alias=True))
-    _refuse_unused_keys(config, method.task)
+    """Returns the config's method, and refuses the keys that would have no effect with it."""
+    schema = find_method(config.method.name, config.where("method", "name"))
+    method = validate_section(schema, config.method.options, config, "method")
+    if method.frozen_model and schema.collect is not Method.collect:
+        raise UserError(f"{config.method.name}: reference scores are kept by row, so `collect` can't change the rows.")
+    spec, chosen = method.task.spec, f"method {config.method.name} and adapter.type {config.adapter.type}"
+    if config.adapter.type == "head" and not spec.has_head:
+        raise UserError(f"{config.where('adapter', 'type')}: {chosen} don't go together; only a classifier has a head.")
+    has_two_rates = spec.has_head and config.adapter.type != "head"
+    for key in (*(() if has_two_rates else ["train.head_learning_rate"]), *spec.unused_keys):
+        name, inner = key.split(".")
+        section = getattr(config, name)
+        if getattr(section, inner) != type(section).model_fields[inner].default:
+            raise UserError(f"{config.where(name, inner)}: {key} has no effect with {chosen}; remove it.")
     return method
 
 
-def _refuse_unused_keys(config: Config, task: Task) -> None:
-    unused = [] if task.has_head and config.adapter.type != "head" else [("train", "head_learning_rate")]
-    if not task.generates:
-        unused += [("data", "system"), ("data", "chat"), ("model", "chat_template")]
-    if task.name == "classify-image":
-        unused += [("model", "tokenizer"), ("model", "add_tokens"), ("data", "max_length"), ("data", "overlong")]
-    chosen = f"method {config.method.name} and adapter.type {config.adapter.type}"
-    if config.adapter.type == "head" and not task.has_head:
-        raise UserError(f"{config.where('adapter', 'type')}: {chosen} don't go together; only a classifier has a head.")
-    for name, key in unused:
-        section = getattr(config, name)
-        if getattr(section, key) != type(section).model_fields[key].default:
-            raise UserError(f"{config.where(name, key)}: {name}.{key} has no effect with {chosen}; remove it.")
+def method_settings(config: Config, method: Method) -> MethodSettings:
+    """Returns the config's `method` section with every option, defaults included."""
+    return MethodSettings(name=config.method.name, **method.model_dump(mode="json", by_alias=True))

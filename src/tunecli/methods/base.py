@@ -5,52 +5,19 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from tunecli.config import Section
+from tunecli.tasks.registry import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tunecli.data.examples import Example
-
-RowKind = Literal["answers", "pairs", "feedback", "labels", "numbers", "anchors", "images"]
-TaskName = Literal["generate", "classify", "embed", "classify-image"]
-
-_TASKS: dict[str, TaskName] = {
-    "labels": "classify",
-    "numbers": "classify",
-    "anchors": "embed",
-    "images": "classify-image",
-}
+    from tunecli.data.examples import Example, Tokens, TokenSequence
+    from tunecli.data.row_kind import RowKind
 
 
-@dataclass(frozen=True)
-class Task:
-    """What the model gives for a sequence: its tokens' `Scores`, a tensor of logits, or a vector."""
-
-    name: TaskName = "generate"
-    regression: bool = False
-    pooled: bool = False  # a classifier whose head reads a sentence-embedding model's own pooling
-    labels: tuple[str, ...] = ()  # a classifier's, once they are known
-    paired: bool | None = None  # whether a classifier was trained on pairs of texts, if that is known
-    image_size: int | None = None  # in place of the model's own
-
-    @classmethod
-    def of(cls, rows: RowKind) -> Task:
-        return cls(_TASKS.get(rows, "generate"), regression=rows == "numbers")
-
-    @property
-    def generates(self) -> bool:
-        return self.name == "generate"
-
-    @property
-    def has_head(self) -> bool:
-        return self.name in ("classify", "classify-image")
-
-    @property
-    def has_labels(self) -> bool:
-        return self.has_head and not self.regression
+HIGHER, LOWER = 1, -1  # which way a metric is better
 
 
 @dataclass(frozen=True)
@@ -107,26 +74,57 @@ def logsigmoid(x: Tensor) -> Tensor:
 
 
 def lower_is_better(figure: str) -> bool:
+    """Judges a metric by its name. This is the default for those that don't declare a direction."""
     return figure.endswith(("loss", "perplexity", "nll", "error"))
+
+
+def metric_direction(method: Method, name: str) -> int:
+    """Returns HIGHER or LOWER for the better side of a method's metric, or 0 if it has none."""
+    by_name = LOWER if lower_is_better(name) or name.startswith("invalid_") else int(name.endswith(("accuracy", "f1")))
+    return method.metric_directions.get(name, by_name)
+
+
+class StepContext(Protocol):
+    """`collect` uses this to reach the model that is being trained."""
+
+    @property
+    def step(self) -> int:
+        """The step's number, from 1."""
+
+    def sample(self, prompts: Sequence[Tokens], max_new_tokens: int, temperature: float = 1.0) -> list[TokenSequence]:
+        """Returns each prompt with an answer from the current weights, whose tokens are the trained ones."""
+
+    def decode(self, sequence: TokenSequence) -> str:
+        """Returns the text of a sequence."""
 
 
 class Method(Section):
     """An objective. Its fields are its options in the config."""
 
-    rows: ClassVar[RowKind] = "answers"
+    rows: ClassVar[Any] = "answers"  # a `RowKind`, or its name
+    metric_directions: ClassVar[Mapping[str, int]] = {}
     needs_reference: ClassVar[bool] = False
     allows_dropout: ClassVar[bool] = True
     adapter_learning_rate: ClassVar[float] = 2e-4
     full_learning_rate: ClassVar[float] = 2e-5
 
     @property
-    def row_kind(self) -> RowKind:
+    def row_kind(self) -> str | RowKind:
         """`rows`, unless an option changes it."""
         return self.rows
 
     @property
     def task(self) -> Task:
         return Task.of(self.row_kind)
+
+    @property
+    def frozen_model(self) -> str | None:
+        """Names the frozen model whose scores `measure` needs beside the trained one's. Scoring supplies them."""
+        return "reference" if self.needs_reference else None
+
+    def collect(self, examples: Sequence[Example], context: StepContext) -> Sequence[Example]:
+        """Turns a training step's examples into those to be scored. A method that samples does it here."""
+        return examples
 
     def prepare(self, example: Example) -> Example:
         """The example as it is to be scored."""

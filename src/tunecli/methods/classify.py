@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tunecli.methods.base import Mean, Method, RowKind, Task, per_example
+from tunecli.methods.base import HIGHER, LOWER, Mean, Method, StepContext, per_example
+from tunecli.tasks.registry import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 class _CrossEntropy(Method):
     adapter_learning_rate = 5e-4
     full_learning_rate = 3e-5
+    metric_directions = {"accuracy": HIGHER, "mean_squared_error": LOWER}
 
     exact_labels: bool = False
     """Keep labels apart that differ only in case, or in spaces, `_` and `-` between words."""
@@ -53,7 +55,7 @@ class Classify(_CrossEntropy):
         return self
 
     @property
-    def row_kind(self) -> RowKind:
+    def row_kind(self) -> str:
         return "numbers" if self.regression else "labels"
 
     @property
@@ -73,7 +75,7 @@ class ClassifyImage(_CrossEntropy):
 
     rows = "images"
 
-    augment: list[Literal["crop", "flip", "colour"]] = []  # noqa: RUF012 (pydantic copies it)
+    augment: list[Literal["crop", "flip", "colour"]] = []
     """Random changes to each training picture: `crop`, `flip` (left to right) and `colour`, in the order given."""
     image_size: int | None = Field(None, gt=0)
     """Scale pictures to this many pixels a side instead, on a model that takes any size, as DINOv2 does."""
@@ -88,8 +90,8 @@ class ClassifyImage(_CrossEntropy):
         names = [value] if isinstance(value, str) else value or []
         return ["colour" if name == "color" else name for name in names] if isinstance(names, list) else value
 
-    def prepare(self, example: Example) -> Example:
-        if example.seed is None:
-            return example
-        picture: Any = example.sequences[0]
-        return replace(example, sequences=(replace(picture, augment=tuple(self.augment), seed=example.seed),))
+    def collect(self, examples: Sequence[Example], context: StepContext) -> Sequence[Example]:
+        def augmented(picture: Any, seed: tuple[int, ...]) -> Any:
+            return replace(picture, augment=tuple(self.augment), seed=seed)
+
+        return [replace(each, sequences=(augmented(each.sequences[0], each.seed),)) for each in examples]

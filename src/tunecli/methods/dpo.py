@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tunecli.methods.base import Mean, Method, Scores, logsigmoid, per_example, per_token
+from tunecli.methods.base import HIGHER, Mean, Method, Scores, logsigmoid, per_example, per_token
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,6 +23,7 @@ class DPO(Method):
     allows_dropout = False  # or the model would differ from its reference before the first update
     adapter_learning_rate = 5e-5
     full_learning_rate = 1e-6
+    metric_directions = {"preference_accuracy": HIGHER, "reward_accuracy": HIGHER}
 
     beta: float = Field(0.1, gt=0)
     """How closely the model is held to its reference."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from tunecli.methods.base import CoupledMethod, Mean, per_example
+from tunecli.methods.base import HIGHER, CoupledMethod, Mean, per_example
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,6 +21,7 @@ class Embed(CoupledMethod):
 
     rows = "anchors"
     adapter_learning_rate = 5e-4
+    metric_directions = {"in_batch_accuracy": HIGHER}
 
     scale: float = Field(20.0, gt=0)
     """What the cosine similarities are multiplied by: one over the temperature."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from tunecli.methods.base import CoupledMethod, Mean, Scores, per_example
+from tunecli.methods.base import HIGHER, CoupledMethod, Mean, Scores, per_example
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +24,7 @@ class KTO(CoupledMethod):
     allows_dropout = False
     adapter_learning_rate = 5e-5
     full_learning_rate = 1e-6
+    metric_directions = {"reward_accuracy": HIGHER}
 
     beta: float = Field(0.1, gt=0)
     """How closely the model is held to its reference."""

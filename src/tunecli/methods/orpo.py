@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from tunecli.methods.base import Mean, Method, Scores, logsigmoid, per_example, per_token
+from tunecli.methods.base import HIGHER, LOWER, Mean, Method, Scores, logsigmoid, per_example, per_token
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,6 +22,7 @@ class ORPO(Method):
     rows = "pairs"
     adapter_learning_rate = 2e-4
     full_learning_rate = 8e-6
+    metric_directions = {"preference_accuracy": HIGHER, "nll": LOWER}
 
     beta: float = Field(0.1, ge=0)
     """The weight of the odds-ratio term: the paper's lambda."""

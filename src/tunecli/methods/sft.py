@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from tunecli.methods.base import Mean, Method, Scores, per_token
+from tunecli.methods.base import HIGHER, LOWER, Mean, Method, Scores, per_token
 
 if TYPE_CHECKING:
     from tunecli.data.examples import Example
@@ -16,6 +16,7 @@ class SFT(Method):
     """The negative log-likelihood of the answers, per trained token."""
 
     adapter_learning_rate = 5e-4
+    metric_directions = {"perplexity": LOWER, "token_accuracy": HIGHER}
 
     def measure(self, example: Example, scores: Sequence[Scores]) -> dict[str, Mean]:
         first, *rest = scores

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from tunecli.methods.base import Mean, Method, Scores, logsigmoid, per_example
+from tunecli.methods.base import HIGHER, Mean, Method, Scores, logsigmoid, per_example
 
 if TYPE_CHECKING:
     from tunecli.data.examples import Example
@@ -19,6 +19,7 @@ class SimPO(Method):
     rows = "pairs"
     adapter_learning_rate = 5e-5
     full_learning_rate = 1e-6
+    metric_directions = {"preference_accuracy": HIGHER}
 
     beta: float = Field(2.0, gt=0)
     """The scale of the rewards."""

@@ -14,19 +14,18 @@ from torch import nn
 
 from tunecli.config.schema import AdapterSettings
 from tunecli.errors import UserError, first_line
-from tunecli.fast.linear import ADAPTER
-from tunecli.fast.weights import dense_weight, is_frozen_linear
-from tunecli.methods import Task
-from tunecli.models.adapter_shape import is_stacked_experts, lora_config
-from tunecli.models.embeddings import check_continued_rows
+from tunecli.kernels.linear import ADAPTER
+from tunecli.kernels.weights import dense_weight, is_frozen_linear
+from tunecli.models.adapter_config import is_stacked_experts, lora_config
+from tunecli.models.added_tokens import check_continued_rows
 from tunecli.models.pissa import start_from_principal_parts
 
 
-def add_adapter(model: Any, settings: AdapterSettings, task: Task) -> Any:
+def add_adapter(model: Any, settings: AdapterSettings, task_type: str | None) -> Any:
     """The model with a new adapter, or itself with every weight trainable."""
     if settings.type == "full":
         return model.requires_grad_(True)
-    config = lora_config(model, settings, task)
+    config = lora_config(model, settings, task_type)
     try:
         adapted = get_peft_model(model, config)
     except (ValueError, TypeError) as error:

@@ -30,7 +30,7 @@ def read_json(model: ModelSettings, name: str) -> Any:
 
 
 @contextmanager
-def explained(name: str, what: str) -> Iterator[None]:
+def explain_hub_errors(name: str, what: str) -> Iterator[None]:
     """Turns a failure to fetch or read `name` into one sentence."""
     try:
         yield
@@ -66,3 +66,7 @@ def _explain(error: BaseException, name: str, what: str) -> str:
     if caused_by(hub.LocalEntryNotFoundError, ConnectionError):
         return f"The {what} {name} was not found as a folder or in the cache, and the Hub can't be reached."
     return f"The {what} {name} can't be loaded: {first_line(error)}"
+
+
+def hub_options(settings: ModelSettings) -> dict[str, Any]:
+    return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}

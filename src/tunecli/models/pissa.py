@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from tunecli.errors import UserError
-from tunecli.fast.linear import ADAPTER
-from tunecli.fast.weights import dense_weight, is_frozen_linear
+from tunecli.kernels.linear import ADAPTER
+from tunecli.kernels.weights import dense_weight, is_frozen_linear
 
 
 class _WithFrozenHalf(nn.Module):

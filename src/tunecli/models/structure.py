@@ -21,3 +21,18 @@ def repeated_layers(model: Any) -> list[nn.Module]:
     ]
     nested = {inner for module in found for inner in module.modules() if inner is not module}
     return [module for module in found if module not in nested]
+
+
+def is_in_head(model: Any, name: str) -> bool:
+    """`name` is a module's or a tensor's."""
+    return any(head in name.split(".") for head in getattr(model, "head_names", ()))
+
+
+def is_outside_body(model: Any, name: str) -> bool:
+    """A head, or the pooler that an embedding model carries along unused."""
+    return is_in_head(model, name) or "pooler" in name.split(".")
+
+
+def bypassed_modules(config: Any) -> tuple[str, ...]:
+    """Layers whose weights Mamba reads directly, so that neither an adapter nor quantisation works on them."""
+    return ("dt_proj", "out_proj") if "mamba" in config.model_type or config.model_type == "falcon_h1" else ()

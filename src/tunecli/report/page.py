@@ -7,8 +7,8 @@ from importlib.metadata import version
 import jinja2
 
 from tunecli import terminal
-from tunecli.report import answers, wording
-from tunecli.report.content import RunContent
+from tunecli.report import wording
+from tunecli.report.content import RunContent, is_right, select
 from tunecli.report.curves import charts
 from tunecli.report.settings import differences
 
@@ -26,7 +26,7 @@ def render(runs: Sequence[RunContent], data: str | None = None) -> str:
     )
     templates.filters |= {name: getattr(wording, name) for name in _FILTERS}
     templates.filters |= {"duration": terminal.duration, "gibibytes": terminal.gibibytes}
-    templates.filters |= {"select_rows": answers.select, "is_right": answers.is_right}
+    templates.filters |= {"select_rows": select, "is_right": is_right}
     trained = [run for run in runs if run.record]
     page = templates.get_template("page.html").render(
         runs=runs,

@@ -6,10 +6,19 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from tunecli.errors import UserError
-from tunecli.runs.prompts import PromptFormat
 
 FORMAT_VERSION = 1
 TOKENIZATION = 2  # raised by a release that corrects the tokens of some rows
+
+
+class PromptFormat(BaseModel):
+    """What it takes, beside the tokenizer and its template, to write a prompt as training did."""
+
+    model_config = ConfigDict(defer_build=True, frozen=True)
+
+    takes_turns: bool = False  # conversations, in a template or written out, rather than plain text
+    reasoning: bool | None = None  # whether the prompt asks for it; None if no answer was trained in a chat template
+    longest_answer: int = 0  # in tokens, with its reasoning
 
 
 class ModelDescription(BaseModel):

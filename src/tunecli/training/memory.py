@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tunecli.config.schema import AdapterSettings, TrainSettings
-from tunecli.data.steps import StepPlan, computed_tokens, micro_batches
+from tunecli.data.dataset.steps import StepSampler, computed_tokens, micro_batches
 from tunecli.errors import UserError
 from tunecli.terminal import gibibytes
 
@@ -99,7 +99,13 @@ class MemoryPlan:
 
 
 def plan_memory(
-    footprint: Footprint, steps: StepPlan, settings: TrainSettings, device: torch.device, free: int, *, is_coupled: bool
+    footprint: Footprint,
+    steps: StepSampler,
+    settings: TrainSettings,
+    device: torch.device,
+    free: int,
+    *,
+    is_coupled: bool,
 ) -> MemoryPlan:
     """`is_coupled` says that a step which is cut up costs a second forward pass."""
     largest = int(steps.examples.column("tokens").max())
@@ -119,7 +125,7 @@ def plan_memory(
     return MemoryPlan(tokens, checkpointing, estimate)
 
 
-def _smallest_that_keeps_sharing(steps: StepPlan, most: int) -> int:
+def _smallest_that_keeps_sharing(steps: StepSampler, most: int) -> int:
     """On a CPU, a larger micro-batch is faster only in so far as it computes a shared prefix fewer times."""
     sample = [steps.batch(step + 1) for step in range(min(steps.total_steps, _SAMPLED_STEPS))]
 

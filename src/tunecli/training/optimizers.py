@@ -4,13 +4,14 @@ import inspect
 import math
 import pkgutil
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from tunecli.config.optimizers import OptimizerOptions
 from tunecli.config.schema import TrainSettings
-from tunecli.models.sharding import is_part
+from tunecli.distributed.sharding import is_dtensor
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -26,7 +27,7 @@ def create_optimizer(
         is_matrix = parameter.ndim > 1 and not name.endswith("bias") and "magnitude" not in name
         decay = weight_decay if is_matrix and "norm" not in name.lower() else 0.0
         # An optimizer's kernels take sharded and whole tensors only in separate groups.
-        members.setdefault((decay, peak_rate(name), is_part(parameter)), []).append(parameter)
+        members.setdefault((decay, peak_rate(name), is_dtensor(parameter)), []).append(parameter)
     groups = [{"params": params, "weight_decay": key[0], "peak_rate": key[1]} for key, params in members.items()]
     kind = pkgutil.resolve_name(options.implementation)
     fused = (
@@ -53,3 +54,31 @@ def rate_factor(step: int, total_steps: int, settings: TrainSettings) -> float:
             return (1 + math.cos(math.pi * within / (total_steps - warmup))) / 2
         case "step":
             return settings.schedule_factor**period
+
+
+_START = 65536.0
+_GOOD_STEPS_TO_DOUBLE = 2000
+
+
+@dataclass
+class LossScale:
+    value: float = 1.0
+    is_dynamic: bool = False
+    good_steps: int = 0
+
+    @classmethod
+    def of(cls, settings: TrainSettings) -> "LossScale":
+        if settings.precision != "fp16" or settings.loss_scale == "off":
+            return cls()
+        return cls(_START, is_dynamic=True) if settings.loss_scale == "dynamic" else cls(settings.loss_scale)
+
+    @property
+    def can_shrink(self) -> bool:
+        return self.is_dynamic and self.value > 1
+
+    def update(self, *, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed and self.can_shrink:
+            self.value /= 2
+        elif self.is_dynamic and self.good_steps == _GOOD_STEPS_TO_DOUBLE:
+            self.value, self.good_steps = self.value * 2, 0

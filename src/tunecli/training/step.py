@@ -1,114 +1,188 @@
-"""One optimizer step: count, run, reduce, clip, update."""
+"""One optimizer step, from top to bottom: collect, count, run, reduce, clip, update."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
 from accelerate.utils import release_memory
 from accelerate.utils.memory import should_reduce_batch_size
+from torch import Tensor
 
-from tunecli.config.schema import TrainSettings
-from tunecli.data.examples import Example
+from tunecli.data.examples import Example, Tokens, TokenSequence
+from tunecli.distributed.sharding import local_shard, reduce_gradients
+from tunecli.errors import TunecliError
 from tunecli.events import Events
+from tunecli.inference.generation import Decoding
+from tunecli.methods.base import CoupledMethod, Method
 from tunecli.models.devices import peak_memory
-from tunecli.models.objective import Measurement, Objective, means
-from tunecli.models.references import References
-from tunecli.models.sharding import is_part, own_part
-from tunecli.training.loss_scale import LossScale
+from tunecli.scoring.batcher import MicroBatcher
+from tunecli.scoring.frozen import FrozenModel
+from tunecli.scoring.measurements import Measurement, means, measure_all, sum_counts, to_measurements
+from tunecli.scoring.scorer import Output, differentiable
+from tunecli.training.optimizers import LossScale
+from tunecli.training.plan import RunPlan
+
+
+@dataclass
+class TrainState:
+    """Everything that a step reads or changes."""
+
+    plan: RunPlan
+    method: Method
+    batcher: MicroBatcher
+    optimizer: torch.optim.Optimizer
+    loss_scale: LossScale
+    frozen: dict[str, FrozenModel]  # for the "train" and the "eval" set
 
 
 @dataclass(frozen=True)
 class StepResult:
-    figures: dict[str, float]
+    metrics: dict[str, float]
     grad_norm: float
+    examples: int
+    tokens: int
     computed_tokens: int
     peak_memory_bytes: int
     skipped: bool
     scale_was_too_high: bool  # a skip that dynamic loss scaling expects, and mends
 
 
-@dataclass(frozen=True)
-class _Share:
-    """What one process tells the others of its part of a step."""
+def train_step(state: TrainState, step: int, rate_factor: float, events: Events) -> StepResult:
+    """Every process runs this on the same examples. A signal abandons it before it has changed any weight."""
+    method, optimizer, scale = state.method, state.optimizer, state.loss_scale
+    scorer, processes = state.batcher.scorer, state.batcher.processes
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
-    measurements: list[Measurement]
-    has_gradient: list[bool]
-    computed_tokens: int
-    peak_memory_bytes: int
+    # Collect: the seed and the step pick the rows, and the method turns them into what is scored.
+    collected = method.collect(state.plan.steps.batch(step), _Context(state, step))
+    if not (examples := [method.prepare(example) for example in collected]):
+        raise TunecliError(f"The method's `collect` left no example in step {step}.")
 
+    # Count and run: each process adds its shard's part of the gradient.
+    scorer.set_dropout(method.allows_dropout)
+    measurements = _backward_within_memory(state, examples, step, events)
 
-class Stepper:
-    def __init__(
-        self, objective: Objective, optimizer: torch.optim.Optimizer, settings: TrainSettings, events: Events
-    ) -> None:
-        self.objective = objective
-        self.optimizer = optimizer
-        self.settings = settings
-        self.events = events
-        self.loss_scale = LossScale.of(settings)
-        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    # Reduce: the processes pool their metrics and gradients.
+    own = (
+        measurements,
+        [each.grad is not None for each in parameters],
+        scorer.computed_tokens,
+        peak_memory(scorer.device),
+    )
+    measured, has_gradients, computed, memory = zip(*processes.gather_or_stop(own), strict=True)
+    metrics = means(list(chain.from_iterable(measured)))
+    if scale.value != 1 or scale.is_dynamic:
+        metrics["loss_scale"] = scale.value
+    used = [parameter for parameter, *found in zip(parameters, *has_gradients, strict=True) if any(found)]
+    grad_norm = reduce_gradients(used, processes) / scale.value
 
-    def run(self, step: int, examples: Sequence[Example], references: References, rate_factor: float) -> StepResult:
-        """A signal abandons the step before it has changed any weight."""
-        method, scorer, scale = self.objective.method, self.objective.scorer, self.loss_scale
-        prepared = [method.prepare(example) for example in examples]
-        scorer.set_dropout(method.allows_dropout)
-        measurements = self._gradient_within_memory(step, prepared, references)
-        has_gradient = [parameter.grad is not None for parameter in self._parameters]
-        own = _Share(measurements, has_gradient, scorer.computed_tokens, peak_memory(scorer.device))
-        shares = self.objective.processes.gather_or_stop(own)
-
-        figures = means([measurement for share in shares for measurement in share.measurements])
-        if scale.value != 1 or scale.is_dynamic:
-            figures["loss_scale"] = scale.value
-        grad_norm = self._reduce(shares) / scale.value
-        skipped = not (math.isfinite(grad_norm) and math.isfinite(figures["loss"]))
-        scale_was_too_high = skipped and scale.can_shrink and math.isfinite(figures["loss"])
-        if not skipped:
-            self._update(grad_norm, rate_factor)
-        self.optimizer.zero_grad()
-        scale.update(overflowed=skipped)
-        tokens, memory = sum(each.computed_tokens for each in shares), max(each.peak_memory_bytes for each in shares)
-        return StepResult(figures, grad_norm, tokens, memory, skipped, scale_was_too_high)
-
-    def _gradient_within_memory(self, step: int, prepared: list[Example], references: References) -> list[Measurement]:
-        """Out of memory, start the step again in smaller pieces, which gives the same gradient."""
-        while True:
-            # Dropout's draws follow from the step, so there is no random state to carry from one to the next.
-            entropy = [self.settings.seed, step, self.objective.processes.rank]
-            torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
-            self.objective.scorer.computed_tokens = 0
-            try:
-                return self.objective.backward(prepared, references, self.loss_scale.value)
-            except RuntimeError as error:
-                if not (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)):
-                    raise
-            # Outside the handler, whose traceback holds the failed pass's tensors.
-            self.optimizer.zero_grad()
-            release_memory()
-            self.events.warn(f"Memory ran out at step {step}; it is retried with {self.objective.shrink(prepared)}.")
-
-    def _reduce(self, shares: Sequence[_Share]) -> float:
-        """Add up the processes' gradients, and return their norm. FSDP has added up those of sharded weights."""
-        whole, parts = list[torch.Tensor](), list[torch.Tensor]()
-        for parameter, *found in zip(self._parameters, *(share.has_gradient for share in shares), strict=True):
-            if any(found):
-                if parameter.grad is None:  # the step had no example for this process
-                    parameter.grad = torch.zeros_like(parameter)
-                (parts if is_part(parameter) else whole).append(own_part(parameter.grad))
-        processes = self.objective.processes
-        processes.add_up(whole)
-        part_norms = processes.gather(torch.nn.utils.get_total_norm(parts).item()) if parts else []
-        return math.hypot(torch.nn.utils.get_total_norm(whole).item(), *part_norms)
-
-    def _update(self, grad_norm: float, rate_factor: float) -> None:
-        most = self.settings.max_grad_norm or math.inf
-        factor = min(1.0, most / (grad_norm + 1e-6)) / self.loss_scale.value
-        if factor != 1:
-            torch._foreach_mul_([own_part(each.grad) for each in self._parameters if each.grad is not None], factor)
-        for group in self.optimizer.param_groups:
+    # Clip and update, unless something isn't finite.
+    for frozen in state.frozen.values():
+        frozen.finish(processes)
+    skipped = not (math.isfinite(grad_norm) and math.isfinite(metrics["loss"]))
+    scale_was_too_high = skipped and scale.can_shrink and math.isfinite(metrics["loss"])
+    if not skipped:
+        most = state.plan.config.train.max_grad_norm or math.inf
+        if (factor := min(1.0, most / (grad_norm + 1e-6)) / scale.value) != 1:
+            torch._foreach_mul_([local_shard(each.grad) for each in used if each.grad is not None], factor)
+        for group in optimizer.param_groups:
             group["lr"] = group["peak_rate"] * rate_factor
-        self.optimizer.step()
-        self.objective.scorer.weights_changed()
+        optimizer.step()
+        scorer.weights_changed()
+    optimizer.zero_grad()
+    scale.update(overflowed=skipped)
+
+    tokens = sum(example.tokens for example in collected)
+    return StepResult(
+        metrics, grad_norm, len(examples), tokens, sum(computed), max(memory), skipped, scale_was_too_high
+    )
+
+
+def _backward_within_memory(state: TrainState, examples: list[Example], step: int, events: Events) -> list[Measurement]:
+    """Out of memory, starts the step again in smaller pieces, which gives the same gradient."""
+    while True:
+        # Dropout's draws follow from the step, so there is no random state to carry from one to the next.
+        torch.manual_seed(_seed(state, step, state.batcher.processes.rank))
+        state.batcher.scorer.computed_tokens = 0
+        try:
+            return _backward(state, examples)
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)):
+                raise
+        # Outside the handler, whose traceback holds the failed pass's tensors.
+        state.optimizer.zero_grad()
+        release_memory()
+        events.warn(f"Memory ran out at step {step}; it is retried with {state.batcher.shrink(examples)}.")
+
+
+def _backward(state: TrainState, examples: list[Example]) -> list[Measurement]:
+    """Each loss term is divided by a count of the whole step, so the micro-batches' gradients simply add up."""
+    method, batcher, attach = state.method, state.batcher, state.frozen["train"].attach
+    counts = sum_counts(map(method.counts, examples))
+
+    def backpropagate(scored: list[Example], outputs: list[list[Output]], zeros: list[Tensor]) -> list[Measurement]:
+        metrics = measure_all(method, scored, outputs)
+        parts = (part for each in metrics for part in each["loss"].parts.items())
+        torch.stack(
+            [amount * (state.loss_scale.value / counts[count]) for count, amount in parts] + zeros
+        ).sum().backward()
+        return to_measurements(method, scored, metrics)
+
+    if not isinstance(method, CoupledMethod) or batcher.fits_one_pass(examples):
+        batches = batcher.forward(examples, attach)
+        return [each for batch in batches for each in backpropagate(batch.examples, batch.outputs, batch.zeros)]
+
+    # Examples that depend on each other use gradient caching (Gao et al., 2021). A first pass scores the whole step
+    # without gradients, the loss is differentiated with respect to those scores, and a second pass goes on from there.
+    device = batcher.scorer.device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):  # the second pass draws the same dropout
+        cached = batcher.forward_all(examples, attach)
+    for output in chain.from_iterable(cached):
+        differentiable(output).requires_grad_()
+    measurements = backpropagate(examples, cached, [])
+    _backward_from_cache(state, examples, cached)
+    return measurements if batcher.processes.is_main else []
+
+
+def _backward_from_cache(state: TrainState, examples: list[Example], cached: list[list[Output]]) -> None:
+    needed, gradients = [], {}
+    for example, outputs in zip(examples, cached, strict=True):
+        found = [differentiable(output).grad for output in outputs]
+        # Sequences without a gradient are left out, unless that would change dropout's draws.
+        if kept := [place for place, each in enumerate(found) if each is not None or state.method.allows_dropout]:
+            needed.append(replace(example, sequences=tuple(example.sequences[place] for place in kept)))
+            gradients[id(needed[-1])] = [found[place] for place in kept]
+    state.batcher.scorer.computed_tokens = 0
+    for batch in state.batcher.forward(needed):
+        terms = [
+            (differentiable(output) * (0 if gradient is None else gradient)).sum()
+            for example, outputs in zip(batch.examples, batch.outputs, strict=True)
+            for output, gradient in zip(outputs, gradients[id(example)], strict=True)
+        ]
+        torch.stack(batch.zeros + terms).sum().backward()
+
+
+def _seed(state: TrainState, *entropy: int) -> int:
+    return int(np.random.SeedSequence([state.plan.config.train.seed, *entropy]).generate_state(1)[0])
+
+
+class _Context:
+    """The `StepContext` of one step. Its draws follow from the step, so a resumed run samples the same."""
+
+    def __init__(self, state: TrainState, step: int) -> None:
+        self._state, self.step, self._calls = state, step, itertools.count(1)
+
+    def sample(self, prompts: Sequence[Tokens], max_new_tokens: int, temperature: float = 1.0) -> list[TokenSequence]:
+        plan, scorer = self._state.plan, self._state.batcher.scorer
+        scorer.set_dropout(False)
+        seed, stop_ids = _seed(self._state, self.step, 0, next(self._calls)), plan.base.stop_ids
+        return plan.base.sample(
+            scorer, prompts, Decoding(stop_ids, max_new_tokens, plan.config.data.max_length, temperature, seed=seed)
+        )
+
+    def decode(self, sequence: TokenSequence) -> str:
+        return self._state.plan.encoder.decode(sequence)

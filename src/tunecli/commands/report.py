@@ -1,0 +1,88 @@
+"""`report`."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunecli import files
+from tunecli.callbacks.console import reporting
+from tunecli.commands import PathLike
+from tunecli.config import load_config
+from tunecli.errors import UserError
+from tunecli.events import Events
+from tunecli.inference.options import EvalOptions
+from tunecli.runs import RunFolder
+from tunecli.runs.folder import output_of
+from tunecli.runs.targets import Target, find_target
+
+
+def write_report(
+    runs: PathLike | Iterable[PathLike],
+    *,
+    output: PathLike | None = None,
+    data: PathLike | None = None,
+    limit: int | None = None,
+    generate: bool = False,
+    overwrite: bool = False,
+    allow_changed_base: bool = False,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Write one self-contained HTML page about a run, or about several side by side."""
+    options = EvalOptions(None if data is None else os.path.expanduser(data), limit, generate=generate)  # noqa: PTH111
+    targets = [_find_run(run, allow_changed_base) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    if not targets:
+        raise UserError("Name at least one run.")
+    names = _short_names([Path(target.name).resolve() for target in targets])
+    path = Path(output if output is not None else f"{names[0] if len(names) == 1 else 'runs'}-report.html").expanduser()
+    # This also keeps --overwrite away from a run's own files and from the data.
+    if path.suffix.lower() not in (".html", ".htm") and not path.is_dir():
+        raise UserError(f"{path}: a report is an HTML page. End its name in .html.")
+    for target in targets:
+        target.check_output(path, options.data)
+    files.check_new_file(path, overwrite)
+    contents = []
+    with reporting(quiet) as events:
+        from tunecli.report.gather import gather
+        from tunecli.report.page import render
+
+        for name, target in zip(names, targets, strict=True):
+            if len(targets) > 1:
+                events.say(f"Reading {target.name}.")
+            contents.append(gather(name, target, options, Events(events.callbacks)))  # each has its own warnings
+    page = render(contents, options.data)
+    files.check_new_file(path, overwrite)  # again, since measuring takes a while
+    files.write_text(path, page)
+    described = [
+        {
+            "run": target.name,
+            "status": content.record.status if content.record else None,
+            "evaluation": content.result,
+            "notes": [note for note in (content.why_no_result, content.why_no_statistics) if note],
+        }
+        for target, content in zip(targets, contents, strict=True)
+    ]
+    return {"output": str(path), "runs": described}
+
+
+def _find_run(run: PathLike, allow_changed_base: bool) -> Target:
+    """As for other commands, except that a run without weights will do and a plain model will not."""
+    path = Path(run).expanduser()
+    folder = RunFolder(output_of(load_config(path), path) if path.is_file() else path)
+    if folder.is_run and not (folder.has_adapter or folder.has_model):
+        return Target(str(folder.path), folder.read_config(), folder, folder.read_record())
+    target = find_target(run, allow_changed_base)
+    target.check_base()
+    if target.folder is None:
+        raise UserError(f"{path} {'is a plain model' if path.exists() else 'does not exist'}; a report is about a run.")
+    return target
+
+
+def _short_names(paths: Sequence[Path]) -> list[str]:
+    """The folders' names, with as many of the folders above them as it takes to tell them apart."""
+    if repeated := [path for path in paths if paths.count(path) > 1]:
+        raise UserError(f"{repeated[0]} is named twice.")
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(paths):
+        depth += 1
+    return [Path(*path.parts[-depth:]).as_posix() for path in paths]

@@ -1,0 +1,54 @@
+"""`train`."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunecli.callbacks import check_hooks, create_callbacks
+from tunecli.callbacks.console import reporting
+from tunecli.config import Config, ConfigSource, load_config
+from tunecli.distributed import launch
+from tunecli.errors import UserError
+from tunecli.methods import create_method
+from tunecli.runs import RunFolder
+from tunecli.runs.folder import output_of
+from tunecli.runs.inheritance import inherit_adapter
+from tunecli.runs.targets import data_sources, model_paths
+
+
+def train(
+    config: ConfigSource,
+    callbacks: Iterable[object] = (),
+    *,
+    overrides: Sequence[str] = (),
+    resume: bool = False,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Train from a config file or mapping, and return the content of run.json."""
+    if resume and overwrite:
+        raise UserError("--resume continues a run and --overwrite replaces it. Pass one of them.")
+    settings = load_config(config, overrides)
+    if resume:
+        settings = settings.with_values({"output": output_of(settings, config)})
+    method = create_method(settings)
+    settings = inherit_adapter(settings)
+    own = list(callbacks)
+    for callback in own:
+        check_hooks(callback, "callbacks")
+    is_main, listeners = launch.rank() == 0, []
+    if is_main:
+        listeners = [*create_callbacks(settings), *own]
+        RunFolder(settings.output).check_free(resume or overwrite)
+    _check_inputs_are_spared(settings)
+    with reporting(quiet or not is_main, listeners) as events:
+        from tunecli.training.run import run_training
+
+        return run_training(settings, method, events, resume=resume, overwrite=overwrite)
+
+
+def _check_inputs_are_spared(config: Config) -> None:
+    folder = RunFolder(config.output)
+    for name in (*model_paths(config), *data_sources(config)):
+        if folder.is_run and Path(name).exists() and folder.holds(Path(name)):
+            raise UserError(f"{name} is an input, and the run in {folder.path} would replace it. Set another `output`.")

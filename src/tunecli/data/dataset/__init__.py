@@ -1,0 +1,1 @@
+"""Tokenised rows are cached on disk, split, and drawn into steps."""

@@ -1,0 +1,245 @@
+"""Streams rows into a token store, and accounts for each one that doesn't get there."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunecli.config.schema import DataSettings
+from tunecli.data.dataset.store import DataReport, StoreWriter
+from tunecli.data.examples import TokenSequence
+from tunecli.data.formats import first_rows, read_rows
+from tunecli.data.formats.file import ReadOptions
+from tunecli.data.layouts.layout import FileLayout
+from tunecli.data.layouts.recognition import recognise
+from tunecli.data.records import Completion, Conversation, Document, Label, Sample
+from tunecli.data.row_kind import RowKind
+from tunecli.data.rows import BadRow, Correction, Problem, Row, RowsRefused, UnusableRow
+from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.tokenize.vocabulary import Passage
+from tunecli.errors import UserError
+from tunecli.events import Events, Progress
+
+_BATCH, _BATCH_CHARACTERS = 512, 2**21  # a tokenizer needs about a hundred bytes for each character
+_ERRORS_SHOWN = 10
+
+
+@dataclass(frozen=True, slots=True)
+class _Rendered:
+    line: int
+    passages: list[Passage]
+    notes: set[str]
+    label: Label
+    is_text: bool
+    columns: dict[str, Any] | None
+
+
+class StoreBuilder:
+    """Makes one pass over some sources. `is_own` says that the settings were written for them."""
+
+    def __init__(
+        self, encoder: RowEncoder, settings: DataSettings, kind: RowKind, events: Events, *, is_own: bool = True
+    ) -> None:
+        self.encoder = encoder
+        self.settings = settings
+        self.kind = kind
+        self.events = events
+        self.report = DataReport(settings.max_length)
+        self.options = ReadOptions.of(settings, is_own=is_own)
+        self.remarks: list[str] = []  # the guesses that reading took
+        self._errors: list[Problem] = []
+        self._has_bad_rows = False
+        self._stop_ids: set[int] = set()
+
+    def write(self, sources: Sequence[str], folder: Path) -> None:
+        with StoreWriter(folder) as writer:
+            for source in sources:
+                self._write_source(source, writer)
+            self.events.emit(Progress("Reading rows", self.report.rows, self.report.rows))
+            self._raise_errors()
+            if not writer.kept:
+                reasons = "".join(f"\n{problem}" for problem in self.report.dropped[:_ERRORS_SHOWN])
+                message = f"{', '.join(sources)}: no rows are left to train on.{reasons}"
+                raise RowsRefused(message, overlong=self.report.overlong > 0)
+            self.report.stop_ids = sorted(self._stop_ids)
+            self.report.dropped.sort(key=lambda problem: (self.report.sources.index(problem.source), problem.line))
+            writer.finish(self.report)
+
+    def _write_source(self, source: str, writer: StoreWriter) -> None:
+        self.report.sources.append(source)
+        rows_before = self.report.rows
+        # The tokenizer works outside Python's lock, so one batch is tokenised while the next is rendered.
+        with ThreadPoolExecutor(1) as worker:
+            waiting: list[tuple[list[_Rendered], Future[list[TokenSequence]]]] = []
+            for rows in _batches(self._rendered(source)):
+                passages = [passage for row in rows for passage in row.passages]
+                waiting.append((rows, worker.submit(self.encoder.tokenize, passages)))
+                if len(waiting) > 1:
+                    self._store(source, *waiting.pop(0), writer)
+                self.events.emit(Progress("Reading rows", self.report.rows, None))
+            for batch in waiting:
+                self._store(source, *batch, writer)
+        if self.report.rows == rows_before:
+            raise UserError(f"{source} has no rows.")
+
+    def _rendered(self, source: str) -> Iterator[_Rendered]:
+        items = read_rows(source, self.options, self.remarks.append)
+        shape = None
+        while not shape and len(self._errors) <= _ERRORS_SHOWN and (first := first_rows(items)):
+            rows = [row for row in first if isinstance(row, Row)]
+            shape = self._recognise(rows) if rows else None
+            for item in itertools.chain(first, items if shape else ()):
+                self.report.rows += 1
+                if isinstance(item, Problem):
+                    self._reject(item)
+                elif shape and (ready := self._render(item, shape)):
+                    yield ready
+                if len(self._errors) > _ERRORS_SHOWN:
+                    return
+
+    def _recognise(self, rows: list[Row]) -> FileLayout:
+        shape = recognise(rows, self.settings.columns, self.kind)
+        self.report.shapes.append(
+            {"source": rows[0].source, "name": shape.name, "columns": shape.columns, "unused": shape.unused}
+        )
+        return shape
+
+    def _render(self, row: Row, shape: FileLayout) -> _Rendered | None:
+        notes = set(row.notes)
+        try:
+            record = shape.read(row.values)
+            notes.update(record.notes)
+            samples = record.samples
+            passages = self.kind.render(self.encoder, samples, notes)
+            for passage in passages:
+                (passage.text + (passage.second or "")).encode()
+        except UnicodeEncodeError as error:
+            half = f"\\u{ord(error.object[error.start]):04x}"
+            self._reject(Problem(row.source, row.line, f"it has {half}, half of a character whose other half is lost"))
+        except BadRow as error:
+            self._reject(Problem(row.source, row.line, str(error)))
+            if isinstance(error.args[0], Correction):
+                self._count(Correction(f"the row is left out, since {error}"), row.source, row.line)
+        except UnusableRow as error:
+            self.report.dropped.append(Problem(row.source, row.line, str(error)))
+        else:
+            self.report.reasoning = self.report.reasoning or _has_reasoning(samples[0])
+            is_text = self.kind.has_targets and isinstance(samples[0], Document)
+            return _Rendered(row.line, passages, notes, record.label, is_text, record.columns)
+        return None
+
+    def _store(
+        self, source: str, rows: list[_Rendered], tokens: Future[list[TokenSequence]], writer: StoreWriter
+    ) -> None:
+        sequences = iter(tokens.result())
+        for row in rows:
+            whole = list(itertools.islice(sequences, len(row.passages)))
+            is_long = max(map(len, whole)) > self.settings.max_length and not self.kind.has_pictures
+            self.report.overlong += is_long
+            self.report.long_texts += is_long and row.is_text
+            details: dict[str, Any] = {} if self.kind.has_targets else {"texts": _own_texts(row.passages)}
+            details |= {"columns": row.columns} if row.columns else {}
+            index = len(self.report.sources) - 1
+            if is_long and row.is_text and self.settings.overlong == "split":
+                group = hashlib.blake2b(whole[0].ids.tobytes(), digest_size=8).digest()  # keeps the parts on one side
+                for part in _parts(whole[0], self._opening, self.settings.max_length):
+                    writer.add(index, row.line, [part], [part], None, details, group)
+            else:
+                try:
+                    writer.add(index, row.line, whole, self._fit(row.passages, whole), row.label, details)
+                except UnusableRow as error:
+                    self.report.dropped.append(Problem(source, row.line, str(error)))
+                    continue
+                except BadRow as error:
+                    self._errors.append(Problem(source, row.line, str(error)))
+                    continue
+            for sequence in whole if self.kind.has_targets else ():
+                self._stop_ids.update([sequence.ids.item(span.stop - 1) for span in sequence.spans()])
+            for note in row.notes:
+                self._count(note, source, row.line)
+
+    @cached_property
+    def _opening(self) -> NDArray[np.int32]:
+        """What the tokenizer puts before a text, such as BOS."""
+        return self.encoder.tokenize([Passage("", [], templated=False)])[0].ids
+
+    def _count(self, note: str, source: str, line: int) -> None:
+        counts = self.report.corrections if isinstance(note, Correction) else self.report.notes
+        count, first = counts.get(note) or (0, f"{source}, line {line}")
+        counts[note] = (count + 1, first)
+
+    def _fit(self, passages: list[Passage], whole: list[TokenSequence]) -> list[TokenSequence]:
+        limit, longest = self.settings.max_length, max(map(len, whole))
+        if not all(sequence.trained_count for sequence in whole):
+            raise UnusableRow("it has no token to train")
+        self.kind.check_sequences(whole, whole, limit)
+        if longest <= limit or self.kind.has_pictures:
+            return whole
+        too_long = f"it has {longest} tokens, over data.max_length ({limit})"
+        if self.settings.overlong == "error":
+            raise BadRow(f"{too_long}; raise that, or set data.overlong to truncate or drop")
+        if self.settings.overlong == "drop":
+            raise UnusableRow(too_long)
+        cuts = map(self.encoder.shorten, passages, whole, itertools.repeat(limit))
+        kept = [cut for cut in cuts if cut.trained.any()]
+        self.kind.check_sequences(whole, kept, limit)
+        return kept
+
+    def _reject(self, problem: Problem) -> None:
+        self._has_bad_rows = self.settings.bad_rows != "skip"
+        (self.report.dropped if self.settings.bad_rows == "skip" else self._errors).append(problem)
+
+    def _raise_errors(self) -> None:
+        if not self._errors:
+            return
+        errors = sorted(self._errors, key=lambda problem: (self.report.sources.index(problem.source), problem.line))
+        lines = [str(problem) for problem in errors[:_ERRORS_SHOWN]]
+        if len(errors) > _ERRORS_SHOWN:
+            lines.append("... and more.")
+        if self._has_bad_rows:
+            lines.append("Mend these rows, or set `data.bad_rows: skip` to leave them out.")
+        raise RowsRefused("\n".join(lines), bad=self._has_bad_rows, overlong=self.report.overlong > 0)
+
+
+def _own_texts(passages: list[Passage]) -> list[str]:
+    """Without the model's prompts."""
+    return [text for each in passages for text in (each.text[each.spans[0][0] :], each.second) if text is not None]
+
+
+def _has_reasoning(sample: Sample) -> bool:
+    if isinstance(sample, Conversation):
+        answers = (sample.messages[index] for index in sample.trained)
+        return any(turn.get("reasoning_content") or "</think>" in turn["content"] for turn in answers)
+    return isinstance(sample, Completion) and "</think>" in sample.answer
+
+
+def _parts(text: TokenSequence, opening: NDArray[np.int32], limit: int) -> Iterator[TokenSequence]:
+    """Cuts a text into parts of about equal length, in which each of its targets is trained once.
+
+    Nothing predicts a part's first token, so that is the tokenizer's opening, or else the last of the part before.
+    """
+    opening = opening[: limit - 1]
+    first = max(len(opening), 1)
+    count = -(-(len(text) - first) // (limit - first))
+    for start, stop in itertools.pairwise(first + (len(text) - first) * part // count for part in range(count + 1)):
+        ids = np.r_[opening if len(opening) else text.ids[start - 1 : start], text.ids[start:stop]]
+        yield TokenSequence(ids, np.arange(len(ids)) >= first)
+
+
+def _batches(rows: Iterator[_Rendered]) -> Iterator[list[_Rendered]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += sum(len(passage.text) + len(passage.second or "") for passage in row.passages)
+        if len(batch) == _BATCH or size > _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,144 @@
+"""The token cache: one store for each combination of data, tokenizer, template and settings."""
+
+import hashlib
+import inspect
+import json
+import shutil
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tunecli import charsets
+from tunecli.config.schema import DataSettings
+from tunecli.data.dataset.builder import StoreBuilder
+from tunecli.data.dataset.store import TokenStore
+from tunecli.data.formats import read_rows
+from tunecli.data.formats.file import ReadOptions, split_part
+from tunecli.data.formats.sources import beside, resolve_files
+from tunecli.data.row_kind import RowKind
+from tunecli.data.rows import Row
+from tunecli.data.tokenize.base import RowEncoder
+from tunecli.errors import UserError
+from tunecli.events import Events, Notice
+from tunecli.files import cache_root, sync
+
+_MANIFEST = "manifest.json"
+
+
+def cache_folder() -> Path:
+    return cache_root() / "tokens"
+
+
+def load_tokens(
+    sources: Sequence[str], encoder: RowEncoder, settings: DataSettings, kind: RowKind, events: Events
+) -> TokenStore:
+    """Any sources but `settings.train` are for evaluation, which decides the split of those that have several."""
+    held_out = sources is settings.eval or list(sources) != settings.train
+    files = resolve_files(sources, held_out=held_out, pictures=kind.has_pictures, warn=events.warn)
+    builder = StoreBuilder(encoder, settings, kind, events, is_own=list(sources) in (settings.train, settings.eval))
+    content = _content(files, builder)
+    folder = cache_folder() / _key(content, builder)
+    try:
+        if (guesses := _remarks_if_whole(folder)) is None:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            _sweep(folder.parent)
+            with _wait_for(folder, events):
+                if (guesses := _remarks_if_whole(folder)) is None:
+                    guesses = _build(folder, content, builder)
+        store = TokenStore(folder, kind)
+    except OSError as error:
+        raise UserError(
+            f"The token cache in {folder.parent} can't be used: {error.strerror}. Set TUNECLI_CACHE to another folder."
+        ) from error
+    for guess in guesses:
+        events.warn(guess)
+    return store
+
+
+def _wait_for(folder: Path, events: Events) -> AbstractContextManager[object]:
+    """The system frees the lock of a process that is killed."""
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        return lock.acquire(timeout=1)
+    except Timeout:
+        events.emit(Notice("Another run is preparing the same data; waiting for it."))
+        return lock.acquire()
+
+
+def _build(folder: Path, content: list[tuple[str, str]], builder: StoreBuilder) -> list[str]:
+    files, partial = [file for file, _ in content], folder.with_suffix(".partial")
+    for leftover in (partial, folder):
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial.mkdir()
+    try:
+        builder.write(files, partial)
+        guesses = builder.remarks
+        # Otherwise the new content's tokens would be kept under the old content's key.
+        if changed := set(content) - set(_content(files, builder)):
+            raise UserError(f"{min(changed)[0]} changed while it was being read. Run again once it is written.")
+        sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
+        (partial / _MANIFEST).write_text(json.dumps({"sizes": sizes, "remarks": guesses}), encoding="utf-8")
+        for path in partial.iterdir():
+            sync(path)
+        partial.rename(folder)  # so a store is whole or absent
+        return guesses
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _remarks_if_whole(folder: Path) -> list[str] | None:
+    """None if the store is absent, or has lost a part to a cleaner of old files."""
+    with suppress(OSError, ValueError, KeyError):
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items()):
+            return manifest["remarks"]
+    return None
+
+
+def _sweep(root: Path) -> None:
+    """Removes what killed runs were building."""
+    for partial in root.glob("*.partial"):
+        with suppress(OSError), FileLock(partial.with_suffix(".lock"), timeout=0):  # Timeout is an OSError
+            shutil.rmtree(partial)
+
+
+def _key(content: list[tuple[str, str]], builder: StoreBuilder) -> str:
+    # The code that makes the tokens is part of the key, so no change to it can leave a stale store.
+    package, kind = Path(charsets.__file__).parent, builder.kind
+    paths = {*package.glob("data/**/*.py"), *package.glob("tasks/**/*.py"), Path(charsets.__file__)}
+    paths |= {Path(inspect.getfile(type(each))) for each in (kind, builder.encoder)}  # which a plug-in may define
+    code = [_digest(path) for path in sorted(paths)]
+    libraries = [version(name) for name in ("tokenizers", "transformers", "jinja2", "chardet")]
+    relevant = builder.settings.model_dump(exclude={"train", "eval", "limit"})
+    is_own = builder.options.is_own or relevant["encoding"] == relevant["header"] == "auto"  # else it has no effect
+    parts = [code, libraries, relevant, is_own, content, kind.name, kind.keeps_columns, builder.encoder.fingerprint()]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _content(files: Sequence[str], builder: StoreBuilder) -> list[tuple[str, str]]:
+    named = (_named_files(file, builder.options) if builder.kind.has_pictures else "" for file in files)
+    return [(file, _digest(split_part(file)[0]) + more) for file, more in zip(files, named, strict=True)]
+
+
+def _named_files(source: str, options: ReadOptions) -> str:
+    """A digest of the size and date of every file that a cell names. Reading them all would take as long as a build."""
+    digest = hashlib.sha256()
+    for row in read_rows(source, options):
+        for cell in row.values.values() if isinstance(row, Row) else ():
+            with suppress(OSError, ValueError):
+                if (path := Path(beside(source, str(cell)))).is_file():
+                    digest.update(json.dumps([str(path), path.stat().st_size, path.stat().st_mtime_ns]).encode())
+    return digest.hexdigest()
+
+
+def _digest(path: Path) -> str:
+    if not path.is_file():
+        return ""  # the reader will say what is wrong with it
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"The data file {path} can't be read: {error.strerror}.") from None

@@ -1,0 +1,124 @@
+"""The data in figures, as plain values that JSON can hold."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunecli.data.dataset.splits import Splits
+from tunecli.data.dataset.store import ExampleSet, TokenStore
+
+Figures = dict[str, Any]
+
+_BINS = 10
+_PLACES_LISTED = 10
+_PAIRS_COMPARED = 5_000
+
+
+def describe(splits: Splits) -> Figures:
+    """The top level is about all of `data.train`; `train` and `held_out` are the sets after the split and the limit."""
+    store, held_out = splits.train.store, splits.held_out
+    return {
+        **_describe_store(store),
+        "eval_source": _describe_store(held_out.store) if held_out and held_out.store is not store else None,
+        "train": sizes(splits.train),
+        "held_out": sizes(held_out) if held_out else None,
+        "overlap": overlap(splits),
+        "length_bias": length_bias(splits),
+        "labels": splits.kind.label_counts(splits.train),
+    }
+
+
+def _describe_store(store: TokenStore) -> Figures:
+    report = store.report
+    return {
+        "format": ", ".join(dict.fromkeys(shape["name"] for shape in report.shapes)),
+        "shapes": report.shapes,
+        "rows": report.rows,
+        "kept": report.rows - len(report.dropped),
+        "split": split_texts(store),
+        "dropped": [asdict(problem) for problem in report.dropped],
+        "lengths": lengths(store.rows["length"]),
+        "truncation": truncation(store),
+        "duplicates": duplicates(store),
+    }
+
+
+def place(store: TokenStore, row: int) -> Figures:
+    return {"source": store.report.sources[store.rows["source"][row]], "line": int(store.rows["line"][row])}
+
+
+def sizes(examples: ExampleSet) -> Figures:
+    tokens, trained = (int(examples.column(name).sum()) for name in ("tokens", "trained"))
+    return {"rows": len(examples), "tokens": tokens, "trained_tokens": trained}
+
+
+def lengths(values: NDArray[Any]) -> Figures:
+    """With a histogram whose bins have a round width, and hold both of their ends."""
+    shortest, longest = int(values.min()), int(values.max())
+    widths = (digit * 10**power for power in range(10) for digit in (1, 2, 5))
+    width = next(width for width in widths if longest // width - shortest // width < _BINS)
+    counts = np.bincount(values // width - shortest // width).tolist()
+    starts = range(shortest // width * width, longest + 1, width)
+    median, p95 = np.quantile(values, [0.5, 0.95], method="inverted_cdf").tolist()
+    histogram = [
+        {"from": start, "to": start + width - 1, "rows": count} for start, count in zip(starts, counts, strict=True)
+    ]
+    return {"min": shortest, "median": median, "p95": p95, "max": longest, "histogram": histogram}
+
+
+def truncation(store: TokenStore) -> Figures:
+    cut, lost = np.flatnonzero(store.rows["trained_lost"]), int(store.rows["trained_lost"].sum())
+    return {
+        "rows": len(cut),
+        "trained_tokens_lost": lost,
+        "share_lost": lost / (lost + int(store.rows["trained"].sum())),
+        "first": [place(store, row) for row in cut[:_PLACES_LISTED]],
+    }
+
+
+def split_texts(store: TokenStore) -> Figures | None:
+    """The rows that `data.overlong: split` cut up, and how many examples they gave."""
+    report = store.report
+    more = len(store.rows) - (report.rows - len(report.dropped))
+    return {"rows": report.long_texts, "examples": report.long_texts + more} if more else None
+
+
+def duplicates(store: TokenStore) -> Figures:
+    """The rows that have the same tokens as an earlier one."""
+    _, firsts, groups = np.unique(store.rows["content"], return_index=True, return_inverse=True)
+    originals = firsts[groups]
+    copies = np.flatnonzero(originals != np.arange(len(originals)))
+    first = [place(store, row) | {"same_as": place(store, originals[row])} for row in copies[:_PLACES_LISTED]]
+    return {"rows": len(copies), "first": first}
+
+
+def overlap(splits: Splits) -> Figures | None:
+    """The held-out rows that are also trained on, and the further ones of which only the prompt is."""
+    train, held_out = splits.train, splits.held_out
+    if held_out is None:
+        return None
+    whole, prompt = (np.isin(held_out.column(name), train.column(name)) for name in ("content", "prompt"))
+    first = []
+    for index in np.concatenate([np.flatnonzero(whole), np.flatnonzero(prompt & ~whole)])[:_PLACES_LISTED]:
+        name, row = "content" if whole[index] else "prompt", held_out.rows[index]
+        twin = train.rows[np.argmax(train.column(name) == held_out.store.rows[name][row])]
+        first.append(place(held_out.store, row) | {"same_as": place(train.store, twin)})
+    return {"rows": int(whole.sum()), "prompts_only": int((prompt & ~whole).sum()), "first": first}
+
+
+def length_bias(splits: Splits) -> Figures | None:
+    """Which answer of a pair has more trained tokens. A large set is judged by a random sample."""
+    if not splits.kind.has_sides:
+        return None
+    store = splits.train.store
+    rows = np.random.default_rng(0).choice(len(store.rows), min(len(store.rows), _PAIRS_COMPARED), replace=False)
+    chosen, rejected = np.array([[side.trained_count for side in store.sequences(row)] for row in rows]).T
+    return {
+        "pairs": len(rows),
+        "chosen_longer": int((chosen > rejected).sum()),
+        "rejected_longer": int((chosen < rejected).sum()),
+        "chosen_mean_tokens": float(chosen.mean()),
+        "rejected_mean_tokens": float(rejected.mean()),
+    }

@@ -1,0 +1,78 @@
+"""Which examples make a step, and how a step is cut into micro-batches."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunecli.config.schema import TrainSettings
+from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.examples import Example
+from tunecli.kernels.forest import common_prefix, forest_size, sort_key
+
+
+class StepSampler:
+    """The seed and the step number alone pick a step's examples, so a position in the data is one integer."""
+
+    def __init__(self, examples: ExampleSet, settings: TrainSettings) -> None:
+        self.examples = examples
+        self._settings = settings
+        self.steps_per_epoch = math.ceil(len(examples) / settings.batch_size)
+        self.total_steps = settings.max_steps or max(1, math.ceil(round(settings.epochs * self.steps_per_epoch, 9)))
+        self._order: tuple[int, NDArray[np.int64]] | None = None
+
+    def epoch_of(self, step: int) -> int:
+        """Both count from 1."""
+        return (step - 1) // self.steps_per_epoch + 1
+
+    def batch(self, step: int) -> list[Example]:
+        epoch, size = self.epoch_of(step), self._settings.batch_size
+        if self._order is None or self._order[0] != epoch:
+            order = np.arange(len(self.examples))
+            if self._settings.shuffle:
+                np.random.default_rng([self._settings.seed, 0, epoch]).shuffle(order)
+            self._order = epoch, order
+        start = (step - 1) % self.steps_per_epoch * size
+        indices = self._order[1][start : start + size].tolist()
+        return [replace(self.examples[index], seed=(self._settings.seed, epoch, index)) for index in indices]
+
+
+def computed_tokens(examples: Iterable[Example]) -> int:
+    """How many tokens these examples come to in one forest."""
+    return forest_size([sequence.inputs for example in examples for sequence in example.sequences])
+
+
+def by_prefix(examples: Iterable[Example]) -> list[Example]:
+    """In an order that puts examples next to those that they share the most with."""
+    return sorted(examples, key=lambda example: sort_key(example.sequences[0].ids))
+
+
+def shard_examples(examples: Sequence[Example], processes: int) -> list[list[Example]]:
+    """Splits examples into shards of about equal tokens: the longest first, each to the shard that has the fewest."""
+    shards: list[list[Example]] = [[] for _ in range(processes)]
+    tokens = [0] * processes
+    for example in sorted(examples, key=lambda example: -example.tokens) if processes > 1 else examples:
+        rank = tokens.index(min(tokens))
+        shards[rank].append(example)
+        tokens[rank] += example.tokens
+    return shards
+
+
+def micro_batches(examples: Sequence[Example], budget: int, *, shared: bool) -> list[list[Example]]:
+    """Groups of at most `budget` computed tokens. An example that is larger than that goes alone."""
+    groups: list[list[Example]] = []
+    size = 0
+    for example in by_prefix(examples):
+        alone = computed_tokens([example]) if shared else example.tokens
+        added = alone
+        if shared and groups:
+            added -= common_prefix(groups[-1][-1].sequences[0].inputs, example.sequences[0].inputs)
+        if groups and size + added <= budget:
+            groups[-1].append(example)
+            size += added
+        else:
+            groups.append([example])
+            size = alone
+    return groups

@@ -1,0 +1,232 @@
+"""Tokenised rows on disk, memory-mapped, so that the size of the data doesn't decide the size of the process."""
+
+import hashlib
+import json
+import math
+import re
+import struct
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunecli.data.examples import Example, InputSequence, TokenSequence
+from tunecli.data.records import Label
+from tunecli.data.row_kind import RowKind
+from tunecli.data.rows import Problem
+
+ROW = np.dtype(
+    [
+        ("source", "<u4"),  # an index into Report.sources
+        ("line", "<i8"),
+        ("first_sequence", "<i8"),
+        ("sequences", "<u4"),
+        ("length", "<u4"),  # of its longest sequence, before truncation
+        ("tokens", "<u4"),
+        ("trained", "<u4"),
+        ("trained_lost", "<u4"),  # to truncation
+        ("prompt", "<u8"),  # a hash of what precedes the first trained token
+        ("content", "<u8"),  # a hash of it all
+        ("label", "<f8"),  # a number, an index into Report.labels, or NaN
+        ("texts_start", "<i8"),
+        ("texts_stop", "<i8"),
+    ]
+)
+_SEQUENCE = np.dtype([("start", "<i8"), ("stop", "<i8"), ("second", "<u4")])
+_PACK_ROW, _PACK_SEQUENCE = struct.Struct("<IqqIIIII8s8sdqq").pack, struct.Struct("<qqI").pack  # far quicker than numpy
+_ARRAYS: dict[str, Any] = {"ids": "<i4", "trained": "?", "texts": "u1", "sequences": _SEQUENCE, "rows": ROW}
+_NEIGHBOURS_TRIED = 64
+_WORD_BREAK = re.compile(r"[\s_]+(?:-+[\s_]+)?|(?<=[^\W_])-+(?=[^\W_])")  # not the dash of -1 or A-, which is a sign
+
+
+def label_key(name: str) -> str:
+    """Returns what two spellings of one label share, such as `NOT_SPAM` and `not spam`."""
+    return _WORD_BREAK.sub(" ", unicodedata.normalize("NFKC", name).casefold().strip())
+
+
+@dataclass
+class DataReport:
+    """What became of the rows."""
+
+    max_length: int = 0
+    sources: list[str] = field(default_factory=list)
+    shapes: list[dict[str, Any]] = field(default_factory=list)  # each source's format, columns and unused columns
+    rows: int = 0
+    dropped: list[Problem] = field(default_factory=list)
+    notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # note: how many rows, and the first one's place
+    corrections: dict[str, tuple[int, str]] = field(default_factory=dict)  # likewise, for each `Correction`
+    overlong: int = 0  # rows over max_length, whatever became of them
+    long_texts: int = 0  # those of them that are bare text, which can be split
+    reasoning: bool = False  # whether any trained answer has some
+    stop_ids: list[int] = field(default_factory=list)  # the tokens that end answers
+    labels: list[str] = field(default_factory=list)  # in the order in which they first came
+    fingerprint: str = ""  # of the tokens
+
+    @property
+    def has_text_pairs(self) -> bool:
+        return any("text_pair" in shape["columns"] for shape in self.shapes)
+
+
+class TokenStore:
+    def __init__(self, folder: Path, kind: RowKind) -> None:
+        self.kind = kind
+        values = json.loads((folder / "report.json").read_text(encoding="utf-8"))
+        self.report = DataReport(**values | {"dropped": [Problem(**problem) for problem in values["dropped"]]})
+        self._ids, self._trained, self._texts, self._sequences, self.rows = (
+            np.asarray(np.memmap(folder / name, dtype, mode="r")) for name, dtype in _ARRAYS.items()
+        )
+
+    def sequences(self, row: int) -> tuple[TokenSequence, ...]:
+        first, count = int(self.rows["first_sequence"][row]), int(self.rows["sequences"][row])
+        texts = self.details(row).get("texts", ()) if self.kind.has_pictures else ()
+        return tuple(
+            self.kind.stored_sequence(self._ids[start:stop], self._trained[start:stop], second, texts)
+            for start, stop, second in self._sequences[first : first + count].tolist()
+        )
+
+    def details(self, row: int) -> dict[str, Any]:
+        """Returns the row's `texts` and `columns`, where it has them."""
+        start, stop = self.rows["texts_start"][row], self.rows["texts_stop"][row]
+        return json.loads(self._texts[start:stop].tobytes()) if stop > start else {}
+
+    def label(self, row: int) -> Label:
+        if math.isnan(value := float(self.rows["label"][row])):
+            return None
+        return self.report.labels[int(value)] if self.report.labels else value
+
+
+class StoreWriter:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.kept = 0
+        self._tokens = self._sequences = 0
+        self._labels: dict[str, int] = {}
+        self._fingerprint = hashlib.sha256()
+
+    def __enter__(self) -> Self:
+        self._stack = ExitStack()
+        self._files = {name: self._stack.enter_context((self.folder / name).open("wb")) for name in _ARRAYS}
+        self._text_bytes = self._files["texts"].write(b" ")  # an empty file can't be mapped
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def add(
+        self,
+        source: int,
+        line: int,
+        whole: Sequence[TokenSequence],
+        kept: Sequence[TokenSequence],
+        label: Label,
+        details: Mapping[str, Any],
+        group: bytes | None = None,
+    ) -> None:
+        """Store the `kept` part of a row's `whole` sequences. A `group` of 8 bytes stands for the prompt's hash."""
+        content, first_token, trained = hashlib.blake2b(digest_size=8), self._tokens, 0
+        for sequence in kept:
+            ids, mask = sequence.ids.tobytes(), sequence.trained.tobytes()
+            self._files["ids"].write(ids)
+            self._files["trained"].write(mask)
+            second = sequence.second if isinstance(sequence, InputSequence) else 0
+            self._files["sequences"].write(_PACK_SEQUENCE(self._tokens, self._tokens + len(mask), second))
+            content.update(ids + mask)
+            self._tokens += len(mask)
+            trained += mask.count(1)
+        if label is not None:
+            content.update(json.dumps(label).encode())
+        digest = content.digest()
+        self._fingerprint.update(digest)
+        prompt = kept[0].context
+        # Bare text has no prompt, so only equal texts belong together.
+        prompt_digest = hashlib.blake2b(prompt.tobytes(), digest_size=8).digest() if len(prompt) > 1 else digest
+        lost = 0 if kept is whole else sum(sequence.trained_count for sequence in whole) - trained
+        sizes = (len(kept), max(map(len, whole)), self._tokens - first_token, trained, lost)
+        number = self._labels.setdefault(label, len(self._labels)) if isinstance(label, str) else label
+        texts_start = self._text_bytes
+        if details:
+            self._text_bytes += self._files["texts"].write(json.dumps(details, default=str).encode())
+        rest = (
+            (group or prompt_digest)[::-1],
+            digest[::-1],
+            math.nan if number is None else number,
+            texts_start,
+            self._text_bytes,
+        )
+        self._files["rows"].write(_PACK_ROW(source, line, self._sequences, *sizes, *rest))
+        self._sequences += len(kept)
+        self.kept += 1
+
+    def finish(self, report: DataReport) -> None:
+        report.fingerprint, report.labels = self._fingerprint.hexdigest(), list(self._labels)
+        (self.folder / "report.json").write_text(json.dumps(asdict(report)), encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class ExampleSet:
+    """Some rows of a store, in file order."""
+
+    store: TokenStore
+    rows: NDArray[np.int64]
+    classes: tuple[int | None, ...] | None = None  # the model's number for each of the store's labels
+
+    @classmethod
+    def whole(cls, store: TokenStore) -> "ExampleSet":
+        return cls(store, np.arange(len(store.rows)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Example:
+        store, row = self.store, int(self.rows[index])
+        sequences, number = store.sequences(row), float(store.rows["label"][row])
+        label = None if math.isnan(number) else number if self.classes is None else self.classes[int(number)]
+        details = store.details(row)
+        example = Example(
+            sequences, int(index), label, tuple(details.get("texts", ())), columns=details.get("columns", {})
+        )
+        return store.kind.complete(example, self)
+
+    def mismatched(self, example: Example) -> TokenSequence:
+        """Returns its prompt with an earlier row's answer: always the same, so that it needs one reference score."""
+        index, own = example.index, example.sequences[0]
+        prompts, earlier = (
+            self.store.rows["prompt"],
+            self.rows.take(index - 1 - np.arange(_NEIGHBOURS_TRIED), mode="wrap"),
+        )
+        other = self.store.sequences(earlier[np.argmax(prompts[earlier] != prompts[self.rows[index]])])[0]
+        start, answer = len(own.context), slice(len(other.context), None)
+        mixed = TokenSequence(np.r_[own.context, other.ids[answer]], np.r_[own.trained[:start], other.trained[answer]])
+        return mixed.truncated(self.store.report.max_length)
+
+    def label_counts(self) -> dict[str, int]:
+        numbers = self.column("label")
+        found, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
+        return {self.store.report.labels[int(each)]: int(count) for each, count in zip(found, counts, strict=True)}
+
+    def with_classes(self, names: Sequence[str]) -> "ExampleSet":
+        """Numbered as a model with these labels has them. transformers calls a class without a name LABEL_N."""
+        numbers = {name: number for number, name in enumerate(names)}
+        keys = Counter(map(label_key, numbers))
+        by_key = {key: number for name, number in numbers.items() if keys[key := label_key(name)] == 1}
+        classes = (
+            numbers.get(name, numbers.get(f"LABEL_{name}", by_key.get(label_key(name))))
+            for name in self.store.report.labels
+        )
+        return replace(self, classes=tuple(classes))
+
+    def column(self, name: str) -> NDArray[Any]:
+        """One field of ROW for each example."""
+        return self.store.rows[name][self.rows]
+
+    def subset(self, indices: NDArray[np.int64]) -> "ExampleSet":
+        return replace(self, rows=self.rows[np.sort(indices)])
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.column("content").tobytes()).hexdigest()[:16]

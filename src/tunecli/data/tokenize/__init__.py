@@ -1,0 +1,1 @@
+"""Encoders turn records into token sequences, and mark the tokens to train."""

@@ -1,0 +1,1 @@
+"""These modules let several processes train one model."""

@@ -1,0 +1,96 @@
+"""Shards a model's layers over the processes with FSDP2.
+
+Adapters, embeddings and the head stay whole in every process: adapters are small, and the other two would have to be
+gathered for all of each pass anyway.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from tunecli.distributed.processes import Processes
+from tunecli.errors import UserError
+from tunecli.models.structure import repeated_layers, unwrapped
+
+
+def shard(model: Any, dtype: torch.dtype, device: torch.device, processes: Processes) -> None:
+    """`model` is memory-mapped from its files. Each layer in turn is cast, moved, and cut down to a part."""
+    group: Any = processes.tensor_group or distributed.group.WORLD
+    mesh = DeviceMesh.from_group(group, device.type)
+    inner = unwrapped(model)
+    layers = repeated_layers(inner)
+    if not layers:
+        raise UserError(f"train.shard needs a model with repeated layers, and {type(inner).__name__} declares none.")
+    adapter = {each for each in model.parameters() if each.requires_grad} if model is not inner else set()
+    in_layers = {parameter for layer in layers for parameter in layer.parameters()}
+    outside = set(model.parameters()) - in_layers
+    _place(outside, dtype, device, keep_type=adapter)
+    for layer in layers:
+        _place(layer.parameters(), dtype, device, keep_type=adapter)
+        sharded = fully_shard(layer, mesh=mesh, reshard_after_forward=True, ignored_params=adapter)
+        if model is inner:  # each process's loss is its part of a sum, so the gradients add up
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+    fully_shard(inner.base_model, mesh=mesh, ignored_params=adapter | outside)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device, copy=True)
+
+
+def _place(
+    parameters: Iterable[nn.Parameter], dtype: torch.dtype, device: torch.device, keep_type: set[nn.Parameter]
+) -> None:
+    for parameter in parameters:
+        parameter.data = parameter.data.to(device, None if parameter in keep_type else dtype, copy=True)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(module, FSDPModule) for module in model.modules())
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor)
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def full_tensor(tensor: Tensor) -> Tensor:
+    """A copy on the CPU. If the tensor is sharded, every process must ask for it."""
+    tensor = tensor.detach()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).to("cpu", copy=True).contiguous()
+
+
+def unshard(model: Any, processes: Processes) -> Any:
+    """The model with its sharded weights whole again, on the main process's CPU. It can be saved, but no longer run."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if is_dtensor(parameter):
+                weight = full_tensor(parameter)
+                setattr(module, name, nn.Parameter(weight) if processes.is_main else None)
+    return model
+
+
+def distribute_like(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """On the parameter's device, and cut as it is if it has its shape."""
+    if isinstance(parameter, DTensor) and tensor.shape == parameter.shape:
+        return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return tensor.to(parameter.device, copy=True)
+
+
+def reduce_gradients(parameters: Sequence[Tensor], processes: Processes) -> float:
+    """Sums the processes' gradients, and returns their norm. FSDP has summed those of sharded weights already."""
+    replicated, sharded = list[Tensor](), list[Tensor]()
+    for parameter in parameters:
+        if parameter.grad is None:  # the step had no example for this process
+            parameter.grad = torch.zeros_like(parameter)
+        (sharded if is_dtensor(parameter) else replicated).append(local_shard(parameter.grad))
+    processes.all_reduce(replicated)
+    shard_norms = processes.gather(nn.utils.get_total_norm(sharded).item()) if sharded else []
+    return math.hypot(nn.utils.get_total_norm(replicated).item(), *shard_norms)

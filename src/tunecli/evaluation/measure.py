@@ -1,0 +1,120 @@
+"""Measures a method's metrics over a whole set of examples."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.examples import Example
+from tunecli.evaluation.intervals import MetricStats, Numbers, ratio
+from tunecli.events import Events, Progress
+from tunecli.methods import CoupledMethod, Method
+from tunecli.methods.base import metric_direction
+from tunecli.scoring.batcher import MicroBatcher
+from tunecli.scoring.frozen import FrozenModel
+from tunecli.scoring.measurements import Measurement, means, measure_all, to_measurements
+from tunecli.scoring.scorer import Output
+from tunecli.tasks.base import TaskModel
+
+_EXAMPLES_AT_ONCE = 64
+
+
+@torch.no_grad()
+def measure_examples(
+    method: Method,
+    batcher: MicroBatcher,
+    examples: ExampleSet,
+    frozen: FrozenModel,
+    step_size: int,
+    events: Events,
+    task: str = "Evaluating",
+) -> list[Measurement]:
+    """Returns one measurement for each example, in the set's order, on every process."""
+    batcher.scorer.set_dropout(False)
+
+    def measure(scored: list[Example], outputs: list[list[Output]]) -> Iterator[Measurement]:
+        for each, own in zip(
+            to_measurements(method, scored, measure_all(method, scored, outputs)), outputs, strict=True
+        ):
+            yield replace(each, outputs=tuple(batcher.scorer.prediction(one) for one in own if isinstance(one, Tensor)))
+
+    measurements: list[Measurement] = []
+    at_once, order = _EXAMPLES_AT_ONCE * batcher.processes.size, np.arange(len(examples))
+    if is_coupled := isinstance(method, CoupledMethod):  # in mixed company of a step's size, as in training
+        at_once, order = step_size, np.random.default_rng(0).permutation(order)
+    for start in range(0, len(examples), at_once):
+        events.emit(Progress(task, start, len(examples)))
+        prepared = [method.prepare(examples[index]) for index in order[start : start + at_once]]
+        if is_coupled:
+            measurements += measure(prepared, batcher.forward_all(prepared, frozen.attach))
+        else:
+            own = [
+                each
+                for batch in batcher.forward(prepared, frozen.attach)
+                for each in measure(batch.examples, batch.outputs)
+            ]
+            measurements += chain.from_iterable(batcher.processes.gather_or_stop(own))
+    events.emit(Progress(task, len(examples), len(examples)))
+    return sorted(measurements, key=lambda measurement: measurement.index)
+
+
+def summarise(method: Method, measurements: Sequence[Measurement]) -> dict[str, float]:
+    figures = means(measurements)
+    return {"loss": figures["loss"], **method.derive(figures), **figures}
+
+
+def output_metrics(base: TaskModel, examples: ExampleSet, measurements: Sequence[Measurement]) -> dict[str, float]:
+    """Returns the metrics that take the whole set's logits or vectors, such as macro F1 and MRR."""
+    stats = base.output_evaluator(examples).evaluate_outputs(measurements).stats
+    return {name: value.item() for each in stats for name, value in each.compute(each.totals).items()}
+
+
+def metric_names(method: Method, base: TaskModel, examples: ExampleSet) -> list[str]:
+    """Returns what an evaluation in training reports. It measures made-up scores, so it needs no weights."""
+    examples, measurements = examples.subset(np.arange(min(len(examples), _EXAMPLES_AT_ONCE))), []
+    for example in (method.prepare(examples[index]) for index in range(len(examples))):
+        outputs = list(map(base.dummy_output, example.sequences))
+        (measurement,) = to_measurements(method, [example], [method.measure(example, outputs)])
+        measurements.append(replace(measurement, outputs=tuple(each for each in outputs if isinstance(each, Tensor))))
+    return [*summarise(method, measurements), *output_metrics(base, examples, measurements)]
+
+
+def method_stats(method: Method, *sides: Sequence[Measurement]) -> list[MetricStats]:
+    """The figures of `scoring.summarise`, for each model that was measured."""
+    amounts = list(dict.fromkeys(key for side in sides for each in side for key in each.amounts))
+    counts = list(dict.fromkeys(count for _, count in amounts))
+
+    def compute(sums: Numbers) -> dict[str, Numbers]:
+        means: dict[str, Numbers] = {}
+        for column, (name, count) in enumerate(amounts):
+            means[name] = means.get(name, 0.0) + ratio(sums[:, column], sums[:, len(amounts) + counts.index(count)])
+        if type(method).derive is Method.derive:
+            return {"loss": means["loss"]} | means
+        samples = np.stack(list(means.values()), axis=1).tolist()
+        derived = [method.derive(dict(zip(means, sample, strict=True))) for sample in samples]
+        return {
+            "loss": means["loss"],
+            **{name: np.array([each[name] for each in derived]) for name in derived[0]},
+        } | means
+
+    def numbers(each: Measurement) -> list[float]:
+        return [*(each.amounts.get(key, 0) for key in amounts), *(each.counts.get(count, 0) for count in counts)]
+
+    return [
+        MetricStats(np.array(list(map(numbers, side)), np.float64), compute, partial(metric_direction, method))
+        for side in sides
+    ]
+
+
+def row_loss(measurement: Measurement) -> float:
+    """The loss of a step that held this example alone; NaN if it has none, as with a label that was never seen."""
+    parts = [
+        (amount, measurement.counts[count]) for (name, count), amount in measurement.amounts.items() if name == "loss"
+    ]
+    return sum(amount / count for amount, count in parts if count) if any(count for _, count in parts) else math.nan

@@ -1,0 +1,149 @@
+"""`export`: one file that another runtime serves."""
+
+import shlex
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from tunecli import files
+from tunecli.data.tokenize.encoder import ChatEncoder
+from tunecli.errors import UserError
+from tunecli.events import Events
+from tunecli.export import outputs
+from tunecli.export.check import Predictor, check_written, predictor_of
+from tunecli.export.folding import open_merged
+from tunecli.export.llama_cpp import modelfile, programs, writing
+from tunecli.export.llama_cpp.architecture import Architecture, Unsupported
+from tunecli.export.llama_cpp.reading import load_gguf
+from tunecli.export.llama_cpp.vocabulary import GgufVocabulary
+from tunecli.export.merge import open_source
+from tunecli.export.source import Merged, Source
+from tunecli.runs.targets import Target
+from tunecli.tasks.base import TaskModel
+
+QUANTS = ("f16", "q8_0", "q4_0", "q4_k_m")
+_FINER = {
+    "f16": "Serve the adapter unmerged, or `tunecli merge-adapter --dtype fp32`, which loses nothing.",
+    "q8_0": "Export with --quant f16.",
+    "q4_0": "Export with --quant q8_0, or f16.",
+    "q4_k_m": "Export with --quant q8_0, or f16.",
+}
+_SAMPLE = "I've paid 1234.50 twice, and it's WRONG!\n\n  Why? Grüße, 你好"
+
+
+def run_gguf_export(
+    target: Target, output: Path, quant: str, events: Events, *, overwrite: bool, check: bool
+) -> dict[str, Any]:
+    if quant not in QUANTS:
+        raise UserError(f"There is no quant '{quant}'. Choose from: {', '.join(QUANTS)}.")
+    if needs_quantizer := quant == "q4_k_m":
+        programs.require_quantizer(quant)
+    recipe = _check_outputs(target, output, overwrite)
+    source, encoder = cast(tuple[Source, ChatEncoder], open_source(target))
+    if source.base.export_format != "gguf":
+        raise UserError(f"GGUF is for models that generate text, and {target.name} doesn't. Use --format onnx.")
+    tokenizer, stops = source.base.tokenizer, source.base.stop_ids
+    text = encoder.chat.prompt([{"role": "user", "content": _SAMPLE}]).text if encoder.wraps_prompts else _SAMPLE
+    ids = tokenizer.encode(text, add_special_tokens=not encoder.wraps_prompts)
+
+    def lay_out(weights: Merged) -> writing.GgufFile:
+        name, via = Path(target.name).resolve().name, writing.rounding_grid(source, quant)
+        file = writing.GgufFile(weights, name, "f16" if needs_quantizer else quant, via)
+        vocabulary.describe(file.writer, weights.config.vocab_size, is_templated=encoder.wraps_prompts)
+        return file
+
+    try:
+        window = Architecture(source.base.config).ignored_window
+        vocabulary = GgufVocabulary(tokenizer, stops, ids)
+        model = lay_out(merged := open_merged(source, events))
+    except Unsupported as reason:
+        raise UserError(f"GGUF export doesn't cover {reason}. {_way_on(target, output)}") from None
+    if window:
+        events.warn(f"llama.cpp ignores this model's sliding window, so answers differ beyond {window:,} tokens.")
+    if model.unquantised:
+        events.warn(f"{len(model.unquantised)} tensors stay in f16, since their rows aren't multiples of 32 wide.")
+    system = target.description.system
+    added_bos = tokenizer.bos_token if vocabulary.adds_bos else ""
+    stop_texts = tokenizer.convert_ids_to_tokens(stops)
+    recipe_text = modelfile.modelfile_text(output.name, _layout(encoder, events), system, stop_texts, added_bos)
+
+    def write(file: writing.GgufFile, path: Path) -> None:
+        if not needs_quantizer:
+            file.write(path, events)
+            return
+        file.write(unquantised := path.with_name(f"{path.name}.f16"), events)
+        programs.quantize(unquantised, path, quant)
+        unquantised.unlink()
+
+    def load_control(in_fp32: bool) -> Predictor:
+        assert source.start
+        start = open_merged(source.start, Events())
+        with files.staging(stage) as aside:
+            write(lay_out(start), aside / output.name)
+            return _load_written(aside / output.name, replace(source.base, config=start.config), in_fp32)
+
+    has_control = check and source.start is not None and quant != "f16"
+    files_at_once = (1 + has_control) / 2 + 1 if needs_quantizer else 1 + has_control  # q4_k_m is under half of f16
+    events.say(f"Exporting {target.name} as GGUF in {quant}.")
+    with outputs.writing(output.parent, int(model.size * files_at_once)) as stage:
+        write(model, stage / output.name)
+        if programs.tokenize(stage / output.name, text.removeprefix(added_bos)) not in (None, ids):
+            events.warn("llama.cpp splits a sample prompt into other tokens than training did, so answers may differ.")
+        load = partial(_load_written, stage / output.name, replace(source.base, config=merged.config))
+        del merged, model
+        checked = {"gap": None, "tuning": None}
+        if check and source.is_tuned:
+            control = load_control if has_control else None
+            checked = check_written(target, source, encoder, load, _FINER[quant], events, control)
+        recipe = _check_outputs(target, output, overwrite)  # again, as writing takes a while
+        (stage / recipe.name).write_text(recipe_text, encoding="utf-8", newline="")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        files.publish(stage, output.parent)
+    return {
+        "output": str(output),
+        "format": "gguf",
+        "quant": quant,
+        "bytes": output.stat().st_size,
+        "modelfile": str(recipe),
+        "chat": encoder.wraps_prompts,
+        "system": system,
+        **checked,
+    }
+
+
+def _load_written(path: Path, base: TaskModel, in_fp32: bool) -> Predictor:
+    return predictor_of(load_gguf(path, base, torch.float32 if in_fp32 else torch.float16), base)
+
+
+def _check_outputs(target: Target, output: Path, overwrite: bool) -> Path:
+    """Returns the Modelfile's path."""
+    target.check_output(output)
+    outputs.check_file(output, overwrite, writing.MARK.encode())
+    if (recipe := modelfile.modelfile_path(output)) == output:
+        raise UserError(f"{output} is the name of Ollama's file. Choose one such as model.gguf.")
+    target.check_output(recipe)
+    outputs.check_file(recipe, overwrite, modelfile.MARK.encode())
+    return recipe
+
+
+def _layout(encoder: ChatEncoder, events: Events) -> modelfile.Layout | None:
+    if not encoder.wraps_prompts:
+        return modelfile.Layout()
+    layout, is_exact = modelfile.find_layout(lambda turns: encoder.chat.prompt(turns).text) or (None, False)
+    if layout is None:
+        events.warn("The chat template can't be put in Ollama's form, so the Modelfile leaves the choice to Ollama.")
+    elif not is_exact:
+        events.warn("The Modelfile's template equals the trained one for a single question; later turns may differ.")
+    return layout
+
+
+def _way_on(target: Target, output: Path) -> str:
+    folder = "merged" if target.adapter else shlex.quote(target.name)
+    merge = f"  tunecli merge-adapter {shlex.quote(target.name)} --output merged\n" if target.adapter else ""
+    return (
+        "Use the converter in llama.cpp's source, https://github.com/ggml-org/llama.cpp:\n"
+        f"{merge}  python convert_hf_to_gguf.py {folder} --outfile {shlex.quote(str(output))}"
+    )

@@ -1,0 +1,126 @@
+"""`export --format onnx`."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from tunecli import files
+from tunecli.data.examples import TokenSequence
+from tunecli.errors import TunecliError, UserError, first_line
+from tunecli.events import Events
+from tunecli.export import outputs
+from tunecli.export.check import Predictor, check_written, relative_error
+from tunecli.export.folding import load_dense_base, merge_in_memory
+from tunecli.export.merge import open_source
+from tunecli.runs.targets import Target
+from tunecli.scoring.sequence_scorer import SequenceScorer
+from tunecli.tasks.sequence_model import SequenceModel
+
+_LARGE_ERROR = 1e-3
+
+
+def run_onnx_export(target: Target, output: Path, events: Events, *, overwrite: bool, check: bool) -> dict[str, Any]:
+    _check_outputs(target, output, overwrite)
+    source, encoder = open_source(target)
+    if source.base.export_format != "onnx":
+        raise UserError(f"{target.name} generates text, and ONNX export is for the other tasks. Use --format gguf.")
+    base = cast(SequenceModel, source.base)
+    base.check_export(target.name)
+    events.say(f"Exporting {target.name} as ONNX.")
+    model = merge_in_memory(load_dense_base(source, torch.float32), source)
+    scorer = cast(SequenceScorer, base.create_scorer(model.requires_grad_(False), torch.float32))
+    samples = base.sample_inputs(encoder, base.resolve_data(target.config.data).max_length)
+    with outputs.writing(output.parent, 4 * sum(math.prod(each.shape) for each in scorer.parameters())) as stage:
+        inputs = write_onnx(base, scorer, samples, stage / output.name)
+        if not (error := onnx_error(scorer, samples, stage / output.name)) <= _LARGE_ERROR:
+            raise TunecliError(
+                f"In onnxruntime the graph is off by {error:.2g}, and the limit is {_LARGE_ERROR}. Nothing was "
+                "written. Use `tunecli merge-adapter`."
+            )
+        tuning = None
+        if check and source.is_tuned:
+            written, way_on = onnx_predictor(scorer, stage / output.name), "Use the adapter unmerged."
+            tuning = check_written(target, source, encoder, lambda _: written, way_on, events)["tuning"]
+        _check_outputs(target, output, overwrite)  # again, as exporting takes a while
+        output.parent.mkdir(parents=True, exist_ok=True)
+        files.publish(stage, output.parent)
+    return {
+        "output": str(output),
+        "format": "onnx",
+        "bytes": output.stat().st_size,
+        "inputs": inputs,
+        "relative_error": error,
+        "tuning": tuning,
+    }
+
+
+def _check_outputs(target: Target, output: Path, overwrite: bool) -> None:
+    weights = output.with_name(f"{output.name}.data")
+    target.check_output(output)
+    target.check_output(weights)
+    outputs.check_file(output, overwrite, MARK.encode())
+    files.check_new_file(weights, overwrite and output.exists())
+
+
+MARK = "tunecli"  # the producer's name, which a file starts with
+
+
+class _Graph(nn.Module):
+    def __init__(self, scorer: SequenceScorer, names: Sequence[str]) -> None:
+        super().__init__()
+        self.scorer, self._names = scorer, names
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self.scorer.run_padded(dict(zip(self._names, tensors, strict=True)))
+
+
+def write_onnx(base: SequenceModel, scorer: SequenceScorer, samples: Sequence[TokenSequence], path: Path) -> list[str]:
+    """Returns the names of the inputs."""
+    inputs, axes = scorer.padded_inputs(samples[1:]), dict(enumerate(scorer.dynamic_axes))
+    try:
+        program: Any = torch.onnx.export(
+            _Graph(scorer, list(inputs)).eval(),
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=[base.output_name],
+            dynamic_shapes={"tensors": (axes,) * len(inputs)},
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        reason = first_line(error.__cause__ or error)
+        raise TunecliError(f"torch can't export this model to ONNX: {reason}. Use `tunecli merge-adapter`.") from error
+    program.model.producer_name = MARK
+    if base.task.labels:
+        program.model.metadata_props["labels"] = json.dumps(base.task.labels, ensure_ascii=False)
+    program.save(path, external_data=False)  # over 2 GB, the weights still go to a file beside it
+    return list(inputs)
+
+
+@torch.no_grad()
+def onnx_error(scorer: SequenceScorer, samples: Sequence[TokenSequence], path: Path) -> float:
+    """onnxruntime against torch, at other batch sizes and lengths than the graph was traced with."""
+    run = _open_graph(scorer, path)
+    errors = [relative_error(run(batch), torch.stack(scorer(batch))) for batch in (samples, samples[:1])]
+    return float(torch.tensor(errors).max())
+
+
+def onnx_predictor(scorer: SequenceScorer, path: Path) -> Predictor:
+    run = _open_graph(scorer, path)
+    return lambda sequence: run([sequence])
+
+
+def _open_graph(scorer: SequenceScorer, path: Path) -> Callable[[Sequence[TokenSequence]], Tensor]:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(batch: Sequence[TokenSequence]) -> Tensor:
+        (outputs,) = session.run(None, {name: each.numpy() for name, each in scorer.padded_inputs(batch).items()})
+        return torch.from_numpy(outputs)
+
+    return run

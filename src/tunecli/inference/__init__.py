@@ -1,0 +1,1 @@
+"""Inference loads a trained model and generates from it."""

@@ -1,0 +1,172 @@
+"""Next-token logits for a batch of prompts, one token at a time: a fast decoder and its plain twin."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tunecli.data.examples import Tokens
+from tunecli.kernels.attention import ForestAttention, Window
+from tunecli.kernels.forest import Forest, common_prefix
+from tunecli.kernels.tiled_attention import BLOCK
+from tunecli.scoring.token_scorer import TokenScorer
+
+
+class Decoder(Protocol):
+    def start(self, prompts: Sequence[Tokens]) -> Tensor:
+        """[rows, vocabulary]: the logits after each prompt."""
+
+    def advance(self, rows: list[int], tokens: list[int]) -> Tensor:
+        """The logits of these rows, after one more token each. A row that is left out is finished."""
+
+
+class PlainDecoder:
+    """The model's own forward pass and cache. Its prompts are of one length: not every model can ignore padding."""
+
+    def __init__(self, scorer: TokenScorer) -> None:
+        self._scorer = scorer
+        takes_count = "logits_to_keep" in inspect.signature(scorer.transformer.forward).parameters
+        self._options = {"logits_to_keep": 1} if takes_count else {}
+        self._cache: Any = None
+
+    def start(self, prompts: Sequence[Tokens]) -> Tensor:
+        self._ids = self._scorer.tensor(np.stack(prompts))
+        return self._forward()
+
+    def advance(self, rows: list[int], tokens: list[int]) -> Tensor:
+        column = self._ids[:, -1:].clone()  # finished rows repeat their last token
+        column[rows, 0] = column.new_tensor(tokens)
+        self._ids = torch.cat([self._ids, column], dim=1)
+        return self._forward()[rows]
+
+    def _forward(self) -> Tensor:
+        inputs = self._ids if self._cache is None else self._ids[:, -1:]
+        past = {} if self._cache is None else {"cache": self._cache}
+        output = self._scorer.transformer(input_ids=inputs, use_cache=True, **past, **self._options)
+        self._cache = output.get("cache")  # a model without one reads everything again
+        return output.logits[:, -1]
+
+
+@dataclass
+class _States:
+    """One layer's keys or values."""
+
+    shared: Tensor  # [heads, tokens, width]: of the start that every row has
+    own: Tensor  # [rows, heads, slots, width]: of each row's later tokens, from slot 0
+
+    def write(self, slots: Tensor, states: Tensor, size: int) -> None:
+        if self.own.shape[2] < size:
+            self.own = nn.functional.pad(self.own, (0, 0, 0, size - self.own.shape[2]))
+        self.own[torch.arange(len(slots), device=slots.device), :, slots] = states
+
+
+@dataclass
+class _PromptPass:
+    """Forest attention that keeps each layer's keys and values."""
+
+    attend: ForestAttention
+    shared: Tensor  # [tokens] and [rows, slots]: where they lie in the forest
+    own: Tensor
+    layers: list[list[_States]] = field(default_factory=list)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+        self.layers.append([self._keep(key.to(value.dtype)), self._keep(value)])
+        return self.attend(query, key, value, *options)
+
+    def _keep(self, states: Tensor) -> _States:
+        return _States(states[self.shared].transpose(0, 1).contiguous(), states[self.own].transpose(1, 2).contiguous())
+
+
+class _TokenPass:
+    """Attention of one new token a row. The shared start takes one matmul for all rows, and is never copied."""
+
+    def __init__(self, layers: list[list[_States]], positions: Tensor, shared: int, size: int) -> None:
+        self._layers, self._slots, self._size = iter(layers), positions - shared, size
+        self._distances = positions[:, None] - torch.arange(shared + size, device=positions.device)  # [rows, keys]
+        self._masks: dict[Window, Tensor] = {}
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, window: Window, scale: float, softcap: float | None = None
+    ) -> Tensor:
+        keys, values = next(self._layers)
+        keys.write(self._slots, key.to(value.dtype), self._size)
+        values.write(self._slots, value, self._size)
+        rows, heads, shared = len(query), key.shape[1], keys.shared.shape[1]
+
+        def times_shared(x: Tensor, matrices: Tensor) -> Tensor:
+            return torch.bmm(x.transpose(0, 1).flatten(1, 2), matrices).unflatten(1, (rows, -1)).transpose(0, 1)
+
+        query = (query * scale).to(value.dtype).unflatten(1, (heads, -1))  # [rows, key heads, group, width]
+        scores = torch.cat([times_shared(query, keys.shared.mT), query @ keys.own.mT], dim=-1).float()
+        if softcap is not None:
+            scores.div_(softcap).tanh_().mul_(softcap)
+        weights = scores.add_(self._mask(window)).softmax(-1).to(value.dtype)
+        mixed = weights[..., shared:] @ values.own + times_shared(weights[..., :shared], values.shared)
+        return mixed.flatten(1, 2)
+
+    def _mask(self, window: Window) -> Tensor:
+        if window not in self._masks:
+            hidden = (self._distances < 0) | (self._distances >= (window.size or self._distances.shape[1]))
+            self._masks[window] = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
+        return self._masks[window]
+
+
+class ForestDecoder:
+    """For a scorer that packs: the prompts run as one forest, so nothing is padded and a shared start is computed once.
+
+    The probe that turned packing on has shown that tokens meet in attention alone, which is all that this relies on.
+    """
+
+    def __init__(self, scorer: TokenScorer) -> None:
+        self._scorer = scorer
+
+    def start(self, prompts: Sequence[Tokens]) -> Tensor:
+        scorer, forest = self._scorer, Forest.of(prompts).padded(BLOCK)
+        self._shared = min(common_prefix(prompts[0], prompt) for prompt in prompts)
+        self._rows = np.arange(len(prompts))
+        self._lengths = np.array([len(prompt) for prompt in prompts])
+        self._size = self._room()
+        own = np.zeros((len(prompts), self._size), np.int64)  # the mask hides the slots that aren't filled
+        for slots, path in zip(own, forest.paths, strict=True):
+            slots[: len(path) - self._shared] = path[self._shared :]
+        shared = scorer.tensor(forest.paths[0][: self._shared])
+        attention = _PromptPass(ForestAttention(forest, scorer.ops), shared, scorer.tensor(own))
+        self._layers = attention.layers
+        return self._logits(forest.ids, forest.positions, attention, np.array([path[-1] for path in forest.paths]))
+
+    def advance(self, rows: list[int], tokens: list[int]) -> Tensor:
+        # Finished rows leave in bulk: each time copies the cache, and gives the CPU's matmuls a new shape to prepare.
+        if len(rows) <= 0.75 * len(self._rows):
+            kept = np.searchsorted(self._rows, rows)
+            self._rows, self._lengths = self._rows[kept], self._lengths[kept]
+            for states in (states for layer in self._layers for states in layer):
+                states.own = states.own[self._scorer.tensor(kept)]
+        active, ids = np.searchsorted(self._rows, rows), np.zeros(len(self._rows), np.int64)
+        ids[active] = tokens
+        self._lengths[active] += 1
+        self._size = max(self._size, self._room())
+        positions = self._lengths - 1
+        # A finished row writes over its own last slot, or over the first if it has none.
+        slots = self._scorer.tensor(np.maximum(positions, self._shared))
+        return self._logits(ids, positions, _TokenPass(self._layers, slots, self._shared, self._size), active)
+
+    def _room(self) -> int:
+        return ((int(self._lengths.max()) - self._shared) // BLOCK + 1) * BLOCK
+
+    def _logits(self, ids: Any, positions: Any, attention: Any, wanted: Any) -> Tensor:
+        scorer = self._scorer
+        assert scorer.transform is not None
+        hidden = scorer.transformer.base_model(
+            input_ids=scorer.tensor(ids)[None],
+            position_ids=scorer.tensor(positions)[None],
+            use_cache=False,
+            forest=attention,
+        )[0][0]
+        head = scorer.transformer.get_output_embeddings()
+        if len(hidden) == len(self._rows):  # the rows that wait to leave keep the matmul's shape
+            return scorer.transform(head(hidden)[scorer.tensor(wanted)].float())
+        return scorer.transform(head(hidden[scorer.tensor(wanted)]).float())

@@ -1,0 +1,101 @@
+"""What `predict` is to answer, and those rows with the results beside them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tunecli.config.schema import DataSettings
+from tunecli.data.formats import first_rows, read_rows
+from tunecli.data.formats.file import ReadOptions
+from tunecli.data.formats.sources import resolve_files
+from tunecli.data.layouts import names
+from tunecli.data.layouts.layout import find
+from tunecli.data.layouts.names import some_columns
+from tunecli.data.layouts.recognition import read_prompt
+from tunecli.data.records import Prompt
+from tunecli.data.row_kind import RowKind
+from tunecli.data.rows import BadRow, Problem, Row, UnusableRow
+from tunecli.errors import UserError, suggest
+from tunecli.events import Events
+from tunecli.terminal import plural
+
+
+@dataclass(frozen=True)
+class Input:
+    place: str
+    values: Mapping[str, Any]  # the row's own columns
+    prompt: Prompt | None
+    problem: str = ""  # why it has no prompt
+
+    @property
+    def shown(self) -> str | list[Any] | None:
+        if self.prompt and self.prompt.second is not None:
+            return [self.prompt.input, self.prompt.second]
+        return self.prompt.input if self.prompt else None
+
+
+def text_inputs(texts: Sequence[str], events: Events) -> list[Input]:
+    inputs = []
+    for number, text in enumerate(texts, start=1):
+        if not isinstance(text, str) or any("\ud800" <= character <= "\udfff" for character in text):
+            raise UserError(f"Text {number} is not UTF-8 text. Put it in a file, and give that to --data.")
+        inputs.append(Input(f"Text {number}", {"input": text}, Prompt(text) if text.strip() else None, "it is empty"))
+    return _checked(inputs, events)
+
+
+def read_inputs(source: str, column: str | None, settings: DataSettings, kind: RowKind, events: Events) -> list[Input]:
+    options = replace(ReadOptions.of(settings, is_own=False), keep_all=True)
+    options = replace(options, names=(column,)) if column else options
+    inputs: list[Input] = []
+    for file in resolve_files([source], held_out=True, pictures=kind.has_pictures, warn=events.warn):
+        rows = list(_whole_rows(file, options, events))
+        first = [row for row in first_rows(rows) if isinstance(row, Row)]
+        found = list(dict.fromkeys(name for row in first for name in row.values))
+        if column and find(column, found) is None:
+            raise UserError(f"--column: {file} has no column '{column}'. {suggest(column, found)}")
+        try:
+            read = read_prompt(first, {"prompt": column} if column else settings.columns, kind)
+        except UserError as error:
+            raise UserError(
+                f"{file}: it is unclear which column to answer. Name it with --column: {some_columns(found)}."
+            ) from error
+        if len(found) == 1 and not (column or names.normal(found[0]) in names.ALL or found[0] in options.names):
+            events.warn(f"{file}: '{found[0]}' is taken for the column's name. If it is a row, put `text` above it.")
+        for row in rows:
+            values, place = row.columns or row.values, f"{row.source}, line {row.line}"
+            try:
+                inputs.append(Input(place, values, read(row.values)))
+            except (BadRow, UnusableRow) as error:
+                inputs.append(Input(place, values, None, str(error)))
+    return _checked(inputs, events)
+
+
+def _whole_rows(file: str, options: ReadOptions, events: Events) -> Iterator[Row]:
+    for row in read_rows(file, options, events.warn):
+        if isinstance(row, Problem):  # it couldn't be kept in the output
+            raise UserError(f"{row}. Mend or remove the row.")
+        yield row
+
+
+def _checked(inputs: list[Input], events: Events) -> list[Input]:
+    """A row without a prompt keeps its place, so that the results line up with the inputs."""
+    if blank := [item for item in inputs if not item.prompt]:
+        first = f"{blank[0].place}: {blank[0].problem}"
+        if len(blank) == len(inputs):
+            raise UserError(f"There is nothing to answer. {first}.")
+        events.warn(f"No answer is given for {len(blank):,} of {plural(len(inputs), 'row')}. The first is {first}.")
+    return inputs
+
+
+def joined(
+    inputs: Sequence[Input], results: Sequence[Mapping[str, Any]], fields: Sequence[str], events: Events
+) -> list[dict[str, Any]]:
+    """Each row's own columns, then these fields of its result, under names that replace none of them."""
+    taken, called = {column for item in inputs for column in item.values}, {field: field for field in fields}
+    for field in fields:
+        while called[field] in taken:
+            called[field] = f"predicted_{called[field]}"
+        if called[field] != field:
+            events.say(f"The rows have a column '{field}' already, so the new one is '{called[field]}'.")
+    pairs = zip(inputs, results, strict=True)
+    return [{**item.values, **{called[field]: result[field] for field in fields}} for item, result in pairs]

@@ -1,0 +1,76 @@
+"""Loads the two models that a finished run stands for: where it started, and what it became."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from accelerate.utils import release_memory
+
+from tunecli.data.dataset.store import ExampleSet
+from tunecli.errors import UserError
+from tunecli.events import Events
+from tunecli.methods import create_method
+from tunecli.models.adapters import load_adapter
+from tunecli.models.devices import DTYPES, fastest_precision, find_device
+from tunecli.models.loading import load_weights
+from tunecli.runs.rows import training_rows
+from tunecli.runs.targets import Target
+from tunecli.scoring.scorer import Scorer
+from tunecli.tasks.loading import open_model
+
+_LACKS = {
+    "generation": "{name} is for {task}, and generates no text. Use `tunecli predict` or `tunecli eval`, without the "
+    "options for generated answers.",
+    "prompt_name": "--prompt-name is for embedding models, and {name} is not one. Leave it out.",
+    "top_labels": "--top-labels is for classifiers, and {name} is not one. Leave it out.",
+}
+
+
+class TrainedModel:
+    def __init__(self, target: Target) -> None:
+        self.target, config = target, target.config
+        asked = create_method(config).task if target.record else None
+        base = open_model(config.model, target.folder.path if target.folder else None, asked)
+        method = config.method if target.record else base.default_method
+        self.config = config.with_values({"method": method, "data": base.resolve_data(config.data)})
+        self.base, self.encoder = base.restore(target)
+        try:
+            self.device = find_device(config.train.device)
+        except UserError:  # trained on another machine
+            self.device = find_device("auto")
+        # As it was trained, unless that would crawl here.
+        fastest, precision = fastest_precision(self.device), config.train.precision
+        if precision == "auto" and self.base.config.dtype in (torch.float32, None):
+            precision = "fp32"  # not a run: measure it as it is stored
+        is_slow_here = self.device.type == "cpu" and precision not in ("fp32", fastest)
+        self.dtype: torch.dtype = DTYPES[fastest if precision == "auto" or is_slow_here else precision]
+
+    def require(self, **features: object) -> None:
+        """Refuses each of `TaskModel.features` that is asked for, and that the task lacks."""
+        for feature, is_asked in features.items():
+            if is_asked and feature not in self.base.features:
+                raise UserError(_LACKS[feature].format(name=self.target.name, task=self.base.task.name))
+
+    @cached_property
+    def training_rows(self) -> ExampleSet | None:
+        return training_rows(self.target, self.encoder)
+
+    def load_scorer(self, longest: int, events: Events, *, tuned: bool) -> Scorer:
+        """`longest` is the most tokens that one sequence will have. Let go of any other scorer first."""
+        release_memory()
+        scorer = self.base.create_scorer(self._load(tuned), self.dtype)
+        if self.config.train.fast:
+            scorer.enable_fast_paths(min(longest, self.base.max_length or longest), events)
+        return scorer
+
+    def _load(self, tuned: bool) -> Any:
+        target, folder = self.target, self.target.folder
+        if tuned and folder and not target.adapter:
+            whole = open_model(self.base.settings.in_folder(folder.path))
+            return load_weights(whole, self.dtype, self.device).requires_grad_(False)
+        target.check_base()
+        model = load_weights(self.base, self.dtype, self.device, self.config.adapter.quantized_bits).requires_grad_(
+            False
+        )
+        adapter = target.adapter if tuned else folder.start if folder else None
+        return load_adapter(model, adapter) if adapter else model

@@ -1,0 +1,57 @@
+"""Memory for activations, outside the heap.
+
+On the heap, small objects come to lie between them, so that one pass leaves holes which a longer one can't use.
+"""
+
+import ctypes
+import math
+import mmap
+import platform
+import weakref
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+_FEWEST_BYTES = 2**16
+
+
+class Buffers:
+    """A buffer serves one width, and grows to the most tokens that it has held."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, width: int) -> Tensor:
+        """`width` counts one token's numbers. The buffer is free again once no tensor shares it."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < _FEWEST_BYTES:
+            return torch.empty(shape, dtype=dtype)
+        free = self._free[width * dtype.itemsize]
+        try:
+            buffer = free.pop() if free else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            if len(buffer) < size:
+                buffer.resize(size)
+        except OSError:  # out of memory, which torch reports in the way that a step's retry knows
+            self._free.clear()
+            return torch.empty(shape, dtype=dtype)
+        lent = memoryview(buffer)[:size]
+        weakref.finalize(lent, free.append, buffer).atexit = False
+        return torch.frombuffer(lent, dtype=dtype).view(shape).detach()  # not a view, which may not change in place
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_KEPT_BLOCK = 32 * 2**20  # the most that every glibc accepts
+_MOST_KEPT = 2**31 - 1
+
+
+def keep_freed_memory() -> None:
+    """By default each large tensor is mapped anew, and each of its pages then costs a fault on first use.
+
+    The setting holds for the whole process. Peak memory stays the same, since what is kept is what was in use.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
+        libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
+        libc.malloc_trim(0)  # what loading and probing left behind

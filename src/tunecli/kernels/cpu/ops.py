@@ -1,0 +1,129 @@
+"""`Ops` on the native kernels. Tensors of another type than the library's go to torch."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunecli.kernels.cpu.attention import MOST_WIDTH, native_attention
+from tunecli.kernels.cpu.buffers import Buffers
+from tunecli.kernels.cpu.library import Library
+from tunecli.kernels.cpu.products import is_native_term, native_products
+from tunecli.kernels.cpu.target import Target
+from tunecli.kernels.forest import Forest
+from tunecli.kernels.ops import Ops, Plans, Term
+from tunecli.kernels.weights import block_scales, is_4bit
+
+_QUANTISED_BLOCK = 64  # as in rows.cpp
+
+
+class NativeOps(Ops):
+    is_native = True
+    cpu_logits = 2**22  # they stay in their own type and are swept once, so a block can be larger
+
+    def __init__(self, target: Target, cache: Path) -> None:
+        self.dtype = target.dtype
+        self._library = Library(target, cache)
+        self._buffers = Buffers()
+
+    def _takes(self, *tensors: Tensor) -> bool:
+        return all(tensor.dtype == self.dtype and tensor.is_contiguous() for tensor in tensors)
+
+    def _over_rows(self, kernel: str, like: Tensor, *arguments: Tensor | float) -> None:
+        self._library.call(kernel, like.shape[:-1].numel(), like.shape[-1], *arguments)
+
+    def _like(self, rows: Tensor) -> Tensor:
+        return self.activations(rows, rows.shape[-1])
+
+    def activations(self, like: Tensor, width: int) -> Tensor:
+        return self._buffers.empty((*like.shape[:-1], width), like.dtype, width)
+
+    def weight(self, layer: Any, dtype: torch.dtype) -> Tensor:
+        """bitsandbytes would expand each weight into new memory on the heap, which soon holds the whole model."""
+        state: Any = layer.weight.quant_state if is_4bit(layer) else None
+        is_usual = state is not None and state.blocksize == _QUANTISED_BLOCK and not state.shape[1] % _QUANTISED_BLOCK
+        if not (is_usual and state.dtype == dtype == self.dtype):
+            return super().weight(layer, dtype)
+        scales, weight = block_scales(state), self._buffers.empty(state.shape, dtype, math.prod(state.shape))
+        self._library.call("expand_4bit", len(scales), layer.weight, state.code.float(), scales, weight)
+        return weight
+
+    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        if self._library.target.multiplier != "bf16" or not is_native_term(left, right):
+            return super().multiply(left, right)
+        return native_products(self._library, [(left, right)], left.new_empty(len(left), right.shape[1]))
+
+    def add_products(self, terms: Iterable[Term]) -> Tensor:
+        if self._library.target.multiplier != "bf16":
+            return super().add_products(terms)
+        ours: list[Term] = []
+        others: list[Term] = []  # such as an adapter's, at a rank of 8
+        for term in terms:
+            (ours if is_native_term(*term) else others).append(term)
+        if not ours:
+            return super().add_products(others)
+        total = native_products(self._library, ours, self.activations(ours[0][0], ours[0][1].shape[1]))
+        for left, right in others:
+            total.addmm_(left, right)
+        return total
+
+    def normalize(self, x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+        if not (self._takes(x, weight) and weight.shape == x.shape[-1:]):
+            return super().normalize(x, weight, epsilon)
+        output, inverse_rms = self._like(x), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
+        self._over_rows("normalize", x, x, weight, float(epsilon), output, inverse_rms)
+        return output, inverse_rms
+
+    def normalize_backward(self, d_output: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> Tensor:
+        if not (self._takes(d_output, x, weight) and weight.shape == x.shape[-1:]):
+            return super().normalize_backward(d_output, x, weight, inverse_rms)
+        d_x = self._like(x)
+        self._over_rows("normalize_backward", x, d_output, x, weight, inverse_rms.contiguous(), d_x)
+        return d_x
+
+    def turn(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+        if not (self._takes(x, cos, sin) and cos.shape == sin.shape == (len(x), 1, x.shape[2])):
+            return super().turn(x, cos, sin, direction)
+        output = self._buffers.empty(x.shape, x.dtype, x[0].numel())
+        self._library.call("turn", *x.shape, x, cos, sin, float(direction), output)
+        return output
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        if not self._takes(gate, up):
+            return super().swiglu(gate, up)
+        product = self._like(up)
+        self._over_rows("swiglu", up, gate, up, product)
+        return product
+
+    def swiglu_backward(self, d_product: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not self._takes(d_product, gate, up):
+            return super().swiglu_backward(d_product, gate, up)
+        d_up, product = self._like(up), self._like(up)
+        self._over_rows("swiglu_backward", up, gate, up, d_product, d_up, product)
+        return d_product, d_up, product
+
+    def exponentiate(self, logits: Tensor, scale: float, floors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not self._takes(logits):
+            return super().exponentiate(logits, scale, floors)
+        assert floors.dtype == torch.float32 and floors.shape == (len(logits), 1)
+        peaks, masses = torch.empty_like(floors), torch.empty_like(floors)
+        self._over_rows("exponentiate", logits, logits, float(scale), floors, peaks, masses)
+        return logits, peaks, masses
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        forest: Forest,
+        plans: Plans,
+        window: int | None,
+        scale: float,
+        softcap: float | None,
+    ) -> Tensor:
+        if softcap is None and value.dtype == self.dtype and key.shape == value.shape and query.shape[-1] <= MOST_WIDTH:
+            return native_attention(self._library, self._buffers, query, key, value, forest, window, scale)
+        return super().attend(query, key, value, forest, plans, window, scale, softcap)

@@ -1,0 +1,86 @@
+"""The CUDA back end: variable-length flash attention where nothing is shared, and FlexAttention elsewhere."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunecli.kernels.forest import Forest
+from tunecli.kernels.ops import Ops, Plans
+
+
+class CudaOps(Ops):
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        forest: Forest,
+        plans: Plans,
+        window: int | None,
+        scale: float,
+        softcap: float | None,
+    ) -> Tensor:
+        if "starts" not in plans:
+            plans["starts"] = None if forest.has_branches else sequence_starts(forest).to(query.device)
+            plans["longest"] = int(forest.positions.max()) + 1
+        if plans["starts"] is not None and softcap is None and value.dtype != torch.float32:
+            return _varlen(query, key, value, plans["starts"], plans["longest"], window, scale)
+        if window not in plans:
+            plans[window] = _block_mask(forest, window, query.device)
+        output = _flex_kernel(query.is_cuda)(
+            *(states.transpose(0, 1)[None] for states in (query, key, value)),
+            score_mod=None if softcap is None else lambda score, *_: softcap * torch.tanh(score / softcap),
+            block_mask=plans[window],
+            scale=scale,
+            enable_gqa=True,
+            # Under 128 tokens it would take its decoding kernel, which has no valid block size for grouped heads.
+            kernel_options={"BACKEND": "TRITON"},
+        )
+        return output[0].transpose(0, 1)
+
+
+def _varlen(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int, window: int | None, scale: float
+) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    reach = (-1 if window is None else window - 1, 0)
+    output = varlen_attn(
+        query, key, value, starts, starts, longest, longest, scale=scale, window_size=reach, enable_gqa=True
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def sequence_starts(forest: Forest) -> Tensor:
+    """The borders of a forest without branches, as flash attention takes them."""
+    return torch.from_numpy(np.r_[np.flatnonzero(forest.positions == 0), len(forest)].astype(np.int32))
+
+
+def _block_mask(forest: Forest, window: int | None, device: torch.device) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    ends, positions = (torch.from_numpy(array).to(device) for array in (forest.subtree_ends, forest.positions))
+    # As a tensor, a new window doesn't recompile the kernel.
+    reach = torch.tensor(len(forest) if window is None else window, device=device)
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key]) & (positions[query] - positions[key] < reach)
+
+    return _compiled(create_block_mask, device.type == "cuda")(visible, None, None, len(forest), len(forest), device)
+
+
+def _flex_kernel(compiled: bool) -> Callable[..., Tensor]:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return _compiled(flex_attention, compiled)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
+    """Uncompiled, FlexAttention holds every score, which serves only to test it on the CPU."""
+    return torch.compile(function, dynamic=True) if compiled else function

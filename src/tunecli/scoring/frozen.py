@@ -1,0 +1,94 @@
+"""Supplies the scores of the frozen model that a method declares."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tunecli.data.examples import Example
+from tunecli.distributed.processes import Processes
+from tunecli.events import Progress
+from tunecli.methods.base import Method, Scores
+from tunecli.scoring.batcher import MicroBatcher
+
+
+class FrozenModel:
+    """Serves one set of examples. This base class stands in where a method needs none."""
+
+    def __init__(self, method: Method, examples: int) -> None:
+        self.method = method
+
+    def attach(self, example: Example, outputs: list[Any]) -> list[Any]:
+        """Adds its scores to those of the trained model."""
+        return outputs
+
+    def precompute(self, batcher: MicroBatcher, batches: Iterable[list[Example]], count: int) -> Iterator[Progress]:
+        """Scores `count` batches ahead, while the trained weights are still the starting ones."""
+        return iter(())
+
+    def finish(self, processes: Processes) -> None:
+        """Is called before the trained weights change."""
+
+    def state(self, processes: Processes) -> Tensor | None:
+        """Returns what a checkpoint must keep. Every process calls this."""
+        return None
+
+    def load_state(self, state: Tensor) -> None:
+        pass
+
+
+class Reference(FrozenModel):
+    """Each sequence's total log-probability under the starting weights, computed once instead of by a second model.
+
+    Until `finish`, the trained weights are the starting ones, so scoring an example also records its reference.
+    """
+
+    def __init__(self, method: Method, examples: int) -> None:
+        super().__init__(method, examples)
+        self._totals = np.full((examples, 0), np.nan, np.float32)  # [examples, sequences]
+        self._is_finished = False
+
+    def attach(self, example: Example, outputs: list[Scores]) -> list[Scores]:
+        self._totals = _widened(self._totals, len(outputs))
+        row = self._totals[example.index, : len(outputs)]
+        if not self._is_finished:
+            row[:] = torch.stack([scores.total.detach() for scores in outputs]).tolist()
+        references = outputs[0].logprobs.new_tensor(row)
+        return [replace(scores, reference=reference) for scores, reference in zip(outputs, references, strict=True)]
+
+    def precompute(self, batcher: MicroBatcher, batches: Iterable[list[Example]], count: int) -> Iterator[Progress]:
+        for done, examples in enumerate(batches, start=1):
+            if not np.isfinite(self._totals[[example.index for example in examples]]).any(axis=1).all():
+                batcher.forward_all(list(map(self.method.prepare, examples)), self.attach)
+            yield Progress("Reference scores", done, count)
+
+    def finish(self, processes: Processes) -> None:
+        self._gather(processes)
+        self._is_finished = True
+
+    def state(self, processes: Processes) -> Tensor:
+        self._gather(processes)
+        return torch.from_numpy(self._totals.copy())
+
+    def load_state(self, state: Tensor) -> None:
+        if not self._is_finished:
+            self._totals = state.numpy().copy()
+
+    def _gather(self, processes: Processes) -> None:
+        """Gives every process the scores that any of them has recorded."""
+        if not self._is_finished:
+            tables = processes.gather(self._totals)
+            self._totals = np.fmax.reduce([_widened(each, max(each.shape[1] for each in tables)) for each in tables])
+
+
+def create_frozen_model(method: Method, examples: int) -> FrozenModel:
+    return {None: FrozenModel, "reference": Reference}[method.frozen_model](method, examples)
+
+
+def _widened(table: NDArray[np.float32], columns: int) -> NDArray[np.float32]:
+    missing = columns - table.shape[1]
+    return np.pad(table, ((0, 0), (0, missing)), constant_values=np.nan) if missing > 0 else table

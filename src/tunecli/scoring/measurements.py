@@ -1,0 +1,61 @@
+"""A method's metrics for each example, as tensors and as plain numbers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunecli.data.examples import Example
+from tunecli.methods import CoupledMethod, Mean, Method
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One example's metrics as plain numbers."""
+
+    index: int
+    counts: dict[str, int]
+    amounts: dict[tuple[str, str], float]  # by metric and by the count that divides it
+    outputs: tuple[Tensor, ...] = ()  # in an evaluation, each sequence's class, number or vector
+
+
+def sum_counts(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    totals: dict[str, int] = {}
+    for each in counts:
+        for name, count in each.items():
+            totals[name] = totals.get(name, 0) + count
+    return totals
+
+
+def means(measurements: Sequence[Measurement]) -> dict[str, float]:
+    totals = sum_counts(measurement.counts for measurement in measurements)
+    metrics: dict[str, float] = {}
+    for measurement in sorted(measurements, key=lambda measurement: measurement.index):
+        for (metric, count), amount in measurement.amounts.items():
+            metrics[metric] = metrics.get(metric, 0.0) + amount / (totals[count] or 1)
+    return metrics
+
+
+def measure_all(method: Method, examples: Sequence[Example], outputs: Sequence[Sequence[Any]]) -> list[dict[str, Mean]]:
+    if isinstance(method, CoupledMethod):
+        return method.measure_together(examples, outputs)
+    return list(map(method.measure, examples, outputs))
+
+
+def to_measurements(
+    method: Method, examples: Sequence[Example], metrics: Sequence[dict[str, Mean]]
+) -> list[Measurement]:
+    if not examples:
+        return []
+    amounts = [
+        {(name, count): amount for name, mean in each.items() for count, amount in mean.parts.items()}
+        for each in metrics
+    ]
+    # One transfer from the device, instead of one for each number.
+    numbers = iter(torch.stack([amount.detach().float() for each in amounts for amount in each.values()]).tolist())
+    return [
+        Measurement(example.index, method.counts(example), {key: next(numbers) for key in each})
+        for example, each in zip(examples, amounts, strict=True)
+    ]

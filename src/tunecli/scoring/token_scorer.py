@@ -1,0 +1,158 @@
+"""The scorer of a language model, and the probe that compares its fast paths with the model's own pass."""
+
+import inspect
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunecli.data.examples import TokenSequence
+from tunecli.errors import first_line
+from tunecli.events import Events
+from tunecli.kernels.cuda import CudaOps
+from tunecli.kernels.forest import Forest
+from tunecli.kernels.logprobs import LogitTransform, plain_logprobs
+from tunecli.kernels.ops import Ops
+from tunecli.methods.base import Scores
+from tunecli.scoring.scorer import Scorer
+
+_TRIAL_LOGITS = [2.0**-10, 2.0**20, -60.0, -9.0, -1.0, 0.0, 2.0, 17.0, 45.0]
+
+
+class _Mismatch(Exception):
+    pass
+
+
+class TokenScorer(Scorer):
+    """Gives the `Scores` of each sequence's trained tokens."""
+
+    filler = TokenSequence(np.zeros(2, np.int32), np.array([False, True]))
+    transform: LogitTransform | None = None  # when known, the head runs in chunks on trained tokens only
+
+    @property
+    def fast_paths(self) -> list[str]:
+        return ["chunked head"] * bool(self.transform) + super().fast_paths
+
+    @property
+    def has_native_kernels(self) -> bool:
+        return self.ops.is_native and bool(self.fast_paths)
+
+    @property
+    def is_causal(self) -> bool:
+        return True
+
+    def forward(self, sequences: Sequence[TokenSequence]) -> list[Any]:
+        positions = [np.flatnonzero(sequence.trained) for sequence in sequences]
+        targets = [sequence.ids[where] for sequence, where in zip(sequences, positions, strict=True)]
+        with self.autocast():
+            if self.transform is None:
+                return list(map(self._plain_scores, sequences, positions, targets))
+            hidden = self.hidden_states(sequences, [where - 1 for where in positions])
+            head = self.transformer.get_output_embeddings()
+            wanted = self.tensor(np.concatenate(targets))
+            logprobs, correct = self.ops.logprobs(hidden, wanted, head, self.transform)
+        sizes = list(map(len, positions))
+        return list(map(Scores, logprobs.split(sizes), correct.split(sizes)))
+
+    def _plain_scores(self, sequence: TokenSequence, positions: Any, targets: Any) -> Scores:
+        self.computed_tokens += len(sequence)
+        logits = self.model(input_ids=self.tensor(sequence.ids)[None], use_cache=False).logits[0]
+        return Scores(*plain_logprobs(logits[self.tensor(positions - 1)], self.tensor(targets)))
+
+    def raw_outputs(self, sequence: TokenSequence) -> Tensor:
+        """Returns the logits that predict the trained tokens, or all those of a bare prompt."""
+        ids, trained = self.tensor(sequence.ids)[None], sequence.trained
+        positions = self.tensor(np.flatnonzero(trained) - 1 if trained.any() else np.arange(len(sequence)))
+        if "logits_to_keep" in inspect.signature(self.transformer.forward).parameters:
+            return self.model(input_ids=ids, use_cache=False, logits_to_keep=positions).logits[0]
+        return self.model(input_ids=ids, use_cache=False).logits[0, positions]
+
+    def probe(self, backends: Sequence[Ops], events: Events) -> None:
+        trial = _trial_sequences(self.transformer.config.get_text_config().vocab_size)
+        try:
+            expected, transform = _observe_plain_pass(self, trial[-1])
+        except _Mismatch as mismatch:
+            events.say(f"Packing is off, and the plain path runs instead, because {mismatch}.")
+            return
+        reasons: dict[Ops | None, str] = {}
+        for ops, fused in itertools.product((*backends, None), self.fusions()):
+            try:
+                self.use(ops, fused=fused)
+                _compare(self, trial, expected)
+                if isinstance(ops, CudaOps):  # which has another kernel for sequences that share nothing
+                    _compare(self, trial[::2], expected)
+            except Exception as error:  # a model may fail in any way on a path that it wasn't written for
+                reasons[ops] = first_line(error)
+                continue
+            self.transform, self.computed_tokens = transform, 0
+            if ops is None:
+                reason = (
+                    reasons[backends[-1]] if backends else "its rotary scaling follows the longest sequence of a batch"
+                )
+                events.say(f"Packing is off for this model, so sequences run one at a time: {reason}.")
+            elif ops is not backends[0]:
+                events.say(f"CUDA's attention kernels are off, and a slower one runs instead: {reasons[backends[0]]}.")
+            if not fused and not self.autocasts:
+                events.say(f"Fused layers are off for this model: {reasons[ops]}.")
+            return
+        self.use(None, fused=False)
+        self.computed_tokens = 0
+        events.say(f"Packing is off, and the plain path runs instead: {reasons[None]}.")
+
+
+def _trial_sequences(vocabulary: int) -> list[TokenSequence]:
+    """A lone sequence, then two with a common start. The last is the one compared, and lies last in the forest."""
+    lone, start, first, second = np.random.default_rng(0).integers(0, vocabulary, (4, 7), dtype=np.int32)
+    lone[0], start[0], first[0], second[0] = (vocabulary // 4 + offset for offset in range(4))
+    sequences = [lone, np.r_[start, first], np.r_[start, second]]
+    return [TokenSequence(ids, np.arange(len(ids)) > 0) for ids in sequences]
+
+
+@torch.no_grad()
+def _observe_plain_pass(scorer: TokenScorer, sequence: TokenSequence) -> tuple[Tensor, LogitTransform]:
+    """What the model's head reads, and what the model does to the head's output, seen by swapping in known values."""
+    head, seen = scorer.transformer.get_output_embeddings(), []
+    if head is None:
+        raise _Mismatch("the model has no separate output head")
+
+    def swap(_: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        values = torch.tensor(_TRIAL_LOGITS, dtype=torch.float32, device=output.device)
+        seen.extend([inputs[0], values[torch.arange(output.shape[-1]) % len(values)].expand(output.shape)])
+        return seen[1].clone()
+
+    with head.register_forward_hook(swap), scorer.autocast():
+        logits = scorer.model(input_ids=scorer.tensor(sequence.ids)[None], use_cache=False).logits
+    if len(seen) == 2 and logits.shape == seen[1].shape:
+        small, large = logits[0, 0, :2].tolist()
+        scale = small / _TRIAL_LOGITS[0]
+        transform = LogitTransform(scale, cap=large if large < scale * _TRIAL_LOGITS[1] / 2 else None)
+        if torch.allclose(transform(seen[1]), logits.float(), rtol=1e-5, atol=1e-7):
+            return seen[0][0, :-1].float(), transform
+    raise _Mismatch("the model does more to its logits than scale or cap them")
+
+
+@torch.enable_grad()
+def _compare(scorer: TokenScorer, trial: list[TokenSequence], expected: Tensor) -> None:
+    embedded: list[Tensor] = []
+
+    def track(_: Any, __: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    sequences = trial if scorer.packs else trial[-1:]
+    positions = [np.arange(0)] * (len(sequences) - 1) + [np.arange(len(expected))]
+    with scorer.transformer.get_input_embeddings().register_forward_hook(track), scorer.autocast():
+        hidden = scorer.hidden_states(sequences, positions).float()
+    if scorer.packs:
+        # Rounding can hide a faint leak from a comparison of values, but a gradient is exactly zero or it isn't.
+        (gradient,) = torch.autograd.grad(hidden, embedded[0], hidden.detach().roll(1, -1))
+        gradient[0, Forest.of([sequence.inputs for sequence in sequences]).paths[-1]] *= 0
+        if gradient.any():
+            raise _Mismatch("it carries state from one sequence to the next, as convolution and recurrent layers do")
+    # Not the worst token in half precision, where rounding alone can send one to another expert.
+    error = ((hidden - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.75 if scorer.is_rounded else 1.0)
+    if not error < (0.1 if scorer.is_rounded else 1e-4):
+        raise _Mismatch("the result differs from the model's own")

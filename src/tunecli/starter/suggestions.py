@@ -1,0 +1,179 @@
+"""`init DATA`: settings that suit the data and this machine, found by preparing the data as `train` would."""
+
+from collections.abc import Sequence
+from datetime import date
+from pathlib import Path
+
+from tunecli.config import Config, load_config
+from tunecli.config.schema import AdapterSettings, DataSettings
+from tunecli.data.dataset.splits import Splits, load_splits
+from tunecli.data.dataset.statistics import lengths
+from tunecli.data.formats import read_first_rows
+from tunecli.data.formats.file import ReadOptions
+from tunecli.data.formats.sources import resolve_files
+from tunecli.data.layouts.guessing import guess_columns
+from tunecli.data.layouts.layout import FileLayout
+from tunecli.data.layouts.names import some_columns, spell_columns
+from tunecli.data.layouts.recognition import recognise
+from tunecli.data.row_kind import RowKind
+from tunecli.data.rows import Row, RowsRefused, UnclearColumns
+from tunecli.errors import UserError
+from tunecli.events import Events
+from tunecli.methods import create_method
+from tunecli.models.adapters import add_adapter
+from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
+from tunecli.models.loading import build_skeleton
+from tunecli.starter.writing import Setting, Starter, default_model, row_kind_of, spelled_for
+from tunecli.tasks.base import TaskModel
+from tunecli.tasks.detection import method_for_data, method_for_model
+from tunecli.tasks.loading import open_model
+from tunecli.terminal import gibibytes, plural
+from tunecli.training.memory import Footprint
+
+_USUAL_LENGTH: int = DataSettings.model_fields["max_length"].default
+_LONGEST, _SHORTEST = 8192, 256  # the range in which data.max_length is chosen
+_MOST_SKIPPED = 0.25  # more bad rows than this are a wrong setting, not stray faults
+
+
+def suggest_settings(
+    data: str, model: str | None, method: str | None, output: Path, events: Events, encoding: str = "auto"
+) -> Starter:
+    options = ReadOptions(load_config({"model": "any", "data": {"train": data, "encoding": encoding}}).data.encoding)
+    method = method or method_for_data(data, options) or method_for_model(model) or "sft"
+    kind = row_kind_of(method)
+    remarks: list[str] = []
+    sources = resolve_files([data], pictures=kind.has_pictures)
+    found = [_shape_of(read_first_rows(source, options, remarks.append), kind) for source in sources]
+    shapes = [shape for shape, _ in found]
+    starter = Starter(model := model or default_model(method), method)
+    starter.data["train"] = Setting(spelled_for(output, data))
+    if encoding != "auto":
+        starter.data["encoding"] = Setting(encoding)
+    columns = _choose_columns(starter, shapes, any(is_guess for _, is_guess in found), events)
+    section = {"train": data, "columns": columns, "encoding": encoding}
+    config = load_config({"model": model, "method": starter.method, "data": section})
+    try:
+        base = open_model(config.model, task=create_method(config).task)
+    except UserError as error:
+        for remark in remarks:
+            events.warn(remark)
+        events.warn(f"{error} The config is written without looking at lengths or memory.")
+        return starter
+    splits, data_settings = _read_whole(config, base, kind, events)
+    base.check_examples(splits.train, events)
+    _describe_data(starter, data_settings, splits, events)
+    _fit_machine(starter, config, base, splits, events)
+    return starter
+
+
+def _shape_of(rows: list[Row], kind: RowKind) -> tuple[FileLayout, bool]:
+    """And whether its columns are a guess."""
+    try:
+        return recognise(rows, {}, kind), False
+    except UnclearColumns as error:
+        # Any two columns could be taken for a pair, so that guess counts only where `train` would offer it too.
+        if not (columns := error.guess if kind.has_sides else guess_columns(rows, kind)):
+            raise
+    return recognise(rows, columns, kind), True
+
+
+def _choose_columns(starter: Starter, shapes: Sequence[FileLayout], is_guess: bool, events: Events) -> dict[str, str]:
+    columns = dict(shapes[0].columns)
+    if any(shape.columns != columns for shape in shapes):
+        return {}  # data.columns holds for every file, so each is left to be recognised by itself
+    unused = list(dict.fromkeys(column for shape in shapes for column in shape.unused))
+    comment = "a guess; check it" if is_guess else "role: column"
+    starter.data["columns"] = Setting(columns, comment + (f". Not used: {some_columns(unused)}" if unused else ""))
+    if is_guess:
+        starter.data["columns_guessed"] = Setting(
+            True, "once the columns are right, delete this line to end the warning"
+        )
+        events.warn(
+            f"The columns' roles are a guess: {spell_columns(columns)}. If it is wrong, change data.columns; if the "
+            "first line is a row and not a header, set `data.header: false`. Then delete `columns_guessed: true`."
+        )
+    if unused:
+        events.warn(f"These columns are not used: {some_columns(unused)}.")
+    return columns
+
+
+def _read_whole(config: Config, base: TaskModel, kind: RowKind, events: Events) -> tuple[Splits, DataSettings]:
+    """Tries the usual length first, since `train` then finds the tokens in the cache."""
+    has_room = not kind.has_pictures and (base.max_length or _LONGEST) > _USUAL_LENGTH
+    try:
+        splits, data = _read(config, base, kind, events)
+        if not has_room or not splits.train.store.report.overlong:
+            return splits, data
+    except RowsRefused as error:
+        if not has_room or not error.overlong:
+            raise
+    return _read(config.with_values({"data.max_length": _LONGEST}), base, kind, events)
+
+
+def _read(config: Config, base: TaskModel, kind: RowKind, events: Events) -> tuple[Splits, DataSettings]:
+    """Skips bad rows if there are a few."""
+    encoder, data = base.create_encoder(config, date.today()), base.resolve_data(config.data)
+    try:
+        return load_splits(data, encoder, kind, config.train.seed, events), data
+    except RowsRefused as error:
+        if not error.bad:
+            raise
+        data = data.model_copy(update={"bad_rows": "skip"})
+        splits = load_splits(data, encoder, kind, config.train.seed, events)
+        if len(splits.train.store.report.dropped) > _MOST_SKIPPED * splits.train.store.report.rows:
+            raise
+        return splits, data
+
+
+def _describe_data(starter: Starter, data: DataSettings, splits: Splits, events: Events) -> None:
+    store, rows = splits.train.store, len(splits.train)
+    report, figures = store.report, lengths(store.rows["length"])
+    found = f"{plural(report.rows, 'row')}, read as {', '.join(dict.fromkeys(s['name'] for s in report.shapes))}"
+    events.say(f"Found {found}.")
+    starter.data["train"] = Setting(starter.data["train"].value, found)
+    held_out = f"holds out {plural(len(splits.held_out), 'row')}" if splits.held_out else "holds out no rows here"
+    starter.data["eval"] = Setting("auto", f"{held_out}; or a file, a fraction such as 0.1, or none")
+    length = data.max_length
+    if length > _USUAL_LENGTH and not report.overlong:
+        length = min(length, 1 << (figures["max"] - 1).bit_length())
+    if not splits.kind.has_pictures:
+        comment = f"tokens; the median row has {figures['median']:,}, and the longest {figures['max']:,}"
+        starter.data["max_length"] = Setting(length, comment)
+    if report.long_texts:
+        starter.data["overlong"] = Setting(
+            "split", "longer texts become several examples; truncate keeps only the start"
+        )
+    if data.bad_rows == "skip":
+        starter.data["bad_rows"] = Setting("skip", "some rows can't be read; once they are mended, remove this")
+        events.warn("Some rows can't be read, so the config has `data.bad_rows: skip`.")
+    if report.dropped:
+        events.warn(
+            f"{len(report.dropped):,} of {plural(report.rows, 'row')} will be dropped. First: {report.dropped[0]}"
+        )
+    epochs = 3 if rows < 1_000 else 2 if rows < 5_000 else 1
+    starter.epochs = Setting(epochs, f"passes over {plural(rows, 'row')}; a small set needs more than a large one")
+
+
+def _fit_machine(starter: Starter, config: Config, base: TaskModel, splits: Splits, events: Events) -> None:
+    """LoRA if it fits, since it is faster and exact; else QLoRA, and then shorter rows."""
+    device = find_device("auto")
+    free, dtype = free_memory(device), DTYPES[fastest_precision(device)]
+    skeleton = add_adapter(build_skeleton(base), config.adapter, base.peft_task_type)
+    lora, qlora = (
+        Footprint.of(skeleton, adapter, dtype, fast=True).tokens_that_fit(free, checkpointing=True)
+        for adapter in (AdapterSettings(type="lora"), AdapterSettings(type="qlora"))
+    )
+    largest = int(splits.train.column("tokens").max())
+    room = f"the {gibibytes(free)} free on this machine's {device.type}"
+    if lora >= largest:
+        starter.adapter = Setting("lora", f"fits in {room}; qlora needs less. Also dora, qdora and full")
+        return
+    starter.adapter = Setting("qlora", f"a 4-bit base, since lora would not fit in {room}")
+    if qlora >= largest:
+        return
+    length = qlora // int(splits.train.column("sequences").max())
+    if length >= _SHORTEST and not splits.kind.has_pictures:
+        starter.data["max_length"] = Setting(length - length % _SHORTEST, f"tokens; longer rows don't fit in {room}")
+        events.warn(f"The longest rows don't fit in {room}, so data.max_length cuts them.")
+    else:
+        events.warn(f"Not even qlora fits in {room}. Choose a smaller --model, or train on another machine.")

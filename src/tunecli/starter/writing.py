@@ -1,0 +1,123 @@
+"""`init`: a commented config that runs."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+
+import yaml
+
+from tunecli import files
+from tunecli.data.row_kind import RowKind
+from tunecli.errors import UserError
+from tunecli.methods import BUILT_IN, find_method
+from tunecli.tasks.registry import find_row_kind
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: str | int | float | Mapping[str, str]
+    comment: str = ""
+
+
+@dataclass
+class Starter:
+    """What `init` decides."""
+
+    model: str
+    method: str
+    data: dict[str, Setting] = field(default_factory=dict)
+    adapter: Setting = Setting("lora", "qlora needs the least memory; also dora, qdora and full")
+    epochs: Setting = Setting(3)
+
+
+def default_model(method: str) -> str:
+    return row_kind_of(method).task.spec.default_model
+
+
+def row_kind_of(method: str) -> RowKind:
+    return find_row_kind(find_method(method, "--method").rows)
+
+
+def write_starter(output: Path, model: str, method: str, *, overwrite: bool = False) -> None:
+    """Write a config, and beside it the sample that it trains on."""
+    if not (found := row_kind_of(method).sample):
+        raise UserError(f"There is no sample for {method}. Name your data: tunecli init DATA --method {method}")
+    name, content = found
+    sample, data = (resources.files("tunecli") / "samples" / name).read_text(encoding="utf-8"), output.parent / name
+    files.check_new_file(output, overwrite)
+    if output == data or (data.exists() and not (data.is_file() and data.read_bytes() == sample.encode())):
+        raise UserError(f"{data} already exists and is not the sample. Name another folder with --output.")
+    settings = {
+        "train": Setting(name, f"a model-written sample: support messages, {content}"),
+        "eval": Setting(0.15, "held out, to measure whether the tuning helped"),
+    }
+    write_config(output, Starter(model, method, settings))
+    files.write_text(data, sample)
+
+
+def write_config(output: Path, starter: Starter) -> None:
+    document = {
+        "model": Setting(spelled_for(output, starter.model), "a Hub id or a folder"),
+        "method": Setting(starter.method, f"one of {', '.join(BUILT_IN)}"),
+    }
+    sections = {
+        "adapter": {"type": starter.adapter, "rank": Setting(16)},
+        "data": starter.data,
+        "train": {
+            "epochs": starter.epochs,
+            "batch_size": Setting(*row_kind_of(starter.method).batch_size),
+            "learning_rate": Setting("auto"),
+        },
+    }
+    name = shlex.quote(str(output))
+    lines = [
+        _comment(f"`tunecli check {name}` shows what would be trained, and `tunecli train {name}` trains it."),
+        _comment("Any key can be overridden there, as in train.epochs=5."),
+        *_lines(document, ""),
+        *(line for title, settings in sections.items() for line in ("", f"{title}:", *_lines(settings, "  "))),
+        "",
+        *_lines({"output": Setting(f"runs/{output.stem}")}, ""),
+    ]
+    output.parent.mkdir(parents=True, exist_ok=True)
+    files.write_text(output, "\n".join(lines) + "\n")
+
+
+def spelled_for(config: Path, name: str) -> str:
+    """A name that means, in this config and from any working directory, what it means here. A Hub id stays as it is."""
+    spelled = os.path.expanduser(name)  # noqa: PTH111 (never raises)
+    path = Path(os.path.abspath(spelled))  # noqa: PTH100 (resolving links would lose a file's own name)
+    is_pattern = any(character in name for character in "*?[")
+    whole = Path(re.split("[@:]", spelled)[0] or spelled)  # without a sheet, split or config
+    if not (path.exists() or whole.exists() or is_pattern):
+        return name
+    # The working directory is searched first, so a path from another folder could find a namesake there.
+    is_beside = config.absolute().parent == Path.cwd() and path.is_relative_to(Path.cwd())
+    return str(path.relative_to(Path.cwd()) if is_beside else path)
+
+
+def _lines(settings: Mapping[str, Setting], indent: str) -> Iterator[str]:
+    for key, setting in settings.items():
+        value = setting.value
+        if isinstance(value, Mapping):
+            value = "{" + ", ".join(f"{role}: {_scalar(column)}" for role, column in value.items()) + "}"
+        elif isinstance(value, str):
+            value = _scalar(value)
+        elif isinstance(value, bool):
+            value = str(value).lower()
+        yield f"{indent}{key}: {value}" + (f"  {_comment(setting.comment)}" if setting.comment else "")
+
+
+def _comment(text: str) -> str:
+    """A line break in a column's name must not end the comment."""
+    return "# " + "".join(character if character.isprintable() else " " for character in text)
+
+
+def _scalar(text: str) -> str:
+    if re.fullmatch(r"[A-Za-z/][\w/.-]*", text) and yaml.safe_load(text) == text:
+        return text
+    return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=sys.maxsize).strip()

@@ -1,0 +1,219 @@
+"""What a task provides. The rest of the package calls these hooks, and never asks which task it has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from tunecli.config.schema import Config, DataSettings, MethodSettings, ModelSettings
+from tunecli.data.dataset.splits import Splits
+from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.examples import Tokens, TokenSequence
+from tunecli.data.row_kind import RowKind
+from tunecli.data.tokenize.base import RowEncoder
+from tunecli.errors import TunecliError
+from tunecli.events import Events
+from tunecli.methods.base import Method
+from tunecli.models.base import BaseModel, open_tokenizer
+from tunecli.runs.record import ModelDescription, RunRecord
+from tunecli.scoring.measurements import Measurement
+from tunecli.scoring.scorer import Output, Scorer
+from tunecli.tasks.registry import Task, write_task
+
+if TYPE_CHECKING:
+    from tunecli.evaluation.intervals import MetricStats
+    from tunecli.inference.generation import Decoding
+    from tunecli.inference.inputs import Input
+    from tunecli.inference.options import EvalOptions, InferenceOptions
+    from tunecli.inference.trained import TrainedModel
+    from tunecli.runs.targets import Target
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the model card says about using the result."""
+
+    pipeline_tag: str  # the Hub's name for the task
+    example: str  # an argument for `predict`
+    loader: str  # what loads a merged model
+    code: str | None = None
+    advice: str | None = None  # where the usual way to load it would go wrong without failing
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What a model made of some rows, beside the method's own metrics."""
+
+    answers: dict[int, Any] = field(default_factory=dict)  # by the row's index
+    stats: list[MetricStats] = field(default_factory=list)
+    confusions: list[dict[str, Any]] | None = None
+
+
+class Evaluator:
+    """Says what some rows ask and expect, and computes the task's metrics on them."""
+
+    max_new_tokens = 0  # of generated answers
+
+    def __init__(self, task: Task, examples: ExampleSet) -> None:
+        self.task, self.examples = task, examples
+
+    def texts(self, index: int) -> dict[str, Any]:
+        """Returns a row's `input` and `expected` answer."""
+        return {
+            "input": "\n".join(self.examples[index].texts),
+            "expected": self.examples.store.label(self.examples.rows[index]),
+        }
+
+    def deciding_metric(self, names: Sequence[str]) -> str:
+        return "loss"
+
+    def evaluate_outputs(self, measurements: Sequence[Measurement]) -> Predictions:
+        """Judges the outputs that scoring gave. Training's evaluations do only this."""
+        return Predictions()
+
+    def evaluate(self, scorer: Any, measurements: Sequence[Measurement], who: str) -> Predictions:
+        return self.evaluate_outputs(measurements)
+
+    def answer_later(self, indices: Iterable[int], load: Callable[[], Any], who: str) -> Predictions | None:
+        """Answers some rows for a report, if `evaluate` gave no answers."""
+        return None
+
+
+@dataclass(frozen=True)
+class TaskModel(BaseModel):
+    """A base model that was opened for a task. A task's folder has a subclass, which its `TaskSpec` names."""
+
+    export_format: ClassVar[str | None] = None
+
+    # Opening
+
+    @classmethod
+    def open(cls, settings: ModelSettings, config: Any, task: Task, own_task: Task, trained_in: Path | None) -> Self:
+        """`trained_in` is a run or adapter folder, whose files go before the base's own."""
+        tokenizer, added_ids = open_tokenizer(settings, config, trained_in)
+        return cls(settings, config, tokenizer, task, own_task, added_ids)
+
+    def resolve_data(self, data: DataSettings) -> DataSettings:
+        """Returns the data settings with those that depend on the model filled in."""
+        return data.model_copy(update={"max_length": min(data.max_length, self.max_length or data.max_length)})
+
+    def create_encoder(self, config: Config, today: date) -> RowEncoder:
+        raise NotImplementedError
+
+    def create_scorer(self, model: Any, dtype: torch.dtype) -> Scorer:
+        raise NotImplementedError
+
+    def restore(self, target: Target) -> tuple[Self, RowEncoder]:
+        """Returns the model and its encoder as the target was trained with them."""
+        return self, self.create_encoder(target.config, target.today)
+
+    # Training
+
+    def check_examples(self, examples: ExampleSet, events: Events) -> None:
+        """Tells `init` what training would say of these rows."""
+
+    def fit_data(
+        self, config: Config, method: Method, splits: Splits, resumed: RunRecord | None, events: Events
+    ) -> tuple[Self, Splits]:
+        """Takes from the data what the model depends on, such as its labels, and warns of a poor fit."""
+        return self, splits
+
+    def adapter_warnings(self, skeleton: Any) -> Iterator[str]:
+        return iter(())
+
+    def learning_rates(self, config: Config, method: Method) -> dict[str, Any]:
+        """Returns the config's rates, by key, with `auto` resolved."""
+        default = method.full_learning_rate if config.adapter.type == "full" else method.adapter_learning_rate
+        return {"train.learning_rate": default if config.train.learning_rate == "auto" else config.train.learning_rate}
+
+    def describe(self, train: ExampleSet, encoder: Any) -> dict[str, Any]:
+        """Returns the task's own fields of a `ModelDescription`."""
+        return {"labels": list(self.task.labels) or None}
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return []
+
+    def sample(self, scorer: Any, prompts: Sequence[Tokens], decoding: Decoding) -> list[TokenSequence]:
+        raise TunecliError(f"A method can't sample from a model that is for {self.task.name}.")
+
+    # Evaluating and predicting
+
+    @property
+    def features(self) -> set[str]:
+        """The options of `eval` and `predict` that it takes, of `generation`, `prompt_name` and `top_labels`."""
+        return set()
+
+    @property
+    def default_method(self) -> MethodSettings:
+        """The method that measures a model which has no run."""
+        return MethodSettings(name=self.task.name)
+
+    def dummy_output(self, sequence: TokenSequence) -> Output:
+        """Returns something of the shape that the scorer gives."""
+        raise NotImplementedError
+
+    def output_evaluator(self, examples: ExampleSet) -> Evaluator:
+        return Evaluator(self.task, examples)
+
+    def create_evaluator(
+        self, trained: TrainedModel, examples: ExampleSet, options: EvalOptions, events: Events
+    ) -> Evaluator:
+        """Returns the evaluator for `eval`, whose rows may be new to the model."""
+        return self.output_evaluator(examples)
+
+    @property
+    def input_kind(self) -> RowKind:
+        """The kind of row that `predict` reads."""
+        raise NotImplementedError
+
+    def predict(
+        self, trained: TrainedModel, inputs: Sequence[Input], options: InferenceOptions, events: Events
+    ) -> dict[int, dict[str, Any]]:
+        """Returns the result of each input that has a prompt, by its index."""
+        raise NotImplementedError
+
+    def start_chat(self, trained: TrainedModel, options: InferenceOptions, events: Events) -> Any:
+        raise NotImplementedError
+
+    # Exporting
+
+    @property
+    def usage(self) -> Usage:
+        raise NotImplementedError
+
+    @property
+    def gives_logits(self) -> bool:
+        """Whether its outputs are compared as probabilities."""
+        return False
+
+    def sample_inputs(self, encoder: Any, max_length: int) -> list[TokenSequence]:
+        """Returns a few fixed inputs, on which a written model is checked."""
+        raise NotImplementedError
+
+    def complete_description(self, target: Target) -> ModelDescription:
+        """Adds what a run of the first release didn't record, since a merged folder has no rows to tell it from."""
+        return target.description
+
+    def adjust_merged_config(self, config: Any, origin: ModelSettings) -> None:
+        pass
+
+    def check_export(self, name: str) -> None:
+        """Refuses a model that its `export_format` would get wrong."""
+
+    def save_companions(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
+        super().save_companions(folder, origins, read)
+        write_task(self.task, folder)
+
+
+SAMPLE_TEXTS = (
+    "What is the capital of France?",
+    "My card hasn't arrived yet. When should I expect it?",
+    "Write a Python function that adds two numbers.",
+)

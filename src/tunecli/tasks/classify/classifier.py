@@ -1,0 +1,185 @@
+"""What text and image classifiers have in common: their labels, their head, and how they are judged."""
+
+import copy
+from collections.abc import Collection, ItemsView, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tunecli.config.schema import Config, MethodSettings
+from tunecli.data.dataset.splits import Splits
+from tunecli.data.dataset.store import ExampleSet, label_key
+from tunecli.data.examples import TokenSequence
+from tunecli.data.layouts.names import list_names
+from tunecli.errors import UserError
+from tunecli.evaluation.labels import confusions, macro_f1
+from tunecli.events import Events
+from tunecli.inference.options import EvalOptions, InferenceOptions
+from tunecli.inference.trained import TrainedModel
+from tunecli.methods.base import Method
+from tunecli.runs.record import RunRecord
+from tunecli.scoring.measurements import Measurement
+from tunecli.tasks.base import Evaluator, Predictions
+from tunecli.tasks.classify.head import init_head
+from tunecli.tasks.classify.labels import for_evaluation, respelled, training_labels, unknown_labels
+from tunecli.tasks.registry import Task
+from tunecli.tasks.sequence_model import SequenceModel
+
+
+@dataclass(frozen=True)
+class Classifier(SequenceModel):
+    @property
+    def own_labels(self) -> tuple[str, ...] | None:
+        """Those of the head that its weights have, if that is of the task's kind. Regression has none."""
+        own, task = self.own_task, self.task
+        return (
+            own.labels if (own.name, own.regression, own.pooled) == (task.name, task.regression, task.pooled) else None
+        )
+
+    @property
+    def keeps_head(self) -> bool:
+        own = self.own_labels
+        return own is not None and list(map(label_key, own)) == list(map(label_key, self.task.labels))
+
+    def with_labels(self, labels: Sequence[str]) -> Self:
+        config, task = copy.deepcopy(self.config), replace(self.task, labels=tuple(labels))
+        config.update(_head_settings(task))
+        return replace(self, config=config, task=task)
+
+    @property
+    def load_options(self) -> dict[str, Any]:
+        return super().load_options | _head_settings(self.task) | {"ignore_mismatched_sizes": True}
+
+    def init_head(self, model: Any, missing: Collection[str] = ()) -> None:
+        init_head(model, self, None, self.keeps_head, missing)
+
+    def check_examples(self, examples: ExampleSet, events: Events) -> None:
+        if self.task.has_labels:
+            training_labels(examples, events)
+
+    def fit_data(
+        self, config: Config, method: Method, splits: Splits, resumed: RunRecord | None, events: Events
+    ) -> tuple[Self, Splits]:
+        base = self
+        if self.task.has_labels:
+            labels = self._choose_labels(splits.train, getattr(method, "exact_labels", False), resumed, events)
+            held_out = splits.held_out and for_evaluation(splits.held_out, labels, events)
+            base, splits = self.with_labels(labels), Splits(splits.train.with_classes(labels), held_out)
+        if base.own_task.has_head and not (base.keeps_head or config.adapter.start):
+            own, new = (list_names(task.labels) if task.labels else "a number" for task in (base.own_task, base.task))
+            events.warn(
+                f"The head of {config.model.name} predicts {own}. It is replaced by a new, untrained one for {new}."
+            )
+        return base, splits
+
+    def _choose_labels(
+        self, train: ExampleSet, exact: bool, resumed: RunRecord | None, events: Events
+    ) -> Sequence[str]:
+        """A resumed run and a continued adapter keep their labels. So does a base whose head has all of the data's."""
+        labels = self.task.labels
+        if labels and (new := unknown_labels(train.with_classes(labels))):
+            raise UserError(
+                f"The adapter in adapter.from has no class for the labels {list_names(new)}. Merge it with "
+                "`tunecli merge-adapter`, and train on the result, which then gets a new head."
+            )
+        if resumed and resumed.labels and not unknown_labels(train.with_classes(resumed.labels)):
+            return resumed.labels
+        return (
+            labels
+            or respelled(self.own_labels or (), train, exact=exact)
+            or training_labels(train, events, exact=exact)
+        )
+
+    def learning_rates(self, config: Config, method: Method) -> dict[str, Any]:
+        rates, train, is_pooled = super().learning_rates(config, method), config.train, self.task.pooled
+        if config.adapter.type == "head":
+            return {"train.learning_rate": 1e-2 if is_pooled else 2e-3} if train.learning_rate == "auto" else rates
+        if train.head_learning_rate == "auto":  # pooled vectors are the smaller
+            rates["train.head_learning_rate"] = rates["train.learning_rate"] * (10 if is_pooled else 2)
+        return rates
+
+    @property
+    def features(self) -> set[str]:
+        return {"top_labels"} if self.task.has_labels else set()
+
+    @property
+    def default_method(self) -> MethodSettings:
+        return MethodSettings(name=self.task.name, **({"regression": True} if self.task.regression else {}))
+
+    @property
+    def gives_logits(self) -> bool:
+        return self.task.has_labels
+
+    def dummy_output(self, sequence: TokenSequence) -> Tensor:
+        return torch.ones(len(self.task.labels) or 1)
+
+    def output_evaluator(self, examples: ExampleSet) -> Evaluator:
+        return ClassifierEvaluator(self.task, examples)
+
+    def create_evaluator(
+        self, trained: TrainedModel, examples: ExampleSet, options: EvalOptions, events: Events
+    ) -> Evaluator:
+        task = self.task
+        if task.paired not in (None, examples.store.report.has_text_pairs):
+            known, given = ("pairs of texts", "single texts")[:: 1 if task.paired else -1]
+            events.warn(f"The model was trained on {known}, and these rows are read as {given}.")
+        return self.output_evaluator(for_evaluation(examples, task.labels, events) if task.has_labels else examples)
+
+    def format_output(self, output: Tensor, options: InferenceOptions) -> dict[str, Any]:
+        if self.task.regression:
+            return {"output": output.item()}
+        chances, labels = output.softmax(0), self.task.labels
+        order = chances.argsort(descending=True, stable=True)[: options.top_labels]
+        probabilities = _Probabilities(labels, order.int().numpy(), chances[order].numpy())
+        return {"output": labels[order[0]], "confidence": chances[order[0]].item(), "probabilities": probabilities}
+
+
+class ClassifierEvaluator(Evaluator):
+    def texts(self, index: int) -> dict[str, Any]:
+        label = self.examples[index].label
+        is_known = self.task.has_labels and label is not None
+        return super().texts(index) | ({"expected": self.task.labels[int(label or 0)]} if is_known else {})
+
+    def deciding_metric(self, names: Sequence[str]) -> str:
+        return "mean_squared_error" if self.task.regression else "accuracy"
+
+    def evaluate_outputs(self, measurements: Sequence[Measurement]) -> Predictions:
+        if self.task.regression:
+            return Predictions({each.index: each.outputs[0].item() for each in measurements})
+        answers = [self.task.labels[int(each.outputs[0][0])] for each in measurements]
+        expected = [self.texts(each.index)["expected"] for each in measurements]
+        labels = sorted({*self.task.labels, *expected})
+        f1 = macro_f1(expected, answers, labels)
+        return Predictions(dict(enumerate(answers)), [f1], confusions(expected, answers, labels))
+
+
+class _Probabilities(Mapping[str, float]):
+    """Each label's probability, the likeliest first, in two small arrays."""
+
+    def __init__(self, labels: Sequence[str], order: NDArray[Any], chances: NDArray[Any]) -> None:
+        self._labels, self._order, self._chances = labels, order, chances
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self._labels.__getitem__, self._order.tolist())
+
+    def __getitem__(self, label: str) -> float:
+        return dict(self.items())[label]
+
+    def items(self) -> ItemsView[str, float]:
+        return dict(zip(self, self._chances.tolist(), strict=True)).items()
+
+
+def _head_settings(task: Task) -> dict[str, Any]:
+    if not (names := ("value",) if task.regression else task.labels):
+        return {}
+    return {
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: number for number, name in enumerate(names)},
+        "problem_type": "regression" if task.regression else "single_label_classification",
+    }

@@ -1,0 +1,101 @@
+"""A text classifier: transformers' own, or a head on a sentence-embedding model's pooling."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import Tensor
+
+from tunecli.config.schema import Config, ModelSettings
+from tunecli.data.dataset.splits import Splits
+from tunecli.data.records import Prompt
+from tunecli.data.row_kind import RowKind
+from tunecli.data.rows import BadRow
+from tunecli.data.tokenize.text_encoder import TextEncoder
+from tunecli.data.tokenize.vocabulary import Passage
+from tunecli.events import Events
+from tunecli.inference.options import InferenceOptions
+from tunecli.methods.base import Method
+from tunecli.models.pooling import Dense, Pooling, read_pooling
+from tunecli.runs.record import RunRecord
+from tunecli.scoring.scorer import Scorer
+from tunecli.scoring.sequence_scorer import TextScorer
+from tunecli.tasks.base import Usage
+from tunecli.tasks.classify.classifier import Classifier
+from tunecli.tasks.classify.head import POOLED_HEAD, init_head
+from tunecli.tasks.classify.rows import SingleTexts, Texts
+from tunecli.tasks.registry import Task
+from tunecli.tasks.sequence_model import TextModel
+
+_POOLED_ADVICE = (
+    "Load this classifier with `SentenceTransformer(FOLDER)`, whose `encode` gives the logits. Its head is on the "
+    "base's own pooling, so `AutoModelForSequenceClassification` would give it a random one; for a classifier "
+    "that loads there, train with `method.keep_pooling: false`."
+)
+
+
+@dataclass(frozen=True)
+class TextClassifier(TextModel, Classifier):
+    separate_modules = (POOLED_HEAD,)
+
+    @classmethod
+    def open(cls, settings: ModelSettings, config: Any, task: Task, own_task: Task, trained_in: Path | None) -> Self:
+        pooling = read_pooling(settings) if task.pooled else None
+        base = super().open(settings, config, replace(task, pooled=pooling is not None), own_task, trained_in)
+        return replace(base, pooling=pooling).with_labels(task.labels)
+
+    @property
+    def auto_class(self) -> Any:
+        return super().auto_class if self.pooling else transformers.AutoModelForSequenceClassification
+
+    @property
+    def peft_task_type(self) -> str:
+        return super().peft_task_type if self.pooling else "SEQ_CLS"
+
+    @property
+    def load_options(self) -> dict[str, Any]:
+        return super().load_options | {"pad_token_id": self.text_config.pad_token_id}
+
+    def init_head(self, model: Any, missing: Collection[str] = ()) -> None:
+        init_head(model, self, self.pooling, self.keeps_head, missing)
+
+    def create_scorer(self, model: Any, dtype: torch.dtype) -> Scorer:
+        # Unnormalised, since vectors of length 1 would keep the logits small.
+        pooling = replace(self.pooling, dense=(), normalises=False) if self.pooling else None
+        scorer = _PooledHeadScorer(model, dtype, self, pooling)
+        scorer.keeps_only_class = self.task.has_labels
+        return scorer
+
+    def fit_data(
+        self, config: Config, method: Method, splits: Splits, resumed: RunRecord | None, events: Events
+    ) -> tuple[Self, Splits]:
+        base, splits = super().fit_data(config, method, splits, resumed, events)
+        return replace(base, task=replace(base.task, paired=splits.train.store.report.has_text_pairs)), splits
+
+    @property
+    def input_kind(self) -> RowKind:
+        return SingleTexts() if self.task.paired is False else Texts()
+
+    def render_input(self, encoder: TextEncoder, prompt: Prompt, options: InferenceOptions) -> Passage:
+        if self.task.paired and prompt.second is None:
+            raise BadRow("it is one text, and the model was trained on pairs; give --data a file with both columns")
+        return super().render_input(encoder, prompt, options)
+
+    @property
+    def usage(self) -> Usage:
+        usage = Usage("text-classification", '"Your text"', "`AutoModelForSequenceClassification`")
+        return replace(usage, loader="sentence-transformers", advice=_POOLED_ADVICE) if self.pooling else usage
+
+    def saved_pooling(self, read: Callable[[str], Tensor]) -> Pooling | None:
+        if not self.pooling:
+            return None
+        head = Dense(read(f"{POOLED_HEAD}.weight"), read(f"{POOLED_HEAD}.bias"))
+        return replace(self.pooling, dense=(head,), normalises=False)
+
+
+class _PooledHeadScorer(TextScorer):
+    def pool(self, hidden: Tensor, pooled: Tensor) -> Tensor:
+        return getattr(self.transformer, POOLED_HEAD)(super().pool(hidden, pooled))

@@ -1,0 +1,60 @@
+"""Tells `init` which method some data, or a model, is evidently meant for."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from tunecli.config.schema import ModelSettings
+from tunecli.data.formats import read_first_rows
+from tunecli.data.formats.file import ReadOptions
+from tunecli.data.formats.picture_folder import has_pictures, is_picture
+from tunecli.data.formats.sources import resolve_files
+from tunecli.data.layouts.cells import as_verdict, is_empty
+from tunecli.data.layouts.layout import FileLayout
+from tunecli.data.rows import Row
+from tunecli.errors import UserError
+from tunecli.models.base import is_encoder
+from tunecli.tasks.classify_image import LabelledPictures
+from tunecli.tasks.embed import Anchors
+from tunecli.tasks.generate.rows import ANSWERS, PAIRS
+from tunecli.tasks.loading import open_model
+from tunecli.tasks.registry import Task
+
+
+def method_for_data(data: str, options: ReadOptions) -> str | None:
+    """For data that suits nothing but one of these methods."""
+    if Path(data).is_dir() and sum(map(has_pictures, Path(data).iterdir())) > 1:
+        return "classify-image"
+    sources = resolve_files([data])
+    rows = read_first_rows(sources[0], options)
+    if _are_pairs(rows) and all(_are_pairs(read_first_rows(source, options)) for source in sources[1:]):
+        return "dpo"
+    answers = FileLayout(rows, {}, ANSWERS)
+    if any(answers.is_bad_answer(row.values, reading) for row, reading in answers.first_rows):
+        return "kto"
+    if answers.name:
+        return None
+    return "embed" if FileLayout(rows, {}, Anchors()).name else "classify-image" if _names_pictures(rows) else None
+
+
+def _are_pairs(rows: list[Row]) -> bool:
+    """A column `rejected` of true and false is a moderator's flag."""
+    if "chosen" in FileLayout(rows, {}, ANSWERS).columns:
+        return True
+    column = FileLayout(rows, {}, PAIRS).columns.get("rejected")
+    answers = [
+        row for row in rows if column and not is_empty(cell := row.values.get(column)) and as_verdict(cell) is None
+    ]
+    return 2 * len(answers) > len(rows)
+
+
+def method_for_model(model: str | None) -> str | None:
+    """An encoder can't answer, so its rows' answers are taken for labels."""
+    with suppress(UserError):
+        if model and is_encoder(open_model(ModelSettings(name=model), task=Task("classify")).config):
+            return "classify"
+    return None
+
+
+def _names_pictures(rows: list[Row]) -> bool:
+    column = FileLayout(rows, {}, LabelledPictures()).columns.get("image")
+    return column is not None and is_picture(Path(str(rows[0].values.get(column))))

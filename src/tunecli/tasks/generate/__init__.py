@@ -1,0 +1,8 @@
+"""Text generation: a causal language model predicts the next token."""
+
+from tunecli.tasks.generate.rows import ANSWERS, FEEDBACK, PAIRS
+from tunecli.tasks.registry import TaskSpec
+
+SPEC = TaskSpec(
+    "tunecli.tasks.generate.model:CausalLM", (ANSWERS, PAIRS, FEEDBACK), "HuggingFaceTB/SmolLM2-135M-Instruct"
+)

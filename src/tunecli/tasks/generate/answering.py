@@ -1,0 +1,139 @@
+"""Generates answers in the trained prompt format and parses them, for `eval`, `predict` and `chat` alike."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from typing import Any, cast
+
+import numpy as np
+
+from tunecli.data.examples import Tokens
+from tunecli.data.records import Prompt
+from tunecli.data.tokenize.responses import Response
+from tunecli.errors import UserError
+from tunecli.events import Events
+from tunecli.inference.generation import Answer, Decoding, build_trie, generate
+from tunecli.inference.inputs import Input
+from tunecli.inference.options import InferenceOptions
+from tunecli.kernels.forest import common_prefix
+from tunecli.scoring.token_scorer import TokenScorer
+from tunecli.tasks.generate.prompts import TrainedPrompts
+from tunecli.tasks.generate.questions import answer_tokens, parse_answer
+from tunecli.terminal import plural
+
+_TRIAL_REASONING = "The"
+_PREDICT_TOKENS = 256
+
+
+class Responder:
+    def __init__(
+        self, trained: TrainedPrompts, options: InferenceOptions, default_tokens: int, stop_ids: Iterable[int] = ()
+    ) -> None:
+        self.trained, encoder = trained, trained.encoder
+        self._encoder = encoder
+        self._system = trained.model.target.description.system if options.system is None else options.system
+        # Without markup, what all training prompts opened with can't be told from a system prompt.
+        self._may_have_system = options.system is None and not trained.model.config.data.system
+        self._labels = trained.required_labels() if options.only_labels else []
+        base = cast(Any, trained.model.base)
+        self.decoding = self._free = Decoding(
+            {*base.stop_ids, *encoder.end_of_turn_ids, *stop_ids},
+            options.max_new_tokens or default_tokens,
+            base.max_length,
+            options.temperature,
+            base.generation.top_k,
+            base.generation.top_p,
+            trained.model.config.train.seed,
+        )
+        self._reasons_first = bool(self._labels and encoder.wraps_prompts and trained.format.reasoning)
+        if self._labels and not self._reasons_first:
+            spaces = [""] if encoder.wraps_prompts else ["", " "]  # without a template, a label may follow a space
+            spellings = [space + label for label in self._labels for space in spaces]
+            self.decoding = self._among([answer_tokens(encoder, text) for text in spellings])
+
+    def tokens(self, prompt: Prompt) -> Tokens:
+        given, system = prompt.input, prompt.system or self._system
+        first = given if isinstance(given, str) else given[0]["content"]
+        if self._may_have_system and not prompt.system and first.startswith(f"{system}\n\n"):
+            system = None
+        if isinstance(given, str) and self.trained.format.takes_turns:
+            given = [{"role": "user", "content": given}]
+        return self._encoder.with_system(None).prompt(given, system=system, tools=prompt.tools).ids
+
+    def too_long(self, tokens: Tokens) -> str:
+        return f"it has {len(tokens):,} tokens, which leaves no room in the model's {self.decoding.max_length:,}"
+
+    def respond(
+        self, scorer: TokenScorer, prompts: Sequence[Tokens], events: Events, task: str = "Answering"
+    ) -> list[tuple[Answer, Response]]:
+        answers = generate(scorer, prompts, self.decoding, events, task)
+        if self._reasons_first:
+            self._end_in_labels(scorer, prompts, answers, events)
+        return [
+            (answer, parse_answer(self._encoder, prompt, answer.ids))
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+
+    def _end_in_labels(
+        self, scorer: TokenScorer, prompts: Sequence[Tokens], answers: list[Answer], events: Events
+    ) -> None:
+        """The reasoning is free. An answer that is no label is generated again after it, among the labels."""
+        encoder = self._encoder
+        spelled = [answer_tokens(encoder, label, _TRIAL_REASONING) for label in self._labels]
+        shared = min(common_prefix(np.array(spelled[0][:-1]), np.array(each)) for each in spelled)
+        decoding = self._among([each[shared:] for each in spelled])
+        starts: dict[int, list[int]] = {}
+        for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+            response = parse_answer(encoder, prompt, answer.ids)
+            if not answer.stopped or response.answer not in self._labels:
+                reasoning = response.reasoning or response.answer or _TRIAL_REASONING
+                while True:
+                    starts[index] = answer_tokens(encoder, self._labels[0], reasoning)[: shared - len(spelled[0])]
+                    room = (decoding.max_length or np.inf) - len(prompt) - len(starts[index])
+                    if room >= decoding.max_new_tokens or len(reasoning) < 2:
+                        break
+                    reasoning = reasoning[: len(reasoning) * 3 // 4]
+        longer = [np.array([*prompts[index], *start], np.int32) for index, start in starts.items()]
+        labels = generate(scorer, longer, decoding, events, "Choosing labels") if longer else []
+        for (index, start), label in zip(starts.items(), labels, strict=True):
+            answers[index] = replace(label, ids=start + label.ids)
+
+    def _among(self, allowed: list[list[int]]) -> Decoding:
+        """Each of `allowed` ends in a stop token."""
+        longest = max(map(len, allowed))
+        return replace(
+            self._free,
+            stop_ids={*self._free.stop_ids, *(each[-1] for each in allowed)},
+            max_new_tokens=longest if self._reasons_first else max(longest, self._free.max_new_tokens),
+            allowed=build_trie(allowed),
+        )
+
+
+def answer_inputs(
+    trained: TrainedPrompts, inputs: Sequence[Input], options: InferenceOptions, events: Events
+) -> dict[int, dict[str, Any]]:
+    responder, prompts = Responder(trained, options, _PREDICT_TOKENS), {}
+    decoding = responder.decoding
+    for index, item in enumerate(inputs):
+        if item.prompt:
+            try:
+                prompts[index] = responder.tokens(item.prompt)
+            except UserError as error:
+                raise UserError(f"{item.place}: {error}") from error
+            if decoding.room(prompts[index]) < 1:
+                raise UserError(f"{item.place}: {responder.too_long(prompts[index])}. Shorten it.")
+    longest = max(map(len, prompts.values())) + decoding.max_new_tokens
+    scorer = cast(TokenScorer, trained.model.load_scorer(longest, events, tuned=options.tuned))
+    answers, responses = zip(*responder.respond(scorer, [*prompts.values()], events), strict=True)
+    if cut := [answer for answer in answers if not answer.stopped]:
+        is_full = max(len(answer.ids) for answer in cut) < decoding.max_new_tokens
+        limit = "the model's own limit" if is_full else f"--max-new-tokens ({decoding.max_new_tokens})"
+        events.warn(f"{len(cut):,} of {plural(len(answers), 'answer')} ended at {limit}, unfinished.")
+    reasons = trained.format.reasoning or any(response.reasoning for response in responses)
+    has_calls = any(response.calls for response in responses)
+    results: dict[int, dict[str, Any]] = {}
+    for index, answer, response in zip(prompts, answers, responses, strict=True):
+        result: dict[str, Any] = {"output": response.answer if options.only_labels else response.output}
+        result |= {"reasoning": response.reasoning, "answer": response.answer} if reasons else {}
+        result |= {"tool_calls": [asdict(call) for call in response.calls]} if has_calls else {}
+        results[index] = result | {"confidence": answer.probability, "stopped": answer.stopped}
+    return results

@@ -1,0 +1,94 @@
+"""A conversation with a trained model."""
+
+import random
+from collections.abc import Callable
+from dataclasses import replace
+from typing import cast
+
+from tunecli.data.examples import Tokens
+from tunecli.data.records import Message, Prompt
+from tunecli.errors import UserError
+from tunecli.events import Events
+from tunecli.inference.generation import Answer, stream
+from tunecli.inference.options import InferenceOptions
+from tunecli.scoring.token_scorer import TokenScorer
+from tunecli.tasks.generate.answering import Responder
+from tunecli.tasks.generate.prompts import TrainedPrompts
+from tunecli.tasks.generate.questions import parse_answer
+
+_CHAT_TOKENS = 1024
+
+
+class Chat:
+    """One conversation, which the tuned model and its base can take turns in. One of them is loaded at a time."""
+
+    def __init__(self, trained: TrainedPrompts, options: InferenceOptions, events: Events) -> None:
+        self._trained, self._responder, self._events = trained, Responder(trained, options, _CHAT_TOKENS), events
+        self._scorer: TokenScorer | None = None
+        self.is_tuned = options.tuned
+        self.turns: list[Message] = []
+        if not self._trained.format.takes_turns:
+            events.say("This model takes plain prompts, not conversations, so each message stands alone.")
+        self._loaded()
+
+    def switch(self, *, tuned: bool) -> None:
+        if self._trained.model.target.folder is None:
+            raise UserError("This is a plain model, so there is no other to switch to.")
+        if tuned != self.is_tuned:
+            self._scorer, self.is_tuned = None, tuned
+            self._loaded()
+
+    def retry(self, write: Callable[[str], None]) -> None:
+        """Replace the last answer."""
+        if not self.turns:
+            raise UserError("There is no message to answer again.")
+        self._answer(self.turns[:-1], write)
+
+    def reply(self, text: str, write: Callable[[str], None]) -> None:
+        """`write` gets the answer piece by piece. If it is interrupted, the conversation stays as it was."""
+        self._answer([*self.turns, {"role": "user", "content": text}], write)
+
+    def _answer(self, turns: list[Message], write: Callable[[str], None]) -> None:
+        turns, tokens = self._fitted(turns)
+        encoder, written = self._trained.encoder, ""
+
+        def on_token(answer: Answer, is_last: bool) -> None:
+            nonlocal written
+            text = parse_answer(encoder, tokens, answer.ids, finished=is_last).output
+            if not text.startswith(written):  # only its end has shown that it was reasoning
+                text = text.removeprefix("<think>").lstrip()
+            text = text if is_last else text.rstrip("\ufffd")  # a character may take several tokens
+            if len(text) > len(written):
+                write(text[len(written) :])
+                written = text
+
+        decoding = replace(self._responder.decoding, seed=random.getrandbits(32))
+        answer = stream(self._loaded(), tokens, decoding, on_token)
+        self.turns = [*turns, parse_answer(encoder, tokens, answer.ids).message]
+        write("\n")
+        if not answer.stopped:
+            self._events.say(f"(The answer was cut off after {len(answer.ids):,} tokens; see --max-new-tokens.)")
+
+    def _fitted(self, turns: list[Message]) -> tuple[list[Message], Tokens]:
+        """The latest turns that leave room for an answer, and their tokens."""
+        responder, decoding = self._responder, self._responder.decoding
+        wanted = min(decoding.max_new_tokens, (decoding.max_length or 0) // 4)
+        kept = turns if self._trained.format.takes_turns else turns[-1:]
+        count = len(kept)
+        while True:
+            tokens = responder.tokens(Prompt(kept if len(kept) > 1 else kept[0]["content"]))
+            if len(kept) == 1 or decoding.room(tokens) >= wanted:
+                break
+            kept = kept[2:]
+        if decoding.room(tokens) < 1:
+            raise UserError(f"The message is too long: {responder.too_long(tokens)}.")
+        if len(kept) < count:
+            self._events.say("(The oldest turns are forgotten, since the model's context is full.)")
+        return kept, tokens
+
+    def _loaded(self) -> TokenScorer:
+        if self._scorer is None:
+            model = self._trained.model
+            longest = model.base.max_length or model.config.data.max_length
+            self._scorer = cast(TokenScorer, model.load_scorer(longest, self._events, tuned=self.is_tuned))
+        return self._scorer

@@ -1,0 +1,133 @@
+"""`eval --generate`: asks a model the rows' questions, and computes metrics of its answers."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.tokenize.responses import Response
+from tunecli.errors import TunecliError, UserError, first_line
+from tunecli.evaluation.intervals import MetricStats, mean_of
+from tunecli.evaluation.labels import closed_set, confusions, invalid_labels, macro_f1
+from tunecli.evaluation.text_metrics import text_stats
+from tunecli.events import Events
+from tunecli.inference.generation import Answer
+from tunecli.inference.options import EvalOptions, OwnMetric
+from tunecli.methods.base import HIGHER, LOWER, lower_is_better
+from tunecli.scoring.measurements import Measurement
+from tunecli.scoring.token_scorer import TokenScorer
+from tunecli.tasks.base import Evaluator, Predictions
+from tunecli.tasks.generate.answering import Responder
+from tunecli.tasks.generate.prompts import TrainedPrompts
+from tunecli.tasks.generate.questions import PromptEndings, PromptMarkup, find_question
+
+Responses = dict[int, tuple[Answer, Response]]  # by the row's index
+
+
+class AnswerEvaluator(Evaluator):
+    """Asks as `predict` would."""
+
+    def __init__(self, trained: TrainedPrompts, examples: ExampleSet, options: EvalOptions, events: Events) -> None:
+        super().__init__(trained.model.base.task, examples)
+        self._trained, self._options, self._events, encoder = trained, options, events, trained.encoder
+        self._decode, self._markup = encoder.vocabulary.decode, PromptMarkup.of(examples, encoder)
+        found = {
+            index: find_question(examples, index, first_only=examples.store.kind.has_sides)
+            for index in range(len(examples))
+        }
+        self.questions = {index: question for index, question in found.items() if question}
+        self._responses = {index: question.response(encoder) for index, question in self.questions.items()}
+        self._expected = [response.answer for response in self._responses.values()]
+        self._prompts = {index: question.prompt for index, question in self.questions.items()}
+        if self.questions and encoder.wraps_prompts:
+            endings = PromptEndings(encoder)
+            self._prompts = {index: endings.as_asked(context) for index, context in self._prompts.items()}
+        longest = max((len(question.answer) for question in self.questions.values()), default=0)
+        if trained.format.reasoning and not any(response.reasoning for response in self._responses.values()):
+            longest += trained.format.longest_answer
+        # Room for any right answer and more, but not for a base model to ramble on for long.
+        stop_ids = examples.store.report.stop_ids
+        self._responder = Responder(trained, options.answers, longest * 3 // 2 + 16, stop_ids)
+        self.max_new_tokens = self._responder.decoding.max_new_tokens
+        if options.generate:
+            self._check_questions(events)
+
+    def _check_questions(self, events: Events) -> None:
+        reason = "are bare text or bad answers, or data.max_length cuts their answers short"
+        if not self.questions:
+            raise UserError(f"--generate needs prompts and whole answers, and these rows {reason}. Leave it out.")
+        if missing := len(self.examples) - len(self.questions):
+            events.warn(f"{missing:,} of {len(self.examples):,} rows {reason}, so they get no generated answer.")
+        limit = self.max_new_tokens
+        if longer := sum(len(question.answer) > limit for question in self.questions.values()):
+            events.warn(f"In {longer:,} of the rows the expected answer is over --max-new-tokens ({limit}).")
+
+    def deciding_metric(self, names: Sequence[str]) -> str:
+        """Returns the user's own, or exact match for labels, or the loss."""
+        return next(iter(self._options.metrics), "exact_match" if "invalid_labels" in names else "loss")
+
+    def evaluate(self, scorer: TokenScorer, measurements: Sequence[Measurement], who: str) -> Predictions:
+        if not self._options.generate:
+            return Predictions()
+        answers, labels = self._ask(scorer, list(self.questions), who), self.labels
+        confused = confusions(self._expected, self._finals(answers), labels) if labels else None
+        return Predictions(self._shown(answers), self._stats(answers, self._options.metrics), confused)
+
+    def answer_later(self, indices: Iterable[int], load: Callable[[], Any], who: str) -> Predictions | None:
+        asked = [] if self._options.generate else sorted(self.questions.keys() & set(indices))
+        return Predictions(self._shown(self._ask(load(), asked, who))) if asked else None
+
+    def _ask(self, scorer: TokenScorer, asked: list[int], who: str) -> Responses:
+        prompts = [self._prompts[index] for index in asked]
+        return dict(
+            zip(asked, self._responder.respond(scorer, prompts, self._events, f"Answers of {who}"), strict=True)
+        )
+
+    def texts(self, index: int) -> dict[str, str | None]:
+        """The row's input, without the markup and system prompt around it, and its expected answer."""
+        if index in self.questions:
+            prompt, expected = self._prompts[index], self._responses[index].output
+        else:
+            sequence = self.examples[index].sequences[0]
+            start = int(sequence.trained.argmax())
+            prompt, expected = sequence.ids[: start if start > 1 else None], None
+        return {"input": self._markup.split(self._decode(prompt))[1], "expected": expected}
+
+    def _shown(self, answers: Responses) -> dict[int, str]:
+        return {index: response.output for index, (_, response) in answers.items()}
+
+    @property
+    def labels(self) -> list[str] | None:
+        """The training labels if these rows mostly have them, or else the rows' own if those are a closed set."""
+        trained = set(self._trained.labels or ())
+        if 2 * sum(answer in trained for answer in self._expected) > len(self._expected):
+            return sorted(trained.union(self._expected))
+        return closed_set(self._expected)
+
+    def _stats(self, answers: Responses, own_metrics: Mapping[str, OwnMetric]) -> list[MetricStats]:
+        finals = self._finals(answers)
+        responses = [*self._responses.values(), *(response for _, response in answers.values())]
+        stats = text_stats(self._expected, finals, {each.answer: each.calls for each in responses})
+        if labels := self.labels:
+            stats[1:1] = [macro_f1(self._expected, finals, labels), invalid_labels(finals, labels)]
+        stats.append(mean_of("stopped", [answer.stopped for answer, _ in answers.values()]))
+        for name, metric in own_metrics.items():
+            rows = zip(answers, finals, self._expected, strict=True)
+            direction = LOWER if lower_is_better(name) or name.startswith("invalid_") else HIGHER
+            stats.append(mean_of(name, [self._own_score(name, metric, *row) for row in rows], direction))
+        return stats
+
+    def _finals(self, answers: Responses) -> list[str]:
+        return [response.answer for _, response in answers.values()]
+
+    def _own_score(self, name: str, metric: OwnMetric, index: int, answer: str, expected: str) -> float:
+        try:
+            if not math.isfinite(score := metric(answer, expected)):
+                raise ValueError(f"it gave {score}")
+        except Exception as error:  # the user's code may raise anything
+            store, row = self.examples.store, self.examples.store.rows[self.examples.rows[index]]
+            raise TunecliError(
+                f"{store.report.sources[row['source']]}, line {row['line']}: the metric {name} failed on the answer "
+                f"{answer[:80]!r} ({type(error).__name__}: {first_line(error)}). It must give a number for any answer."
+            ) from error
+        return float(score)

@@ -1,0 +1,212 @@
+"""A causal language model: its stop tokens, and the way to its prompts, answers and metrics."""
+
+import copy
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from transformers import GenerationConfig
+
+from tunecli.config.schema import Config, DataSettings, MethodSettings, ModelSettings
+from tunecli.data.dataset.splits import Splits
+from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.examples import Tokens, TokenSequence
+from tunecli.data.row_kind import RowKind
+from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.tokenize.encoder import ChatEncoder
+from tunecli.errors import UserError
+from tunecli.events import Events
+from tunecli.inference.generation import Decoding, generate
+from tunecli.inference.inputs import Input
+from tunecli.inference.options import EvalOptions, InferenceOptions
+from tunecli.inference.trained import TrainedModel
+from tunecli.methods.base import Method, Scores
+from tunecli.models.added_tokens import frozen_rows
+from tunecli.models.base import BaseModel, is_encoder
+from tunecli.models.hub import read_json
+from tunecli.models.own_files import save_generation_config
+from tunecli.runs.record import ModelDescription, RunRecord
+from tunecli.runs.targets import Target
+from tunecli.scoring.token_scorer import TokenScorer
+from tunecli.tasks.base import SAMPLE_TEXTS, Evaluator, TaskModel, Usage
+from tunecli.tasks.generate.answering import answer_inputs
+from tunecli.tasks.generate.chat import Chat
+from tunecli.tasks.generate.evaluator import AnswerEvaluator
+from tunecli.tasks.generate.prompts import TrainedPrompts, describe_prompts, restore_prompts
+from tunecli.tasks.generate.rows import PROMPTS
+from tunecli.tasks.registry import Task
+
+_LOADING_CODE = """\
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+folder = "."  # this folder, or its id on the Hub
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = AutoModelForCausalLM.from_pretrained(folder)
+model.generation_config = GenerationConfig.from_pretrained(folder)  # the stop tokens as trained
+```"""
+USAGE = Usage("text-generation", '"Your prompt"', "`AutoModelForCausalLM`", _LOADING_CODE)
+
+
+@dataclass(frozen=True)
+class CausalLM(TaskModel):
+    generation: Any = None  # transformers' GenerationConfig
+    trained_stop_ids: tuple[int, ...] = ()  # those that end the trained answers, which the base may not stop at
+
+    suitable_models = "a causal language model"
+    export_format = "gguf"
+
+    @classmethod
+    def open(cls, settings: ModelSettings, config: Any, task: Task, own_task: Task, trained_in: Path | None) -> Self:
+        if is_encoder(config):
+            raise UserError(
+                f"{settings.name} is an encoder, which sees the tokens that it would have to predict. Use `method: "
+                "classify` or `method: embed`, or choose a causal language model."
+            )
+        base = super().open(settings, config, task, own_task, trained_in)
+        has_stops = trained_in is not None and (trained_in / "generation_config.json").exists()
+        try:
+            generation = GenerationConfig.from_pretrained(
+                trained_in if has_stops else settings.name, revision=settings.revision
+            )
+        except OSError:
+            generation = GenerationConfig.from_model_config(config)
+        return replace(base, generation=generation)
+
+    @property
+    def auto_class(self) -> Any:
+        return transformers.AutoModelForCausalLM
+
+    @property
+    def peft_task_type(self) -> str:
+        return "CAUSAL_LM"
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return _ids(*self.trained_stop_ids, self.generation.eos_token_id, self.tokenizer.eos_token_id)
+
+    def resolve_data(self, data: DataSettings) -> DataSettings:
+        chat = bool(self.tokenizer.chat_template) if data.chat == "auto" else data.chat
+        return super().resolve_data(data).model_copy(update={"chat": chat})
+
+    def create_encoder(self, config: Config, today: date) -> ChatEncoder:
+        encoder = ChatEncoder(self.tokenizer, config.data, self.stop_ids, today, config.model.add_tokens)
+        if variables := config.model.chat_template_kwargs:
+            try:
+                encoder.set_variables(variables)
+            except UserError as error:
+                place = config.where("model", "chat_template_kwargs")
+                raise UserError(f"{place}: model.chat_template_kwargs: {error}") from None
+        return encoder
+
+    def create_scorer(self, model: Any, dtype: torch.dtype) -> TokenScorer:
+        return TokenScorer(model, dtype)
+
+    def restore(self, target: Target) -> tuple[Self, RowEncoder]:
+        """A run has saved its stop tokens. For anything else, the template's end of turn joins those of the base."""
+        encoder = self.create_encoder(target.config, target.today)
+        restore_prompts(target, encoder)
+        end_of_turn = [] if target.record else encoder.end_of_turn_ids
+        return replace(self, trained_stop_ids=tuple(set(end_of_turn) - set(self.stop_ids))), encoder
+
+    def fit_data(
+        self, config: Config, method: Method, splits: Splits, resumed: RunRecord | None, events: Events
+    ) -> tuple[Self, Splits]:
+        return replace(self, trained_stop_ids=tuple(splits.train.store.report.stop_ids)), splits
+
+    def adapter_warnings(self, skeleton: Any) -> Iterator[str]:
+        """A base model's row for a token that it never produced is often all but blank."""
+        own = _ids(self.generation.eos_token_id)
+        if not (own and self.settings.tokenizer):  # another tokenizer's EOS says nothing about these weights
+            own += _ids(self.tokenizer.eos_token_id)
+        unfamiliar = [number for number in self.trained_stop_ids if number not in own]
+        if frozen := frozen_rows(skeleton.get_output_embeddings(), unfamiliar):
+            tokens = [self.tokenizer.decode([number]) for number in frozen]
+            setting = json.dumps([*self.settings.add_tokens, *tokens], ensure_ascii=False)
+            yield (
+                f"Answers end in {' or '.join(tokens)}, which {self.settings.name} doesn't stop at and may never have "
+                f"learnt, so the tuned model may not stop. Set `model.add_tokens: {setting}` to train its embeddings."
+            )
+
+    def describe(self, train: ExampleSet, encoder: ChatEncoder) -> dict[str, Any]:
+        return describe_prompts(train, encoder, self.tokenizer)
+
+    def sample(self, scorer: TokenScorer, prompts: Sequence[Tokens], decoding: Decoding) -> list[TokenSequence]:
+        sequences = []
+        for prompt, answer in zip(prompts, generate(scorer, prompts, decoding, Events()), strict=True):
+            ids = np.array([*prompt, *answer.ids, *_ids(answer.stop_id)], np.int32)
+            sequences.append(TokenSequence(ids, np.arange(len(ids)) >= len(prompt)))
+        return sequences
+
+    @property
+    def features(self) -> set[str]:
+        return {"generation"}
+
+    @property
+    def default_method(self) -> MethodSettings:
+        return MethodSettings()
+
+    def dummy_output(self, sequence: TokenSequence) -> Scores:
+        logprobs = -torch.ones(sequence.trained_count)
+        return Scores(logprobs, logprobs < 0, logprobs.sum())
+
+    def create_evaluator(
+        self, trained: TrainedModel, examples: ExampleSet, options: EvalOptions, events: Events
+    ) -> Evaluator:
+        return AnswerEvaluator(TrainedPrompts(trained), examples, options, events)
+
+    @property
+    def input_kind(self) -> RowKind:
+        return PROMPTS
+
+    def predict(
+        self, trained: TrainedModel, inputs: Sequence[Input], options: InferenceOptions, events: Events
+    ) -> dict[int, dict[str, Any]]:
+        return answer_inputs(TrainedPrompts(trained), inputs, options, events)
+
+    def start_chat(self, trained: TrainedModel, options: InferenceOptions, events: Events) -> Chat:
+        return Chat(TrainedPrompts(trained), options, events)
+
+    @property
+    def usage(self) -> Usage:
+        return USAGE
+
+    @property
+    def gives_logits(self) -> bool:
+        return True
+
+    def sample_inputs(self, encoder: ChatEncoder, max_length: int) -> list[TokenSequence]:
+        return [encoder.prompt(text).truncated(max_length) for text in SAMPLE_TEXTS]
+
+    def complete_description(self, target: Target) -> ModelDescription:
+        if target.description.prompts:
+            return target.description
+        known = TrainedPrompts(TrainedModel(target))
+        return target.description.model_copy(update={"prompts": known.format, "labels": known.labels})
+
+    def adjust_merged_config(self, config: Any, origin: ModelSettings) -> None:
+        stored, stops = read_json(origin, "generation_config.json") or {}, self.stop_ids
+        if not set(stops) <= set(_ids(config.get_text_config().eos_token_id, stored.get("eos_token_id"))):
+            config.get_text_config().eos_token_id = stops[0] if len(stops) == 1 else stops
+
+    def save_companions(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
+        BaseModel.save_companions(self, folder, origins, read)  # no task.json, since this is every folder's default
+        generation, stops = copy.deepcopy(self.generation), self.stop_ids
+        generation.eos_token_id = stops[0] if len(stops) == 1 else stops
+        if generation.pad_token_id is None:
+            generation.pad_token_id = stops[0] if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
+        generation._from_model_config = False  # or transformers would rebuild it from the model's config
+        save_generation_config(generation, origins or [self.settings], folder)
+
+
+def _ids(*values: int | list[int] | None) -> list[int]:
+    """Flattens the ways in which configs name tokens, without repeats."""
+    listed = (number for value in values for number in (value if isinstance(value, list) else [value]))
+    return [number for number in dict.fromkeys(listed) if number is not None]

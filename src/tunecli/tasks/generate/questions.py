@@ -1,0 +1,159 @@
+"""What stored examples ask and answer, read back from their tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from os.path import commonprefix
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.records import Completion, Conversation
+from tunecli.data.tokenize.encoder import TRANSCRIBED, ChatEncoder
+from tunecli.data.tokenize.generation_prompt import trained_context
+from tunecli.data.tokenize.responses import Response
+from tunecli.data.tokenize.template import MARK, OTHER_MARK, QUESTION
+from tunecli.data.tokenize.vocabulary import Passage
+from tunecli.errors import UserError
+from tunecli.evaluation.labels import closed_set
+from tunecli.kernels.forest import common_prefix
+
+_PROMPT_END = 32  # tokens: enough to hold the opening of a reasoning block
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: NDArray[np.int32]
+    answer: NDArray[np.int32]  # without its stop token
+
+    def response(self, encoder: ChatEncoder) -> Response:
+        return parse_answer(encoder, self.prompt, self.answer)
+
+
+def parse_answer(
+    encoder: ChatEncoder, prompt: NDArray[np.int32], ids: Iterable[int], *, finished: bool = True
+) -> Response:
+    decode = encoder.vocabulary.decode
+    return encoder.parser.parse(decode(ids), decode(prompt[-_PROMPT_END:]), finished=finished)
+
+
+def find_question(examples: ExampleSet, index: int, *, first_only: bool) -> Question | None:
+    """A row's last whole answer (of a pair, the chosen one) and all before it. Bare text has none."""
+    if not examples.store.kind.has_expected_answer(examples.store.label(examples.rows[index])):
+        return None
+    sequences = examples.store.sequences(examples.rows[index])
+    was_cut = examples.store.rows["trained_lost"][examples.rows[index]] > 0
+    for sequence in reversed(sequences[:1] if first_only else sequences):
+        for span in reversed(sequence.spans()):
+            is_whole = not was_cut or sequence.ids[span.stop - 1] in examples.store.report.stop_ids
+            if is_whole and span.start > 1:
+                return Question(sequence.ids[: span.start], sequence.ids[span][:-1])
+    return None
+
+
+def closed_labels(examples: ExampleSet, encoder: ChatEncoder) -> list[str] | None:
+    """The answers of these rows, if they are a closed set of labels."""
+    # A row's first sequence has a wanted answer, in a pair as in a chat.
+    questions = (find_question(examples, index, first_only=True) for index in range(len(examples)))
+    return closed_set(question.response(encoder).answer for question in questions if question)
+
+
+def answer_tokens(encoder: ChatEncoder, text: str, reasoning: str = "") -> list[int]:
+    """An answer as training would have it after the model's prompt, with its stop token."""
+    if not encoder.wraps_prompts:
+        (sequence,) = encoder.tokenize(encoder.passages(Completion("Hello\n", text), set()))
+        return sequence.ids[sequence.spans()[-1]].tolist()
+    conversation = Conversation([QUESTION, encoder.chat.answer(text, reasoning)], (1,))
+    (sequence,) = encoder.tokenize(encoder.passages(conversation, set()))
+    start = common_prefix(encoder.prompt([QUESTION]).ids, sequence.ids)
+    return sequence.ids[start : sequence.spans()[-1].stop].tolist()
+
+
+class PromptEndings:
+    """The tokens that end a chat template's context, before an answer with reasoning and before one without."""
+
+    def __init__(self, encoder: ChatEncoder) -> None:
+        chat = encoder.chat
+        texts = [trained_context(chat, [QUESTION], reasoning) for reasoning in (False, True)]
+        texts += [
+            chat.template.render([QUESTION], prompt=True),
+            trained_context(chat, [{**QUESTION, "content": "7"}], False),
+        ]
+        plain, reasoned, own, other = (each.ids for each in encoder.tokenize([Passage(text, []) for text in texts]))
+        asked = encoder.with_system(None).prompt([QUESTION]).ids
+        shared = min(common_prefix(plain, each) for each in (reasoned, asked))
+        # Each starts with the last tokens of the assistant's header, to be told from other text.
+        start = max(shared - 2, len(plain) - common_prefix(plain[::-1], other[::-1]))
+        self.depend_on_reasoning = not np.array_equal(plain, reasoned)
+        self._asked = asked[start:].tolist()
+        # Both sides of a pair start where they part, which may be before either ending.
+        self._endings: dict[tuple[int, ...], bool | None] = {tuple(plain[start:shared].tolist()): None}
+        self._endings |= {tuple(reasoned[start:].tolist()): True, tuple(plain[start:].tolist()): False}
+        self.own_reasoning = self._endings.get(tuple(own[start:].tolist()))  # what the template itself asks for
+
+    def reasoning_after(self, context: NDArray[np.int32]) -> bool | None:
+        return self._endings.get(self._ending(context))
+
+    def as_asked(self, context: NDArray[np.int32]) -> NDArray[np.int32]:
+        """A row's context with the ending of the model's prompt, so that it tells nothing of the row's own answer."""
+        ending = self._ending(context)
+        return np.array([*context[: -len(ending)], *self._asked], np.int32) if ending else context
+
+    def _ending(self, context: NDArray[np.int32]) -> tuple[int, ...]:
+        return max((each for each in self._endings if tuple(context[-len(each) :]) == each), key=len, default=())
+
+
+@dataclass(frozen=True)
+class PromptMarkup:
+    """What the prompt format writes around a system prompt and a user's text."""
+
+    opening: str  # before the user's text, when there is no system prompt
+    before_system: str
+    between: str
+    closing: str
+
+    @classmethod
+    def of(cls, examples: ExampleSet, encoder: ChatEncoder) -> "PromptMarkup":
+        trial = [{"role": "user", "content": OTHER_MARK}] if TRANSCRIBED in examples.store.report.notes else OTHER_MARK
+
+        def parts(system: str) -> tuple[str, str]:
+            try:
+                text = encoder.vocabulary.decode(encoder.with_system(system).prompt(trial).ids)
+            except UserError:
+                return "", ""
+            return text.partition(OTHER_MARK)[::2]
+
+        opening, closing = parts("")
+        before_system, _, between = parts(MARK)[0].partition(MARK)
+        return cls(opening, before_system, between, closing)
+
+    def split(self, prompt: str) -> tuple[str | None, str]:
+        """The system prompt, where markup sets one apart, and the rest."""
+        prompt = prompt.removesuffix(self.closing)
+        has_default = len(self.opening) > len(self.before_system) and prompt.startswith(self.opening)
+        if self.between.strip() and prompt.startswith(self.before_system) and not has_default:
+            system, found, rest = prompt.removeprefix(self.before_system).partition(self.between)
+            if found:
+                return system, rest
+        return None, prompt.removeprefix(self.opening)
+
+
+def shared_system(examples: ExampleSet, encoder: ChatEncoder) -> str | None:
+    """The system prompt that all these rows have, other than the template's own."""
+    decode, markup = encoder.vocabulary.decode, PromptMarkup.of(examples, encoder)
+    first = examples[0].sequences[0]
+    prompt = first.ids[: first.trained.argmax()]
+    shared = len(prompt)
+    for index in range(len(examples)):
+        shared = common_prefix(prompt[:shared], examples[index].sequences[0].ids)
+        if shared <= 1:
+            return None
+    # The token after the shared ones may hold the end of the markup, along with the user's first letters.
+    borders = {tuple(examples[index].sequences[0].ids[shared : shared + 1]) for index in range(len(examples))}
+    start = commonprefix([decode(prompt), *(decode([*prompt[:shared], *border]) for border in borders)])
+    if markup.between.strip():
+        return markup.split(start)[0]
+    # Without markup, a system prompt is the paragraphs that every prompt opens with.
+    if not markup.between or shared == len(prompt):
+        return None
+    return start.removeprefix(markup.before_system).rpartition(markup.between)[0] or None

@@ -1,0 +1,136 @@
+"""Checks and decides all that it can before weights are loaded or anything is written."""
+
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+
+import torch
+
+from tunecli.config import Config
+from tunecli.config.optimizers import OPTIMIZERS
+from tunecli.data.dataset.findings import split_warnings
+from tunecli.data.dataset.splits import Splits, load_splits
+from tunecli.data.dataset.steps import StepSampler
+from tunecli.data.tokenize.base import RowEncoder
+from tunecli.distributed import launch
+from tunecli.distributed.processes import Processes
+from tunecli.errors import UserError, suggest
+from tunecli.evaluation.measure import metric_names
+from tunecli.events import Events
+from tunecli.methods import CoupledMethod, Method, method_settings
+from tunecli.models.adapters import adapter_warnings, add_adapter, add_adapter_like
+from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
+from tunecli.models.loading import build_skeleton
+from tunecli.runs.rows import settings_for
+from tunecli.tasks.base import TaskModel
+from tunecli.tasks.loading import open_model
+from tunecli.tasks.registry import find_row_kind
+from tunecli.training.memory import Footprint, MemoryPlan, plan_memory
+from tunecli.training.resume import PreviousRun, resolved_before
+
+_NEEDS_ROWS = "needs held-out rows, and there are none. Set data.eval to a file or a fraction."
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    config: Config  # with every `auto` resolved
+    base: TaskModel
+    encoder: RowEncoder
+    splits: Splits
+    steps: StepSampler
+    device: torch.device
+    memory: MemoryPlan
+    trained: int  # how many weights
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.config.train.precision]
+
+
+def plan_run(
+    config: Config,
+    method: Method,
+    today: date,
+    events: Events,
+    processes: Processes | None = None,
+    previous: PreviousRun | None = None,
+) -> RunPlan:
+    """Resolves the config, which nothing changes afterwards. A resumed run keeps what it resolved before."""
+    config = config.with_values(resolved_before(config, previous) if previous else {})
+    processes, resumed = processes or Processes(), previous.record if previous else None
+    train, start = config.train, Path(config.adapter.start) if config.adapter.start else None
+    for warning in config.warnings:
+        events.warn(warning)
+    found = find_device(train.device)
+    device = processes.own_device(found)
+    _check_sharding(config, processes, events)
+
+    base = open_model(config.model, start, method.task)
+    skeleton = build_skeleton(base)  # for its errors, before the data is read
+    encoder, data = base.create_encoder(config, today), base.resolve_data(config.data)
+    splits = load_splits(settings_for(data, resumed), encoder, find_row_kind(method.row_kind), train.seed, events)
+    base, splits = base.fit_data(config, method, splits, resumed, events)
+    steps = StepSampler(splits.train, train)
+    _check_held_out_set(config, method, base, splits)
+    if config.adapter.dropout and not method.allows_dropout:
+        events.warn(f"adapter.dropout is off with {config.method.name}, whose scores must not be drawn at random.")
+
+    skeleton = build_skeleton(base) if base.task.labels else skeleton
+    skeleton = (
+        add_adapter_like(skeleton, start) if start else add_adapter(skeleton, config.adapter, base.peft_task_type)
+    )
+    for warning in (*split_warnings(splits), *adapter_warnings(skeleton), *base.adapter_warnings(skeleton)):
+        events.warn(warning)
+    if len({str(each) for each in processes.gather(splits.fingerprints())}) > 1:
+        raise UserError("The processes have read different data. Give every machine the same files.")
+
+    precision = fastest_precision(device) if train.precision == "auto" else train.precision
+    if train.loss_scale != "dynamic" and precision != "fp16":
+        place = config.where("train", "loss_scale")
+        raise UserError(f"{place}: train.loss_scale is for fp16, and the precision is {precision}. Remove it.")
+    footprint = Footprint.of(skeleton, config.adapter, DTYPES[precision], fast=train.fast)
+    footprint = replace(footprint, shards=processes.size if train.shard else 1)
+    free = min(processes.gather(free_memory(device) // (launch.local_size() if device.type == "cpu" else 1)))
+    memory = plan_memory(footprint, steps, train, device, free, is_coupled=isinstance(method, CoupledMethod))
+
+    resolved = config.with_values(
+        {
+            "model.revision": base.revision,
+            "method": method_settings(config, method),
+            "data": data,
+            "train.device": str(found),
+            "train.precision": precision,
+            "train.micro_batch_tokens": memory.micro_batch_tokens,
+            "train.activation_checkpointing": memory.checkpointing,
+            **base.learning_rates(config, method),
+        }
+    )
+    trained = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
+    return RunPlan(resolved, replace(base, settings=resolved.model), encoder, splits, steps, device, memory, trained)
+
+
+def _check_sharding(config: Config, processes: Processes, events: Events) -> None:
+    if config.train.shard and config.adapter.quantized_bits:
+        raise UserError(
+            f"{config.where('train', 'shard')}: a quantised base can't be sharded. Remove train.shard, so that each "
+            "process holds the whole quantised model, or use adapter.type: lora or dora."
+        )
+    optimizer = config.train.optimizer.name
+    if config.train.shard and config.adapter.type == "full" and not OPTIMIZERS[optimizer].takes_shards:
+        raise UserError(f"{config.where('train', 'optimizer')}: {optimizer} can't train sharded weights. Use adamw.")
+    if config.train.shard and processes.size == 1:
+        events.say("train.shard has nothing to do with one process; torchrun starts several.")
+
+
+def _check_held_out_set(config: Config, method: Method, base: TaskModel, splits: Splits) -> None:
+    if config.train.eval_every and splits.held_out is None:
+        raise UserError(f"train.eval_every {_NEEDS_ROWS}")
+    for index, entry in enumerate(config.callbacks):
+        if entry.name != "early-stopping":
+            continue
+        if splits.held_out is None:
+            raise UserError(f"early-stopping {_NEEDS_ROWS}")
+        watched = entry.options.get("metric", "loss")
+        if watched != "loss" and watched not in (names := metric_names(method, base, splits.held_out)):
+            place = config.where("callbacks", index, "metric")
+            raise UserError(f"{place}: early-stopping has no metric '{watched}' to watch. {suggest(watched, names)}")

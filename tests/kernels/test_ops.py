@@ -1,0 +1,172 @@
+"""torch's ops, and each build of the native ones that this CPU can run, beside textbook formulas in fp64."""
+
+import os
+from pathlib import Path
+
+import bitsandbytes
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from tests import tiny
+from tunecli.files import cache_root
+from tunecli.kernels.attention import ForestAttention, Window
+from tunecli.kernels.cpu.ops import NativeOps
+from tunecli.kernels.cpu.target import Target, targets, usable_instructions
+from tunecli.kernels.forest import Forest
+from tunecli.kernels.ops import Ops
+
+TYPES = (torch.float32, torch.bfloat16)
+TOLERANCES = {torch.float32: 2e-6, torch.bfloat16: 8e-3}  # a few roundings
+TARGETS = [target for dtype in TYPES for target in targets(dtype, usable_instructions()) if tiny.HAS_KERNELS]
+MODELLED_AMX = Target(torch.bfloat16, False, "amx")
+WIDTHS = [2, 16, 38, 576]
+
+
+def name_of(build):
+    return "-".join(map(str, vars(build).values())) if isinstance(build, Target) else str(build)
+
+
+@pytest.fixture(scope="module", params=[*TYPES, *TARGETS, *[MODELLED_AMX] * tiny.HAS_KERNELS], ids=name_of)
+def build(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def ops(build):
+    with pytest.MonkeyPatch.context() as patch:
+        if build == MODELLED_AMX:
+            model = Path(__file__).with_name("modelled_tiles.h")
+            patch.setenv("CXX", f"{os.environ.get('CXX') or tiny.COMPILER} -include '{model}'")
+        return NativeOps(build, cache_root() / "kernels") if isinstance(build, Target) else Ops()
+
+
+@pytest.fixture
+def draw(build):
+    """Random tensors of the build's type, with threads enough to cut every kernel's work up unevenly."""
+    threads, generator = torch.get_num_threads(), torch.Generator().manual_seed(0)
+    torch.set_num_threads(3 if isinstance(build, Target) else threads)
+    yield lambda *shape: torch.randn(shape, generator=generator).to(getattr(build, "dtype", build))
+    torch.set_num_threads(threads)
+
+
+def exact(*tensors):
+    return [tensor.detach().double().requires_grad_() for tensor in tensors]
+
+
+def assert_agree(ours, theirs, dtype):
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert actual.shape == expected.shape
+        assert (actual.double() - expected).norm() <= TOLERANCES[dtype] * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depths"),
+    [(32, 16, [16]), (1056, 80, [48, 16]), (16, 208, [1568, 32, 16]), (7, 16, [16, 4]), (32, 16, [16, 8])],
+)
+@pytest.mark.parametrize("transposed", ["", "left", "right"])
+def test_products(ops, draw, rows, columns, depths, transposed):
+    terms = [
+        (
+            draw(depth, rows).T if transposed == "left" else draw(rows, depth + 16)[:, 16:],
+            draw(columns, depth).T if transposed == "right" else draw(depth, columns),
+        )
+        for depth in depths
+    ]
+    total = ops.add_products(iter(terms))
+    assert_agree([total], [sum(left.double() @ right.double() for left, right in terms)], total.dtype)
+
+
+@pytest.mark.parametrize("nested", [True, False])
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("shape", [(3, 64), (700, 192), (64, 48)])
+def test_a_4bit_weight_is_bitsandbytes_to_the_bit(ops, draw, shape, kind, nested):
+    dense, layer = draw(*shape), bitsandbytes.nn.Linear4bit(*reversed(shape))
+    layer.weight = bitsandbytes.nn.Params4bit(dense, quant_type=kind, compress_statistics=nested).to("cpu")
+    expected = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    assert torch.equal(ops.weight(layer, dense.dtype), expected)
+
+
+@pytest.mark.parametrize("width", WIDTHS[1:])
+def test_the_norm(ops, draw, width):
+    x, weight, d_output = draw(3, 70, width), draw(width), draw(3, 70, width)
+    output, inverse_rms = ops.normalize(x, weight, 0.1)
+    wide = exact(x)[0]
+    expected = functional.rms_norm(wide, [width], weight.double(), 0.1)
+    ours = output, ops.normalize_backward(d_output, x, weight, inverse_rms)
+    assert_agree(ours, [expected, *torch.autograd.grad(expected, wide, d_output.double())], x.dtype)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_rotary_and_its_way_back(ops, draw, width):
+    x, d_output = draw(2, 70, 3, width)
+    cos, sin = draw(2, 70, 1, width // 2).repeat(1, 1, 1, 2)
+    wide = exact(x)[0]
+    first, second = wide.chunk(2, -1)
+    expected = wide * cos + torch.cat([-second, first], -1) * sin
+    ours = ops.turn(x, cos, sin, 1), ops.turn(d_output, cos, sin, -1)
+    assert_agree(ours, [expected, *torch.autograd.grad(expected, wide, d_output.double())], x.dtype)
+
+
+@pytest.mark.parametrize("spread", [1, 200])
+@pytest.mark.parametrize("width", WIDTHS)
+def test_swiglu(ops, draw, width, spread):
+    gate, up, d_product = spread * draw(70, width), draw(70, width), draw(70, width)
+    wide = exact(gate, up)
+    product = functional.silu(wide[0]) * wide[1]
+    expected = product, *torch.autograd.grad(product, wide, d_product.double()), product
+    assert_agree([ops.swiglu(gate, up), *ops.swiglu_backward(d_product, gate, up)], expected, up.dtype)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_exponentials(ops, draw, width):
+    logits, floors = 9 * draw(70, width) - 30, 9 * draw(70, 1).float() - 10
+    logits[:, 1] = logits[0] = -torch.inf
+    scaled = 0.5 * logits.double()
+    peaks = scaled.amax(1, keepdim=True).maximum(floors)
+    factors = (scaled - peaks).exp()
+    assert_agree(ops.exponentiate(logits, 0.5, floors), [factors, peaks, factors.sum(1, keepdim=True)], logits.dtype)
+
+
+SEQUENCES = [np.arange(150), np.r_[:70, 200:240], np.r_[:70, 200:205, 300:333], np.arange(5), np.arange(400, 401)]
+
+
+def attend(ops, states, d_output, window=None):
+    forest = Forest.of(SEQUENCES).padded(32)
+    states = [each.detach().requires_grad_() for each in states]
+    output = ForestAttention(forest, ops)(*states, Window(window), 0.15)
+    return [output, *torch.autograd.grad(output, states, d_output)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "width", "window"), [(6, 2, 64, None), (1, 1, 20, 2), (3, 3, 96, 45), (2, 1, 256, None)]
+)
+def test_attention(ops, draw, heads, key_heads, width, window):
+    forest = Forest.of(SEQUENCES).padded(32)
+    *states, d_output = (draw(len(forest), count, width) for count in (heads, key_heads, key_heads, heads))
+    sees = torch.eye(len(forest), dtype=torch.bool)
+    for path in forest.paths:
+        for position, token in enumerate(path):
+            sees[token, path[max(0, position + 1 - window) if window else 0 : position + 1]] = True
+    wide = exact(*states)
+    by_head = (each.transpose(0, 1) for each in wide)
+    output = functional.scaled_dot_product_attention(*by_head, sees, scale=0.15, enable_gqa=True).transpose(0, 1)
+    expected = output, *torch.autograd.grad(output, wide, d_output.double())
+    ours = attend(ops, states, d_output, window)
+    assert_agree(ours, expected, d_output.dtype)
+    assert all(map(torch.equal, ours, attend(ops, states, d_output, window)))  # or a resumed run would drift
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_fault_is_passed_on_so_that_its_step_is_skipped(ops, draw, fault):
+    x, y = draw(2, len(Forest.of(SEQUENCES).padded(32)), 1, 32)
+    x[40, 0, 3] = fault
+    results = [
+        ops.multiply(x[:, 0], y[:, 0].T),
+        ops.normalize(x, y[0, 0], 1e-6)[0],
+        ops.swiglu(x, y),
+        ops.exponentiate(x[:, 0].clone(), 1.0, torch.zeros(len(x), 1))[2],
+        *attend(ops, [x, y, y], y),
+    ]
+    assert not any(result.isfinite().all() for result in results)
