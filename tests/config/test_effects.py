@@ -17,7 +17,7 @@ from tunecli.callbacks import BUILT_IN as CALLBACKS
 from tunecli.callbacks import import_dotted
 from tunecli.callbacks.trackers import Tracker
 from tunecli.config import Config
-from tunecli.config.hints import section_at
+from tunecli.config.loading import section_at
 from tunecli.config.optimizers import OPTIMIZERS
 from tunecli.methods import BUILT_IN as METHODS
 from tunecli.methods import find_method

@@ -1,9 +1,10 @@
-"""A row kind says what a method needs of a row: its roles, how they are recognised, and how they are encoded."""
+"""Defines how a task reads rows: a row kind has the roles that a method needs, and an encoder makes their tokens."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tunecli.data.examples import Example, InputSequence, Tokens, TokenSequence
 from tunecli.data.layouts.names import list_names
@@ -84,3 +85,26 @@ class RowKind:
 
     def warnings(self, splits: Splits) -> Iterator[str]:
         return iter(())
+
+
+class RowEncoder(ABC):
+    """Turns a row's passages into a model's inputs."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Covers everything that decides the tokens."""
+
+    def with_system(self, system: str | None) -> Self:
+        """Returns the encoder with another system prompt for rows that have none, if it has a use for one."""
+        return self
+
+    @abstractmethod
+    def tokenize(self, passages: Sequence[Passage]) -> list[TokenSequence]:
+        """At any length. It may run in a thread of its own."""
+
+    def shorten(self, passage: Passage, sequence: TokenSequence, limit: int) -> TokenSequence:
+        return sequence.truncated(limit)
+
+    @abstractmethod
+    def decode(self, sequence: TokenSequence) -> str:
+        """What the model sees, for a person to read."""

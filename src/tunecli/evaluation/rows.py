@@ -4,11 +4,10 @@ import numpy as np
 
 from tunecli.config.schema import DataSettings
 from tunecli.data.dataset.cache import load_tokens
-from tunecli.data.dataset.findings import store_warnings
 from tunecli.data.dataset.splits import load_splits
+from tunecli.data.dataset.statistics import store_warnings
 from tunecli.data.dataset.store import ExampleSet
-from tunecli.data.row_kind import RowKind
-from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.row_kind import RowEncoder, RowKind
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.inference.trained import TrainedModel

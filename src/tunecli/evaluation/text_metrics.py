@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from sacrebleu.metrics import CHRF
 
-from tunecli.data.tokenize.tool_calls import ToolCall
+from tunecli.data.tokenize.responses import ToolCall
 from tunecli.evaluation import numbers
 from tunecli.evaluation.intervals import MetricStats, mean_of
 

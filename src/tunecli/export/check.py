@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from tunecli.data.examples import TokenSequence
-from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.row_kind import RowEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events, Progress
 from tunecli.export.folding import load_dense_base

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.row_kind import RowEncoder
 from tunecli.errors import TunecliError, UserError
 from tunecli.events import Events
 from tunecli.export import outputs

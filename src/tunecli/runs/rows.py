@@ -3,7 +3,7 @@
 from tunecli.config.schema import DataSettings
 from tunecli.data.dataset.splits import Splits, load_splits
 from tunecli.data.dataset.store import ExampleSet
-from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.row_kind import RowEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.methods import create_method

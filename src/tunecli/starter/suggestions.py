@@ -11,10 +11,9 @@ from tunecli.data.dataset.statistics import lengths
 from tunecli.data.formats import read_first_rows
 from tunecli.data.formats.file import ReadOptions
 from tunecli.data.formats.sources import resolve_files
-from tunecli.data.layouts.guessing import guess_columns
 from tunecli.data.layouts.layout import FileLayout
 from tunecli.data.layouts.names import some_columns, spell_columns
-from tunecli.data.layouts.recognition import recognise
+from tunecli.data.layouts.recognition import guess_columns, recognise
 from tunecli.data.row_kind import RowKind
 from tunecli.data.rows import Row, RowsRefused, UnclearColumns
 from tunecli.errors import UserError

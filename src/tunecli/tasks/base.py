@@ -15,8 +15,7 @@ from tunecli.config.schema import Config, DataSettings, MethodSettings, ModelSet
 from tunecli.data.dataset.splits import Splits
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.examples import Tokens, TokenSequence
-from tunecli.data.row_kind import RowKind
-from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.row_kind import RowEncoder, RowKind
 from tunecli.errors import TunecliError
 from tunecli.events import Events
 from tunecli.methods.base import Method

@@ -6,8 +6,7 @@ from pathlib import Path
 from tunecli.config.schema import ModelSettings
 from tunecli.data.formats import read_first_rows
 from tunecli.data.formats.file import ReadOptions
-from tunecli.data.formats.picture_folder import has_pictures, is_picture
-from tunecli.data.formats.sources import resolve_files
+from tunecli.data.formats.sources import has_pictures, is_picture, resolve_files
 from tunecli.data.layouts.cells import as_verdict, is_empty
 from tunecli.data.layouts.layout import FileLayout
 from tunecli.data.rows import Row

@@ -7,7 +7,7 @@ from typing import Any
 from tunecli.config import Config
 from tunecli.data.dataset.statistics import describe, place
 from tunecli.data.examples import TokenSequence
-from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.row_kind import RowEncoder
 from tunecli.events import Callback, Events, Notice, Progress
 from tunecli.methods import Method
 from tunecli.models.devices import free_memory

@@ -8,10 +8,10 @@ import torch
 
 from tunecli.config import Config
 from tunecli.config.optimizers import OPTIMIZERS
-from tunecli.data.dataset.findings import split_warnings
 from tunecli.data.dataset.splits import Splits, load_splits
+from tunecli.data.dataset.statistics import split_warnings
 from tunecli.data.dataset.steps import StepSampler
-from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.row_kind import RowEncoder
 from tunecli.distributed import launch
 from tunecli.distributed.processes import Processes
 from tunecli.errors import UserError, suggest

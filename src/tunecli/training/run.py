@@ -16,7 +16,7 @@ from tunecli import files
 from tunecli.callbacks.metrics_file import MetricsFile
 from tunecli.config import Config
 from tunecli.config.loading import optimizer_options
-from tunecli.data.dataset.findings import summary
+from tunecli.data.dataset.statistics import summary
 from tunecli.distributed.processes import Processes, deferred_signals, join_processes
 from tunecli.distributed.sharding import is_sharded, shard, unshard
 from tunecli.errors import Interrupted, TunecliError, UserError, first_line

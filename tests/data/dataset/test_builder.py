@@ -13,12 +13,11 @@ from transformers import PreTrainedTokenizerFast
 from tests import tiny
 from tunecli.config.schema import DataSettings
 from tunecli.data.dataset.builder import StoreBuilder
-from tunecli.data.dataset.findings import store_warnings
 from tunecli.data.dataset.splits import load_splits
+from tunecli.data.dataset.statistics import store_warnings
 from tunecli.data.dataset.store import DataReport, ExampleSet, TokenStore
 from tunecli.data.tokenize.encoder import ChatEncoder
-from tunecli.data.tokenize.vocabulary import Passage, Vocabulary
-from tunecli.data.tokenize.words import WordMemo
+from tunecli.data.tokenize.vocabulary import Passage, Vocabulary, WordMemo
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.tasks.generate.rows import ANSWERS

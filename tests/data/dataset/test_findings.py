@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tunecli.config.schema import DataSettings
-from tunecli.data.dataset.findings import split_warnings, summary
 from tunecli.data.dataset.splits import load_splits
-from tunecli.data.dataset.statistics import describe, lengths
+from tunecli.data.dataset.statistics import describe, lengths, split_warnings, summary
 from tunecli.data.tokenize.encoder import ChatEncoder
 from tunecli.events import Events
 from tunecli.tasks.registry import find_row_kind

@@ -18,7 +18,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tunecli import UserError
-from tunecli.data.formats import json_scanner, limits, read_rows
+from tunecli.data.formats import json_rows, limits, read_rows
 from tunecli.data.rows import Problem, Row
 
 ROWS = [
@@ -233,7 +233,7 @@ def test_faults_in_an_array(save):
 
 @pytest.mark.parametrize("window", [40, 41, 97])
 def test_the_window_may_end_anywhere(save, monkeypatch, window):
-    monkeypatch.setattr(json_scanner, "_WINDOW", window)
+    monkeypatch.setattr(json_rows, "_WINDOW", window)
     rows = [{"text": "é\\" * n, "score": -1.5e-7 * n, "more": [True, None]} for n in range(60)]
     assert by_line(save(json.dumps(rows, indent=1))) == {2 + 8 * n: row for n, row in enumerate(rows)}
 

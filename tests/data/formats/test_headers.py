@@ -4,8 +4,7 @@ import pytest
 
 from tunecli.data.formats import read_rows
 from tunecli.data.formats.file import ReadOptions
-from tunecli.data.layouts.guessing import guess_columns
-from tunecli.data.layouts.recognition import recognise
+from tunecli.data.layouts.recognition import guess_columns, recognise
 from tunecli.tasks.generate.rows import ANSWERS
 
 

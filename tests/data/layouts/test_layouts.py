@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tunecli.data.layouts.guessing import guess_columns
-from tunecli.data.layouts.recognition import read_prompt, recognise
+from tunecli.data.layouts.recognition import guess_columns, read_prompt, recognise
 from tunecli.data.records import Completion, Conversation, Document, Prompt
 from tunecli.data.rows import BadRow, Correction, Row, UnusableRow
 from tunecli.errors import UserError

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tunecli.config.schema import DataSettings
-from tunecli.data.layouts.guessing import guess_columns
-from tunecli.data.layouts.recognition import read_prompt, recognise
+from tunecli.data.layouts.recognition import guess_columns, read_prompt, recognise
 from tunecli.data.rows import BadRow, Row, UnusableRow
 from tunecli.data.tokenize.encoder import ChatEncoder
 from tunecli.errors import UserError

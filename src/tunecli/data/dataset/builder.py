@@ -20,9 +20,8 @@ from tunecli.data.formats.file import ReadOptions
 from tunecli.data.layouts.layout import FileLayout
 from tunecli.data.layouts.recognition import recognise
 from tunecli.data.records import Completion, Conversation, Document, Label, Sample
-from tunecli.data.row_kind import RowKind
+from tunecli.data.row_kind import RowEncoder, RowKind
 from tunecli.data.rows import BadRow, Correction, Problem, Row, RowsRefused, UnusableRow
-from tunecli.data.tokenize.base import RowEncoder
 from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.errors import UserError
 from tunecli.events import Events, Progress

@@ -18,9 +18,8 @@ from tunecli.data.dataset.store import TokenStore
 from tunecli.data.formats import read_rows
 from tunecli.data.formats.file import ReadOptions, split_part
 from tunecli.data.formats.sources import beside, resolve_files
-from tunecli.data.row_kind import RowKind
+from tunecli.data.row_kind import RowEncoder, RowKind
 from tunecli.data.rows import Row
-from tunecli.data.tokenize.base import RowEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events, Notice
 from tunecli.files import cache_root, sync

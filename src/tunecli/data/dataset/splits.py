@@ -8,8 +8,7 @@ from tunecli.config.schema import DataSettings
 from tunecli.data.dataset.cache import load_tokens
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.layouts.names import spell_columns
-from tunecli.data.row_kind import RowKind
-from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.row_kind import RowEncoder, RowKind
 from tunecli.errors import UserError
 from tunecli.events import Events
 

@@ -1,5 +1,6 @@
-"""The data in figures, as plain values that JSON can hold."""
+"""Describes the data: as statistics that JSON can hold, and as the summary and warnings that the user reads."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -8,12 +9,17 @@ from numpy.typing import NDArray
 
 from tunecli.data.dataset.splits import Splits
 from tunecli.data.dataset.store import ExampleSet, TokenStore
+from tunecli.data.layouts import names
+from tunecli.data.layouts.names import some_columns
+from tunecli.data.rows import Problem
+from tunecli.terminal import plural
 
 Figures = dict[str, Any]
 
 _BINS = 10
 _PLACES_LISTED = 10
 _PAIRS_COMPARED = 5_000
+_DROPPED_SHOWN = 10
 
 
 def describe(splits: Splits) -> Figures:
@@ -122,3 +128,90 @@ def length_bias(splits: Splits) -> Figures | None:
         "chosen_mean_tokens": float(chosen.mean()),
         "rejected_mean_tokens": float(rejected.mean()),
     }
+
+
+def summary(splits: Splits) -> str:
+    """The short form of `check`. Its warnings are `split_warnings`."""
+    store, train = splits.train.store, sizes(splits.train)
+    layouts = dict.fromkeys(
+        f"{shape['name']} ({', '.join(f'{role}: {column}' for role, column in shape['columns'].items())})"
+        for shape in store.report.shapes
+    )
+    epoch = f"An epoch has {train['tokens']:,} tokens, of which {train['trained_tokens']:,} are trained."
+    if not store.kind.has_targets:
+        labels = store.kind.label_counts(splits.train)
+        epoch = f"There are {len(labels):,} labels." if labels else f"An epoch has {train['tokens']:,} tokens."
+    noun = "example" if split_texts(store) else "row"
+    return (
+        f"Read {plural(store.report.rows, 'row')} as {' and '.join(layouts)}.\n"
+        f"{plural(train['rows'], noun)} to train on, {len(splits.held_out or ()):,} held out. {epoch}"
+    )
+
+
+def split_warnings(splits: Splits) -> list[str]:
+    stores = dict.fromkeys(examples.store for examples in splits.sets)
+    warnings = [warning for store in stores for warning in store_warnings(store)]
+    return [*warnings, *_overlap_warnings(splits), *splits.kind.warnings(splits)]
+
+
+def store_warnings(store: TokenStore) -> list[str]:
+    report, warnings = store.report, []
+    for shape in report.shapes:
+        if shape["unused"]:
+            warnings.append(f"{shape['source']}: these columns are not used: {some_columns(shape['unused'])}.")
+        for role in ("completion", "messages", "chosen", "text"):
+            if names.is_rejected(column := shape["columns"].get(role, "")):
+                warnings.append(
+                    f"{shape['source']}: the column '{column}' is learnt as a good answer, though its name says that "
+                    "it was rejected. Check data.columns."
+                )
+    if report.dropped:
+        warnings.append(f"Dropped {len(report.dropped):,} of {plural(report.rows, 'row')}:{_listed(report.dropped)}")
+    if (cut := truncation(store))["rows"]:
+        can_split = report.long_texts and not split_texts(store)
+        lost = "the trained tokens and those answers' endings" if store.kind.has_targets else "the tokens"
+        warnings.append(
+            f"Truncated {plural(cut['rows'], 'row')}, which loses {cut['share_lost']:.1%} of {lost} "
+            f"(first: {_at(cut['first'][0])}). "
+            f"A data.max_length of {store.rows['length'].max()} would keep them whole."
+            + (" `data.overlong: split` trains all of a long text, as several examples." if can_split else "")
+        )
+    if (copies := duplicates(store))["rows"]:
+        warnings.append(
+            f"Found {plural(copies['rows'], 'duplicate row')} ({_first_match(copies)}). "
+            "Every copy is kept, so such a row weighs more than the others."
+        )
+    warnings += [
+        f"In {plural(count, 'row')} (first: {first}), {note}." for note, (count, first) in report.notes.items()
+    ]
+    return warnings
+
+
+def _overlap_warnings(splits: Splits) -> Iterator[str]:
+    shared = overlap(splits)
+    if not shared or not shared["first"]:
+        return
+    parts = [f"{plural(shared['rows'], 'row')} in both"] if shared["rows"] else []
+    if shared["prompts_only"]:
+        parts.append(f"{plural(shared['prompts_only'], 'held-out row')} with a prompt that is trained on")
+    yield (
+        f"The training and held-out sets overlap: {', and '.join(parts)} ({_first_match(shared)}). "
+        "The held-out figures will look better than they are; remove these rows from one side."
+    )
+
+
+def _listed(dropped: list[Problem]) -> str:
+    lines = [str(problem) for problem in dropped[:_DROPPED_SHOWN]]
+    if more := len(dropped) - len(lines):
+        lines.append(f"... and {more:,} more; `tunecli check --json` lists them all.")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _at(place: Figures) -> str:
+    return f"{place['source']}, line {place['line']}"
+
+
+def _first_match(figures: Figures) -> str:
+    row = figures["first"][0]
+    twin = row["same_as"]
+    return f"first: {_at(row)} repeats " + (f"line {twin['line']}" if twin["source"] == row["source"] else _at(twin))

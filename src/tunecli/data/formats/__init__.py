@@ -8,16 +8,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tunecli.data.formats import arrow, delimited, excel, json_rows, picture_folder, prose
-from tunecli.data.formats.file import DataFile, ReadOptions
+from tunecli.data.formats import arrow, delimited, excel, json_rows, prose
+from tunecli.data.formats.file import (
+    JSON_SUFFIXES,
+    MARKDOWN_SUFFIXES,
+    PROSE_SUFFIXES,
+    TABLE_SUFFIXES,
+    DataFile,
+    ReadOptions,
+)
 from tunecli.data.formats.limits import MAX_COLUMNS, TOO_WIDE, characters, too_wide
+from tunecli.data.formats.sources import read_picture_folder
 from tunecli.data.rows import Correction, Problem, Row
 from tunecli.errors import UserError, first_line
-
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
-BINARY_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".parquet", ".pq", ".arrow", ".feather")
-PROSE_SUFFIXES = (".txt", *prose.MARKDOWN_SUFFIXES)
 
 _JSON = re.compile(r"""(?:\s|(?://|#)[^\n]*\n)*+(?:\{\s*["'}]|\[\s*(?:[{\]]|\[\s*[{"]|"[^\n]*"\s*[,\]]))""")
 _FENCE = re.compile(r"\s*```\w*\n")
@@ -45,7 +48,7 @@ def read_rows(
     """
     with _errors_of(source):
         if Path(source).is_dir():
-            yield from picture_folder.read(source)
+            yield from read_picture_folder(source)
             return
         file, is_first = DataFile(source, options), True
         for row in _reader(file):
@@ -85,9 +88,9 @@ def _reader(file: DataFile) -> Iterator[Row | Problem]:
         return excel.read(file)
     _refuse_other_files(file)
     fence = _FENCE.match(file.opening)
-    if _JSON.match(file.opening, fence.end() if fence else 0) and file.suffix not in prose.MARKDOWN_SUFFIXES:
+    if _JSON.match(file.opening, fence.end() if fence else 0) and file.suffix not in MARKDOWN_SUFFIXES:
         return json_rows.read(file)
-    if file.suffix in prose.MARKDOWN_SUFFIXES or (file.part and file.suffix in PROSE_SUFFIXES):
+    if file.suffix in MARKDOWN_SUFFIXES or (file.part and file.suffix in PROSE_SUFFIXES):
         return prose.read(file)
     dialect = delimited.sniff(file)
     is_told = file.options.header != "auto" and (file.options.is_own or dialect.separator == "\t")

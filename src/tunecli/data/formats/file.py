@@ -18,6 +18,11 @@ from tunecli.config.schema import DataSettings
 from tunecli.data.formats.limits import MAX_EXPANSION, MAX_RATIO, MAX_ROW, TOO_LONG, check_unpacked
 from tunecli.errors import UserError, first_line, suggest
 
+MARKDOWN_SUFFIXES = (".md", ".markdown")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
+BINARY_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".parquet", ".pq", ".arrow", ".feather")
+PROSE_SUFFIXES = (".txt", *MARKDOWN_SUFFIXES)
 PACKED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zip")
 _HEAD = 2**17
 

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 
 from tunecli.charsets import DAMAGED
-from tunecli.data.formats.file import DataFile
+from tunecli.data.formats.file import MARKDOWN_SUFFIXES, DataFile
 from tunecli.data.formats.limits import MAX_ROW, NOT_TEXT, TOO_LONG
 from tunecli.data.rows import Problem, Row
 from tunecli.errors import UserError
 
-MARKDOWN_SUFFIXES = (".md", ".markdown")
 _UNITS = ["lines", "paragraphs", "sections", "whole"]
 _HEADING = re.compile(r"#{1,6}\s")
 _LONGEST_PARAGRAPH = 20  # lines, on average; beyond that the blank lines are strays in a list

@@ -1,15 +1,21 @@
-"""What the user names as data, to the files that hold it."""
+"""Resolves what the user names as data (a file, a folder, a glob or a Hub data set) to the files that hold it."""
 
 import glob
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tunecli.data.formats import BINARY_SUFFIXES, JSON_SUFFIXES, PROSE_SUFFIXES, TABLE_SUFFIXES
-from tunecli.data.formats.file import inner_suffix, split_part
-from tunecli.data.formats.picture_folder import has_pictures
+from tunecli.data.formats.file import (
+    BINARY_SUFFIXES,
+    JSON_SUFFIXES,
+    PROSE_SUFFIXES,
+    TABLE_SUFFIXES,
+    inner_suffix,
+    split_part,
+)
+from tunecli.data.rows import Row
 from tunecli.errors import UserError, first_line, nearest, suggest
 
 _HUB_PREFIX = "hf://datasets/"
@@ -24,6 +30,22 @@ _STRAY = re.compile(
     r"|(dataset_infos?|dataset_dict|state|config|metadata|dataset-metadata)\.json",
     re.IGNORECASE,
 )
+_PICTURE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".avif",
+)
+_UNREADABLE = (".heic", ".heif")  # still pictures, so they are named as broken instead of passed over
+_STRAY_PICTURE = re.compile(r"[.~].*|__\w+__|__MACOSX|@eaDir")
 
 
 def resolve_files(
@@ -255,3 +277,31 @@ def beside(source: str, name: str) -> str:
         return str(next((path for path in paths if path.is_file()), paths[0]).absolute())
     except OSError:  # too long for a path; opening it will say so
         return name
+
+
+def _pictures_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # a link back up
+        return
+    for path in sorted(folder.iterdir()):
+        if _STRAY_PICTURE.fullmatch(path.name):
+            continue
+        if path.is_dir():
+            yield from _pictures_in(path, (*above, real))
+        elif is_picture(path):
+            yield path
+
+
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in (*_PICTURE_SUFFIXES, *_UNREADABLE)
+
+
+def has_pictures(folder: Path) -> bool:
+    return folder.is_dir() and any(_pictures_in(folder))
+
+
+def read_picture_folder(source: str) -> Iterator[Row]:
+    """A row's line is its picture's number."""
+    folder = Path(source).absolute()
+    for number, path in enumerate(_pictures_in(folder), start=1):
+        label = None if path.parent == folder else path.relative_to(folder).parts[0]
+        yield Row(source, number, {"image": str(path), "label": label})

@@ -8,7 +8,7 @@ from typing import Any
 from tunecli.data.layouts import names
 from tunecli.data.layouts.cells import Cells, as_verdict, is_empty
 from tunecli.data.layouts.names import list_names, spell_columns
-from tunecli.data.layouts.pairs import check_answers
+from tunecli.data.layouts.readers import check_answers
 from tunecli.data.layouts.turns import as_turns
 from tunecli.data.records import Label, Record, Sample
 from tunecli.data.row_kind import RowKind

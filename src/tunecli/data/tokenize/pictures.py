@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps, UnidentifiedImageError
 
 from tunecli.data.examples import Picture, TokenSequence
+from tunecli.data.row_kind import RowEncoder
 from tunecli.data.rows import BadRow
-from tunecli.data.tokenize.base import RowEncoder
 from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.errors import TunecliError, first_line
 

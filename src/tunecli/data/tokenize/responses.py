@@ -4,7 +4,12 @@ transformers' `parse_response` needs a description written for each model, which
 template would outdate. Here the markup is read from trial answers.
 """
 
+import ast
+import json
 import re
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +17,189 @@ from tunecli.data.records import Message
 from tunecli.data.rows import BadRow
 from tunecli.data.tokenize.chat import ChatRenderer
 from tunecli.data.tokenize.template import QUESTION
-from tunecli.data.tokenize.tool_calls import CallParser, ToolCall, trial_calls
 
-_TEXT, _REASONING = "Zq7Text", "Zq7Reason"
+_TEXT, _NAME, _OTHER_NAME, _ID = "Zq7Text", "Zq7Name", "Zq7Next", "Zq7Id000"
+_KEYS = ("Zq7KeyA", "Zq7KeyB")
+_VALUES: dict[str, tuple[Any, Any]] = {
+    "text": ("Zq7ValueA", "Zq7ValueB"),
+    "other": (7190001, 7190002),
+    "lines": ("Zq7\nA", ""),
+}
+_NAME_PATTERN, _KEY_PATTERN = r"[\w.:/-]+?", r"[\w$@][\w$@. -]*?"
+_NEVER = "(?!)"
+
+Render = Callable[[list[dict[str, Any]], str], str]  # calls and a text, to an answer without its reasoning
+_REASONING = "Zq7Reason"
 _THINK = ("<think>", "</think>")  # how data sets write reasoning into an answer's text, whatever the template
 _LAST_MARKUP = re.compile(r"[<\[][^<\[]*\Z")
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: Any
+
+    def as_dict(self, number: int) -> dict[str, Any]:
+        """As a message has it. Some templates want an id of nine characters."""
+        return {
+            "id": f"call{number:05}",
+            "type": "function",
+            "function": {"name": self.name, "arguments": self.arguments},
+        }
+
+
+def trial_calls(kind: str | None) -> list[dict[str, Any]]:
+    """Two calls, whose values are of this kind, or which have no arguments."""
+    arguments = dict(zip(_KEYS, _VALUES[kind], strict=True)) if kind else {}
+    return [
+        {"id": f"{_ID}{number}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for number, name in enumerate((_NAME, _OTHER_NAME))
+    ]
+
+
+@dataclass(frozen=True)
+class _Markup:
+    """Patterns for what surrounds one kind of value."""
+
+    before: str  # after its key
+    next_key: str
+    next_call: str  # up to that call's name
+    end: str  # of the last call
+
+
+class CallParser:
+    """Arguments are either one JSON object, or keys and values with markup between them."""
+
+    def __init__(self, render: Render) -> None:
+        one, beside_text = (render(trial_calls("text")[:1], text) for text in ("", _TEXT))
+        starts = {text.partition(_NAME)[0].rpartition(_TEXT)[2] for text in (one, beside_text) if _NAME in text}
+        self._start = re.compile("|".join(_loose(text) if text.strip() else r"\A" for text in sorted(starts, key=len)))
+        after_name = one.partition(_NAME)[2]
+        arguments = re.search(rf'\{{\s*"{_KEYS[0]}"\s*:.*?\}}', after_name, re.DOTALL)
+        self._is_json = arguments is not None
+        head = after_name[: arguments.start()] if arguments else after_name.partition(_KEYS[0])[0]
+        self._head = re.compile(rf"\s*({_NAME_PATTERN}){_loose(head)}")
+        quoted, bare = (
+            render(trial_calls(kind)[:1], "").partition(_KEYS[0])[2].partition(str(_VALUES[kind][0]))[0]
+            for kind in ("text", "other")
+        )
+        self._quote = quoted.removeprefix(bare) if quoted.startswith(bare) else ""
+        self._escapes = "Zq7\\nA" in render(trial_calls("lines")[:1], "")
+        self._markup: dict[str | None, _Markup] = {}
+        for kind in ("text", "other", None):
+            one, two = (render(trial_calls(kind)[:count], "") for count in (1, 2))
+            first, last = map(str, _VALUES[kind]) if kind else (_NAME, _NAME)
+            end, between = one.partition(last)[2], two.partition(last)[2].partition(_OTHER_NAME)[0]
+            if self._is_json:
+                end, between = (text.partition("}")[2] for text in (end, between))
+            self._markup[kind] = _Markup(
+                _loose(one.partition(_KEYS[0])[2].partition(first)[0]),
+                _loose(one.partition(first)[2].partition(_KEYS[1])[0]),
+                _loose(between) if _OTHER_NAME in two else _NEVER,
+                _loose(end) if end.strip() else r"\s*\Z",
+            )
+
+    @classmethod
+    def learn(cls, render: Render) -> "CallParser | None":
+        """None for a template that writes no calls."""
+        text = render(trial_calls("text")[:1], "")
+        return cls(render) if _NAME in text and _VALUES["text"][1] in text.partition(_NAME)[2] else None
+
+    def parse(self, text: str) -> tuple[str, list[ToolCall]]:
+        """The text around the calls, and the calls. Where their markup is broken, there are none."""
+        for start in self._start.finditer(text):
+            with suppress(ValueError, RecursionError):
+                calls, end = self._calls(text, start.end())
+                return text[: start.start()] + text[end:], calls
+            if self._head.match(text, start.end()):
+                break
+        return text, []
+
+    def _calls(self, text: str, place: int) -> tuple[list[ToolCall], int]:
+        calls, markup = [], self._markup["text"]
+        while True:
+            head, arguments = self._head.match(text, place), dict[str, Any]()
+            bare = re.compile(rf"\s*({_NAME_PATTERN})(?={self._after(None)})").match(text, place)
+            if head and self._is_json:
+                arguments, place = json.JSONDecoder().raw_decode(text, head.end())
+            elif head and not (bare and bare[1] == head[1]):
+                markup, place = self._arguments(text, head.end(), arguments)
+            elif head := bare:
+                markup, place = self._markup[None], head.end()
+            else:
+                raise ValueError("no name")
+            calls.append(ToolCall(head[1], arguments))
+            following = re.compile(rf"{markup.next_call}(?=[\w.:/-])").match(text, place)
+            end = re.compile(markup.end).match(text, place)
+            if following and not (end and end.end() > following.end()):
+                place = following.end()
+            elif end:
+                return calls, end.end()
+            else:
+                raise ValueError("no end")
+
+    def _after(self, kind: str | None) -> str:
+        markup = self._markup[kind]
+        return rf"{markup.next_call}[\w.:/-]|{markup.end}"
+
+    def _arguments(self, text: str, place: int, arguments: dict[str, Any]) -> tuple[_Markup, int]:
+        """Fills `arguments`, and returns the markup of the last value and the place after it."""
+        quoted, bare = self._markup["text"], self._markup["other"]
+        key = re.compile(f"({_KEY_PATTERN})(?:({quoted.before})|{bare.before})")
+        while match := key.match(text, place):
+            kind = "other" if match[2] is None else "text"
+            markup, start = self._markup[kind], match.end()
+            ends = re.compile(f"(?P<more>{markup.next_key})(?={key.pattern})|(?={self._after(kind)})")
+            found = (each for each in ends.finditer(text, start) if self._is_whole(text[start : each.start()], kind))
+            if not (end := next(found, None)):
+                break
+            value = text[start : end.start()]
+            if kind == "other" or quoted.before == bare.before:
+                arguments[match[1]] = _value(self._as_json(value), value)
+            else:
+                arguments[match[1]] = _value(self._quote + value + self._quote, value) if self._escapes else value
+            if end["more"] is None:
+                return markup, end.start()
+            place = end.end()
+        raise ValueError("no argument")
+
+    def _is_whole(self, value: str, kind: str) -> bool:
+        """A text doesn't end at an escaped quote, nor anything else inside its own brackets."""
+        if kind == "text":
+            return not self._escapes or (len(value) - len(value.rstrip("\\"))) % 2 == 0
+        value = re.sub(r'"(?:[^"\\]|\\.)*"', "", self._as_json(value))
+        return sum(map(value.count, "[{")) <= sum(map(value.count, "]}"))
+
+    def _as_json(self, value: str) -> str:
+        """A template that quotes with a token of its own does so inside lists and objects too, and leaves keys bare."""
+        if len(self._quote) < 2:
+            return value
+        pieces = value.split(self._quote)
+        pieces[::2] = [re.sub(r"(?<=[{,])\s*([^{}\[\],:]+):", r'"\1":', piece) for piece in pieces[::2]]
+        pieces[1::2] = map(json.dumps, pieces[1::2])
+        return "".join(pieces)
+
+
+def _loose(markup: str) -> str:
+    """A pattern for the markup with any white space, and with any name and id where it repeats those of the trial."""
+    words = re.findall(r"\w+|\S", markup)
+    patterns = [re.sub(rf"{_NAME}|{_OTHER_NAME}|{_ID}\d", lambda _: r"[\w.:/-]+", re.escape(word)) for word in words]
+    if not words:
+        return r"\s+" if markup else ""
+    # White space next to a quote belongs to the value.
+    start, end = (r"\s*" if edge not in "\"'" else "" for edge in (markup[0], markup[-1]))
+    return start + r"\s*".join(patterns) + end
+
+
+def _value(text: str, otherwise: str) -> Any:
+    """A value in JSON, or as Python prints it."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_constant=int)  # int refuses NaN and Infinity
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if isinstance(value := ast.literal_eval(text), str | list | dict | bool | None):
+            return json.loads(json.dumps(value))
+    return otherwise
 
 
 @dataclass(frozen=True)

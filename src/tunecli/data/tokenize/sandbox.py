@@ -1,9 +1,12 @@
 """Runs a chat template in Jinja's sandbox, as transformers does, with limits on its work and on what it builds."""
 
 import functools
+import json
+import math
 import operator
+import re
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import GeneratorType
 from typing import Any
 
@@ -14,7 +17,6 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from tunecli.data.tokenize.template_costs import FREE_FILTERS, ITEM, format_widths, predicted_size
 from tunecli.errors import UserError
 
 MOST_STEPS, MOST_SECONDS = 2_000_000, 5  # in one rendering, and as much again for each _TURNS turns
@@ -24,6 +26,22 @@ _MOST_ADDED, _MOST_GROWTH = 2**20, 16  # in the result, since tokenising takes a
 _TURNS, _MACRO_STEPS, _MOST_BITS, _LONGEST_SOURCE = 2_000, 10, 2**16, 2**20
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
+ITEM = 64  # what an item of a list counts for, in characters
+FREE_FILTERS = frozenset({"length", "count", "default", "d", "first", "last", "attr"})
+
+_PADDING = {"center", "|center", "ljust", "rjust", "zfill", "to_bytes"}
+_BY_ITEM = {
+    *("|list", "|sort", "|groupby", "|min", "|max", "|unique", "|map", "|title", "|wordcount", "|urlencode"),
+    *("|select", "|reject", "|selectattr", "|rejectattr", "|batch", "|slice", "|join", "|sum"),
+}
+_SEARCHING = {"|trim", "strip", "lstrip", "rstrip", "rfind", "rindex", "rpartition", "rsplit"}
+_QUADRATIC = {"|wordwrap", "|urlize", "|striptags", "|pprint", "striptags", "unescape", "encode", "decode"}
+_OTHERS = {
+    *("expandtabs", "|indent", "replace", "|replace", "join", "translate", "split", "splitlines", "%", "|format"),
+    *("|tojson", "|round", "strftime", "generate_lorem_ipsum", "fromkeys"),
+}
+_NAMED = _PADDING | _BY_ITEM | _SEARCHING | _QUADRATIC | _OTHERS
+_PERCENT_FIELD = re.compile(r"[%)][-+ #0]*([\d*]*\.?[\d*]*)")
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -295,3 +313,86 @@ def _check_bits(bits: int) -> None:
 
 def _refusal(reason: str) -> UserError:
     return UserError(f"The chat template {reason}. Mend it, or set model.chat_template to another.")
+
+
+def predicted_size(
+    name: str, value: Any, arguments: Sequence[Any], options: Mapping[str, Any], size: Callable[[Any], int]
+) -> int:
+    """Predicts the size of what a filter (whose name starts with a bar) or a method builds from `value`.
+
+    Those that aren't named build at most a few times their input, in linear time, and are measured afterwards. For one
+    that takes more than linear time, the number stands for its work.
+    """
+    if name not in _NAMED or not (arguments or options or name not in _SEARCHING):
+        return 0
+    given = [*arguments, *options.values()]
+    numbers = [abs(each) for each in given if isinstance(each, int)]
+    number, others = max(numbers, default=0), sum(map(size, given))
+    length = len(value) if isinstance(value, str | bytes | list | tuple | range | dict) else 0
+    text = value.decode("latin-1") if isinstance(value, bytes) else value if isinstance(value, str) else ""
+    if name in _PADDING:
+        return number
+    if name in _QUADRATIC:
+        return (size(value) + others) ** 2 // 16
+    match name:
+        case "|batch" | "|slice":
+            return ITEM * length + (ITEM + others) * number
+        case "|join":
+            return size(value) + length * (ITEM + others)
+        case "join":
+            return others + (length + ITEM) * sum(len(each) for each in given if hasattr(each, "__len__"))
+        case "|sum":
+            return length * (size(value) // ITEM if any(isinstance(each, list | tuple) for each in given) else ITEM)
+        case "|replace" | "replace":
+            old, new = [*arguments, *(options[key] for key in ("old", "new") if key in options), "", ""][:2]
+            text = text if isinstance(value, str | bytes) else str(value)
+            return len(text) + (text.count(old) if isinstance(old, str) else len(text) + 1) * size(new)
+        case "split" | "rsplit" | "splitlines":
+            separator = next((each for each in given if isinstance(each, str)), None)
+            pieces = text.count(separator) if separator else length // 2
+            return max(ITEM * pieces, length * others // ITEM)
+        case "expandtabs":
+            return length + text.count("\t") * (number or 8)
+        case "|indent":
+            return ITEM * length // 2 if ITEM * length > 2**28 else (len(text.splitlines()) + 1) * (number + others)
+        case "translate":
+            table = given[0].values() if given and isinstance(given[0], dict) else given[0] if given else ()
+            return length * max(map(size, table), default=1)
+        case "%" | "|format":
+            return _percent_size(str(value) if name == "|format" else text, given, others)
+        case "|tojson":
+            return _json_size(value, arguments, options, number) if others or number > 1 else 0
+        case "|round":
+            return number * 2**11  # it raises 10 to that power
+        case "strftime":
+            return others * 2**10
+        case "fromkeys":
+            return (ITEM + others) * max((len(each) for each in given[:1] if hasattr(each, "__len__")), default=0)
+        case "generate_lorem_ipsum":
+            return ITEM * 100 * math.prod(filter(None, numbers))
+    return length * others // ITEM if name in _SEARCHING else length * (ITEM + others)
+
+
+def format_widths(specification: str) -> int:
+    """The sum of the widths and precisions in a format's fields."""
+    return sum(int(digits.lstrip("0")[:18] or 0) for digits in re.findall(r"\d+", specification))
+
+
+def _percent_size(template: str, given: list[Any], size: int) -> int:
+    if (count := template.count("%") + template.count(")")) > 2**20:
+        return count * 2**10
+    fields = " ".join(_PERCENT_FIELD.findall(template))
+    values = [value for each in given for value in (each if isinstance(each, tuple) else [each])]
+    widths = sum(abs(value) for value in values if isinstance(value, int)) if "*" in fields else 0
+    return format_widths(fields) + widths + size * max(1, template.count("%("))
+
+
+def _json_size(value: Any, arguments: Sequence[Any], options: Mapping[str, Any], indent: int) -> int:
+    """Indents and separators are repeated for every item, so the text is measured as it is written."""
+    settings = dict(zip(("ensure_ascii", "indent", "separators", "sort_keys"), arguments, strict=False)) | dict(options)
+    total = indent
+    if total < 2**27:
+        for piece in json.JSONEncoder(**settings).iterencode(value):
+            if (total := total + len(piece) + 8) > 2**27:
+                break
+    return total

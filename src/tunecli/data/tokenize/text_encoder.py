@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from tunecli.data.examples import InputSequence, TokenSequence
-from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.row_kind import RowEncoder
 from tunecli.data.tokenize.vocabulary import Passage
 
 

@@ -18,8 +18,7 @@ from tunecli.config.schema import Config, DataSettings, MethodSettings, ModelSet
 from tunecli.data.dataset.splits import Splits
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.examples import Tokens, TokenSequence
-from tunecli.data.row_kind import RowKind
-from tunecli.data.tokenize.base import RowEncoder
+from tunecli.data.row_kind import RowEncoder, RowKind
 from tunecli.data.tokenize.encoder import ChatEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.records import Completion, Conversation
 from tunecli.data.tokenize.encoder import TRANSCRIBED, ChatEncoder
-from tunecli.data.tokenize.generation_prompt import trained_context
 from tunecli.data.tokenize.responses import Response
+from tunecli.data.tokenize.saved_template import trained_context
 from tunecli.data.tokenize.template import MARK, OTHER_MARK, QUESTION
 from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.errors import UserError

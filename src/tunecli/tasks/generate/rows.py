@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tunecli.data.dataset.statistics import length_bias
-from tunecli.data.layouts import answers, names, pairs, prompts
+from tunecli.data.layouts import names, readers
 from tunecli.data.layouts.cells import Cells, as_verdict
-from tunecli.data.layouts.guessing import guess_rest, possible_labels
 from tunecli.data.layouts.layout import FileLayout, Layout, Names
 from tunecli.data.layouts.names import list_names, spell_columns
+from tunecli.data.layouts.recognition import guess_rest, possible_labels
 from tunecli.data.row_kind import RowKind
 from tunecli.data.rows import Row, UnclearColumns, UnusableRow
 from tunecli.errors import UserError
@@ -37,23 +37,23 @@ _CONTEXT: Names = {"input": (), "history": names.HISTORY, **_CHAT}
 
 def _completion(prompt: tuple[str, ...], completion: tuple[str, ...]) -> Layout:
     needs, takes = {"prompt": prompt, "completion": completion}, {**_CONTEXT, "reasoning": ("reasoning_content",)}
-    return Layout("prompt-completion", answers.read_completion, needs, takes, trains_answer=True)
+    return Layout("prompt-completion", readers.read_completion, needs, takes, trains_answer=True)
 
 
 def _question(prompt: tuple[str, ...]) -> Layout:
-    return Layout("prompt", prompts.read_question, {"prompt": prompt}, _CONTEXT)
+    return Layout("prompt", readers.read_question, {"prompt": prompt}, _CONTEXT)
 
 
 # Beside an instruction, a "prompt" tends to be a rendering of the whole row, answer and all.
 _INSTRUCTION_FIRST = ("instruction", *names.PROMPT)
 
 
-_MESSAGES = Layout("messages", answers.read_messages, {"messages": names.MESSAGES}, _CHAT, trains_answer=True)
+_MESSAGES = Layout("messages", readers.read_messages, {"messages": names.MESSAGES}, _CHAT, trains_answer=True)
 
 
 _PREFERENCE = Layout(
     "preference",
-    pairs.read_pair,
+    readers.read_pair,
     {"chosen": names.CHOSEN, "rejected": names.REJECTED},
     {"prompt": (*names.PROMPT, *names.MESSAGES, "context"), **_CONTEXT},
     has_sides=True,
@@ -71,8 +71,8 @@ _ANSWER_AND_REJECTED = replace(
 
 _CHATS_AND_COMPLETIONS = (
     replace(_PREFERENCE, unless=("completion",)),
-    replace(_completion(names.MESSAGES, names.COMPLETION), suits=answers.awaits_answer),
-    replace(_completion(("dialogue",), ("summary",)), suits=answers.is_plain_prompt),
+    replace(_completion(names.MESSAGES, names.COMPLETION), suits=readers.awaits_answer),
+    replace(_completion(("dialogue",), ("summary",)), suits=readers.is_plain_prompt),
     _MESSAGES,
     _completion(("prompt",), ("completion",)),
     _completion(_INSTRUCTION_FIRST, names.COMPLETION),
@@ -80,7 +80,7 @@ _CHATS_AND_COMPLETIONS = (
 )
 
 
-_INPUT_READERS = {"preference": prompts.read_shared_prompt, "messages": prompts.read_open_chat}
+_INPUT_READERS = {"preference": readers.read_shared_prompt, "messages": readers.read_open_chat}
 
 
 _GOOD, _BAD = ("yes", "good", "up", "desirable", "positive"), ("no", "bad", "down", "undesirable", "negative", "-1")
@@ -95,7 +95,7 @@ def read_verdict(cells: Cells) -> Label:
 
 def _as_prompt(layout: Layout) -> Layout:
     """A row that has its answer gives the prompt that training would give it."""
-    read = _INPUT_READERS.get(layout.name, prompts.read_question)
+    read = _INPUT_READERS.get(layout.name, readers.read_question)
     return replace(layout, read=read, has_sides=False, trains_answer=False)
 
 
@@ -128,7 +128,7 @@ class _ChatRows(RowKind):
 
 class Answers(_ChatRows):
     name = "answers"
-    layouts = (*_CHATS_AND_COMPLETIONS, Layout("text", answers.read_text, {"text": names.TEXT}), _NAMED_SIDES)
+    layouts = (*_CHATS_AND_COMPLETIONS, Layout("text", readers.read_text, {"text": names.TEXT}), _NAMED_SIDES)
     needed_roles = ("prompt", "completion")
     sample = ("tickets.jsonl", "each with its ticket in JSON")
 
