@@ -1,11 +1,13 @@
 """Writes that are whole or absent, and that never replace what they weren't asked to."""
 
+import math
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -118,3 +120,12 @@ def check_new_file(path: Path, overwrite: bool) -> None:
     if path.exists() and not overwrite:
         raise UserError(f"{path} already exists. Choose another name, or pass --overwrite to replace it.")
     check_writable(path)
+
+
+def json_safe(value: Any) -> Any:
+    """Returns the value with None for NaN and infinity, which JSON lacks."""
+    if isinstance(value, Mapping):
+        return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(json_safe, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -2,7 +2,7 @@ import pytest
 
 from tests import taught, tiny
 from tunecli import terminal
-from tunecli.cli.prediction import chat
+from tunecli.cli.app import chat
 from tunecli.commands.predict import predict
 
 command, sounds = taught.command, taught.sounds

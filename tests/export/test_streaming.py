@@ -18,7 +18,7 @@ from tunecli.config.schema import ModelSettings
 from tunecli.export import streaming
 from tunecli.export.source import Source
 from tunecli.kernels.weights import dense_weight
-from tunecli.models.loading import load_weights
+from tunecli.models.weights import load_weights
 from tunecli.tasks.loading import open_model
 
 IDS = torch.tensor([[*range(10, 30), 3, 5]])

@@ -14,7 +14,7 @@ import tunecli
 from tests import oracle, tiny
 from tunecli.config.schema import AdapterSettings, ModelSettings
 from tunecli.models.adapters import add_adapter, load_adapter
-from tunecli.models.loading import build_skeleton, load_weights
+from tunecli.models.weights import build_skeleton, load_weights
 from tunecli.tasks.loading import open_model
 
 TOKENS = ["<ask>", "<yes>"]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tunecli.config.schema import ModelSettings
-from tunecli.models.loading import load_weights
+from tunecli.models.weights import load_weights
 from tunecli.tasks.loading import open_model
 
 

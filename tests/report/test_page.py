@@ -5,18 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.report.contents import made_up, metric, text_of
-from tunecli.report.axes import value_axis
-from tunecli.report.content import select
-from tunecli.report.curves import charts
-from tunecli.report.page import render
-from tunecli.report.settings import differences
-from tunecli.report.wording import clipped
+from tunecli.report.content import select_rows
+from tunecli.report.curves import charts, value_axis
+from tunecli.report.page import clipped, differences, render
 
 
 def test_rows_are_ranked_by_the_change_in_their_loss():
     losses = [(1, 0.9), (5, 1), (1, 2), (1, math.nan), (3, 3), (0, 0)]
     rows = [{"base_loss": base, "tuned_loss": tuned} for base, tuned in losses]
-    assert select(rows) == {"improved": [1, 0], "worsened": [3, 2], "hardest": [4]}
+    assert select_rows(rows) == {"improved": [1, 0], "worsened": [3, 2], "hardest": [4]}
 
 
 @pytest.mark.parametrize(
@@ -29,7 +26,7 @@ def test_rows_are_ranked_by_the_change_in_their_loss():
 )
 def test_rows_without_a_loss_are_ranked_by_their_answers(answers):
     rows = [dict(zip(("expected", "base", "tuned"), row, strict=True)) for row in answers]
-    assert select(rows) == {"improved": [0], "worsened": [1], "hardest": [2]}
+    assert select_rows(rows) == {"improved": [0], "worsened": [1], "hardest": [2]}
 
 
 def test_a_classifier_shows_its_metrics_confusions_and_labels():

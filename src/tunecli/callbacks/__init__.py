@@ -13,9 +13,9 @@ from tunecli.events import HOOKS
 
 BUILT_IN = {
     "early-stopping": "tunecli.callbacks.early_stopping:EarlyStopping",
-    "mlflow": "tunecli.callbacks.trackers_mlflow:MLflow",
-    "tensorboard": "tunecli.callbacks.trackers_tensorboard:TensorBoard",
-    "wandb": "tunecli.callbacks.trackers_wandb:WeightsAndBiases",
+    "mlflow": "tunecli.callbacks.trackers:MLflow",
+    "tensorboard": "tunecli.callbacks.trackers:TensorBoard",
+    "wandb": "tunecli.callbacks.trackers:WeightsAndBiases",
 }
 
 

@@ -13,7 +13,7 @@ from rich.table import Column
 
 from tunecli import terminal
 from tunecli.events import Callback, EpochEnd, Evaluation, Events, Notice, Progress, RunEnd, RunStart, StepEnd
-from tunecli.terminal import duration, gibibytes, quiet_libraries
+from tunecli.terminal import duration, gibibytes, plural, quiet_libraries
 
 _SECONDS_BETWEEN_LINES = 10
 _STEPS = "Step"
@@ -62,7 +62,7 @@ class ConsoleReporter(Callback):
         self._is_full = config["adapter"]["type"] == "full"
         self._print(
             f"Training {event.trained_parameters:,} weights ({config['method']['name']}, {config['adapter']['type']}) "
-            f"for {_steps(event.total_steps)} on {train['device']} in {train['precision']}."
+            f"for {plural(event.total_steps, 'step')} on {train['device']} in {train['precision']}."
         )
         if event.step:
             self._print(f"Resuming after step {event.step:,}.")
@@ -83,13 +83,13 @@ class ConsoleReporter(Callback):
         self._show(_STEPS, event.step, self._total_steps, detail, always=is_edge)
 
     def on_evaluation(self, event: Evaluation) -> None:
-        figures = ", ".join(f"{name} {value:.4g}" for name, value in event.metrics.items())
-        self._print(f"Held-out {f'at step {event.step}' if event.step else 'before training'}: {figures}")
+        metrics = ", ".join(f"{name} {value:.4g}" for name, value in event.metrics.items())
+        self._print(f"Held-out {f'at step {event.step}' if event.step else 'before training'}: {metrics}")
 
     def on_epoch_end(self, event: EpochEnd) -> None:
         if losses := self._epoch_losses:
             self._print(
-                f"Epoch {event.epoch}: mean loss {fmean(losses):.4f} over {_steps(len(losses))}, "
+                f"Epoch {event.epoch}: mean loss {fmean(losses):.4f} over {plural(len(losses), 'step')}, "
                 f"in {duration(self._epoch_seconds)}."
             )
         self._epoch_losses, self._epoch_seconds = [], 0.0
@@ -128,20 +128,16 @@ class ConsoleReporter(Callback):
                 self._bars.stop()
 
 
-def _steps(count: int) -> str:
-    return f"{count:,} step{'' if count == 1 else 's'}"
-
-
 def _closing_lines(run: Mapping[str, Any], is_full: bool) -> list[str]:
     early = f" of {run['total_steps']:,}, because {run['stop_reason']}" if run["stop_reason"] else ""
     lines = [
-        f"Finished {_steps(run['steps'])}{early}: {run['tokens']:,} tokens in {duration(run['train_seconds'])}, "
-        f"peak memory {gibibytes(run['peak_memory_bytes'])}."
+        f"Finished {plural(run['steps'], 'step')}{early}: {run['tokens']:,} tokens in "
+        f"{duration(run['train_seconds'])}, peak memory {gibibytes(run['peak_memory_bytes'])}."
     ]
     if (saved := 1 - run["computed_tokens"] / max(run["tokens"], 1)) >= 0.01:
         lines.append(f"Shared prefixes saved {saved:.0%} of the tokens from being computed.")
     if run["skipped_steps"]:
-        lines.append(f"Skipped {_steps(run['skipped_steps'])} whose gradient was not finite.")
+        lines.append(f"Skipped {plural(run['skipped_steps'], 'step')} whose gradient was not finite.")
     if run["best_step"] is not None:
         lines.append(f"The result has the weights of step {run['best_step']:,}, the best on the held-out rows.")
     if run["eval_before"] and run["eval_after"]:

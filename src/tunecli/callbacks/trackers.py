@@ -1,17 +1,47 @@
-"""What the experiment trackers have in common: each mirrors metrics.jsonl, and ends with the run's status."""
+"""Records metrics: in metrics.jsonl, and in the experiment trackers, which mirror that file."""
 
 import importlib.util
+import json
+import logging
 import math
+import os
+import textwrap
+import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
+from urllib.parse import urlsplit
+
+import yaml
+from pydantic import field_validator
 
 from tunecli import terminal
 from tunecli.config import Section
+from tunecli.config.schema import Text
 from tunecli.errors import TunecliError, UserError, first_line
-from tunecli.events import Evaluation, RunEnd, RunStart, StepEnd
+from tunecli.events import Callback, Evaluation, RunEnd, RunStart, StepEnd
 from tunecli.runs import RunFolder
+
+_TENSORBOARD_SUFFIX = ".tunecli"
+_MLFLOW_STATUSES = {"finished": "FINISHED", "stopped": "KILLED"}
+_SECONDS_BETWEEN_WRITES = 5
+
+
+class MetricsFile(Callback):
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def on_step_end(self, event: StepEnd) -> None:
+        line = {"step": event.step, **_step_metrics(event)}
+        self._folder.append_metrics(line | {"skipped": True} if event.skipped else line)
+
+    def on_evaluation(self, event: Evaluation) -> None:
+        self._folder.append_metrics({"step": event.step, "eval": event.metrics})
+
+
+def _step_metrics(event: StepEnd) -> dict[str, float]:
+    return {name: getattr(event, name) for name in ("epoch", "loss", "learning_rate", "grad_norm")} | {**event.figures}
 
 
 class Tracker(Section):
@@ -25,8 +55,8 @@ class Tracker(Section):
         """Import the library and start a record. The steps before a resume follow, through `log`."""
 
     @abstractmethod
-    def log(self, step: int, figures: dict[str, float]) -> None:
-        """A step's training figures or its held-out ones. Steps never go backwards."""
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        """A step's training metrics or its held-out ones. Steps never go backwards."""
 
     @abstractmethod
     def close(self, summary: Mapping[str, Any]) -> None:
@@ -53,8 +83,7 @@ class Tracker(Section):
                 self._log(line["step"], "train", {key: line[key] for key in line if key not in ("step", "skipped")})
 
     def on_step_end(self, event: StepEnd) -> None:
-        figures = {name: getattr(event, name) for name in ("epoch", "loss", "learning_rate", "grad_norm")}
-        self._log(event.step, "train", {**figures, **event.figures})
+        self._log(event.step, "train", _step_metrics(event))
 
     def on_evaluation(self, event: Evaluation) -> None:
         self._log(event.step, "eval", event.metrics)
@@ -62,17 +91,17 @@ class Tracker(Section):
     def on_run_end(self, event: RunEnd) -> None:
         if self._is_open:  # a run can fail before it has started
             self._is_open = False
-            with self._surviving():
+            with self._warning_on_failure():
                 self.close(event.summary)
 
-    def _log(self, step: int, group: str, figures: Mapping[str, float | None]) -> None:
+    def _log(self, step: int, group: str, metrics: Mapping[str, float | None]) -> None:
         if not self._has_failed:
-            finite = {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
-            with self._surviving():
+            finite = {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}
+            with self._warning_on_failure():
                 self.log(step, {f"{group}/{name}": float(value) for name, value in finite.items()})
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         """A tracker's server that goes away is no reason to lose hours of training."""
         try:
             yield
@@ -83,6 +112,150 @@ class Tracker(Section):
             self._has_failed = True
 
 
-def settings_of(event: RunStart) -> dict[str, Any]:
+def _logged_config(event: RunStart) -> dict[str, Any]:
     """Without the callbacks, since the options of a user's own may hold a secret."""
     return {key: value for key, value in event.config.items() if key != "callbacks"}
+
+
+class TensorBoard(Tracker):
+    """Writes TensorBoard's event files to `tensorboard/` in the run folder. See [Trackers](trackers.md)."""
+
+    library = "tensorboard"
+
+    _writer: Any = None
+
+    def open(self, event: RunStart) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        folder = event.output / "tensorboard"
+        # They hold a run that was replaced, or steps after the checkpoint. The steps that count are written again.
+        for path in folder.glob(f"events.out.tfevents.*{_TENSORBOARD_SUFFIX}"):
+            path.unlink()
+        self._writer = EventFileWriter(str(folder.absolute()), flush_secs=5, filename_suffix=_TENSORBOARD_SUFFIX)
+        self._write_text("config", 0, yaml.safe_dump(_logged_config(event), sort_keys=False, allow_unicode=True))
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._write(step, [{"tag": tag, "simple_value": value} for tag, value in metrics.items()])
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        try:
+            self._write_text("status", summary["steps"], ": ".join(filter(None, [summary["status"], summary["error"]])))
+        finally:
+            self._writer.close()
+
+    def _write_text(self, tag: str, step: int, text: str) -> None:
+        block = textwrap.indent(text, "    ")  # TensorBoard reads text as Markdown
+        tensor = {"dtype": "DT_STRING", "string_val": [block.encode(errors="backslashreplace")]}
+        self._write(step, [{"tag": tag, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}])
+
+    def _write(self, step: int, values: list[dict[str, Any]]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._writer.add_event(Event(wall_time=time.time(), step=step, summary={"value": values}))
+
+
+class WeightsAndBiases(Tracker):
+    """Records the run for Weights & Biases, in `wandb/` in the working directory. See [Trackers](trackers.md)."""
+
+    library = "wandb"
+
+    project: Text = "tunecli"
+    """The project to add the run to."""
+    entity: Text | None = None
+    """The user or team that owns the project; by default, your account's."""
+    online: bool = False
+    """Also send the run to Weights & Biases as it trains."""
+
+    _run: Any = None
+
+    def open(self, event: RunStart) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or it reports to its makers, even offline
+        import wandb
+
+        self._run = wandb.init(
+            project=self.project,
+            entity=self.entity,
+            name=event.output.resolve().name,
+            config=_logged_config(event),
+            mode="online" if self.online else "offline",
+            reinit="create_new",  # a run that the caller has open is left alone
+            # The screen shows users' rows in warnings, and capturing it would break the progress bar.
+            settings=wandb.Settings(console="off", silent=not self.online, save_code=False),
+        )
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log(metrics, step=step)
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        self._run.summary["status"] = summary["status"]
+        self._run.finish(exit_code=int(summary["status"] != "finished"))
+
+
+class MLflow(Tracker):
+    """Records the run in MLflow. See [Trackers](trackers.md)."""
+
+    library = "mlflow"
+
+    uri: Text = "sqlite:///mlflow.db"
+    """A database or a tracking server. The default is a file in the working directory."""
+    experiment: Text = "tunecli"
+    """The experiment to add the run to. It is made if it doesn't exist."""
+
+    _client: Any = None
+    _run_id: str = ""
+    _pending: list[Any] = []
+    _written_at: float = 0.0
+
+    @field_validator("uri")
+    @classmethod
+    def _refuse_password(cls, uri: str) -> str:
+        if urlsplit(uri).password:
+            raise ValueError(
+                "the config is saved with the model, so it can't hold a password; set MLFLOW_TRACKING_USERNAME and "
+                "MLFLOW_TRACKING_PASSWORD, or your database's own variables"
+            )
+        return uri
+
+    def open(self, event: RunStart) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # read on import
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its own number holds up a step for minutes
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        if not logging.getLogger("tunecli").isEnabledFor(logging.DEBUG):
+            logging.getLogger("mlflow").setLevel(logging.ERROR)
+        self._client = client = MlflowClient(self.uri)
+        known = client.get_experiment_by_name(self.experiment)
+        experiment = known.experiment_id if known else client.create_experiment(self.experiment)
+        self._run_id = client.create_run(experiment, run_name=event.output.resolve().name).info.run_id
+        client.log_batch(
+            self._run_id, params=[Param(key, value) for key, value in _mlflow_params(_logged_config(event))]
+        )
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        self._pending += [Metric(name, value, int(time.time() * 1000), step) for name, value in metrics.items()]
+        # A write can take as long as a small model's step.
+        if time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES:
+            self._write()
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        try:
+            self._write()
+        finally:
+            self._client.set_terminated(self._run_id, _MLFLOW_STATUSES.get(summary["status"], "FAILED"))
+
+    def _write(self) -> None:
+        pending, self._pending = self._pending, []
+        self._client.log_batch(self._run_id, metrics=pending)
+        self._written_at = time.monotonic()
+
+
+def _mlflow_params(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each section's keys as an override spells them. Deeper ones stay in the value: MLflow is strict about names."""
+    for key, value in values.items():
+        if isinstance(value, Mapping) and not prefix:
+            yield from _mlflow_params(value, f"{key}.")
+        else:
+            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,6 +1,5 @@
 """The command line: parse, call the API, print."""
 
-import importlib
 import logging
 import shlex
 import sys
@@ -10,12 +9,8 @@ from tunecli.cli.app import app
 from tunecli.distributed import launch
 from tunecli.errors import Interrupted, TunecliError, first_line
 
-# Each registers its commands, which --help lists in this order.
-for _topic in ("data", "training", "evaluation", "prediction", "report", "export", "environment"):
-    importlib.import_module(f"tunecli.cli.{_topic}")
 
-
-def _resuming(arguments: list[str]) -> str:
+def _resume_command(arguments: list[str]) -> str:
     program = ["tunecli"]
     if launch.size() > 1:
         if launch.size() > launch.local_size():
@@ -34,7 +29,7 @@ def main() -> None:
         app(arguments, prog_name="tunecli")
     except Interrupted as stop:
         if launch.rank() == 0:
-            terminal.console(stderr=True).print(terminal.printable(f"{stop} To go on:\n  {_resuming(arguments)}"))
+            terminal.console(stderr=True).print(terminal.printable(f"{stop} To go on:\n  {_resume_command(arguments)}"))
         sys.exit(stop.exit_status)
     except Exception as error:
         if debug:

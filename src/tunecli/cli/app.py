@@ -1,18 +1,36 @@
-"""The application, and the arguments that its commands have in common."""
+"""Declares the commands and their arguments. --help lists the commands in this order."""
 
-import json
-import math
+import shlex
+import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
-from rich.console import Console
 
+import tunecli
 from tunecli import terminal
+from tunecli.cli.chat import run_chat
+from tunecli.cli.check_screen import show_check
+from tunecli.cli.output import (
+    printing,
+    show_environment,
+    show_evaluation,
+    show_gguf,
+    show_merge,
+    show_onnx,
+    show_predictions,
+    show_report,
+)
+from tunecli.commands.chat import open_chat
+from tunecli.commands.env import environment
+from tunecli.commands.evaluate import NotBetter
+from tunecli.commands.predict import predict_compactly
+from tunecli.distributed import launch
+from tunecli.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -25,6 +43,13 @@ AllowChangedBase = Annotated[
     bool, typer.Option("--allow-changed-base", help="Go on although the base's weights changed after training.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, to standard output.")]
+Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token; above it, tokens are drawn at random.")]
+System = Annotated[str | None, typer.Option(help="A system prompt in place of the trained one; '' for none.")]
+OnlyLabels = Annotated[bool, typer.Option("--only-labels", help="Hold answers to the labels seen in training.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output file if it exists.")]
+Base = Annotated[bool, typer.Option("--base", help="Ask the model as it was before the run.")]
+OverwriteExport = Annotated[bool, typer.Option("--overwrite", help="Replace what this command wrote there before.")]
+Check = Annotated[bool, typer.Option(help="Measure how much of the tuning is kept, which loads the whole model.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -41,32 +66,233 @@ def _options(
     """Fine-tune open models from one YAML file. Start with `tunecli init`."""
 
 
-Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token; above it, tokens are drawn at random.")]
-System = Annotated[str | None, typer.Option(help="A system prompt in place of the trained one; '' for none.")]
-OnlyLabels = Annotated[bool, typer.Option("--only-labels", help="Hold answers to the labels seen in training.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output file if it exists.")]
+@app.command()
+def init(
+    data: Annotated[
+        str | None, typer.Argument(metavar="[DATA]", help="A file, folder, quoted glob or Hub data set.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="A Hub id or a folder; by default a small one.")] = None,
+    method: Annotated[str | None, typer.Option(help="By default, the one that the data is shaped for.")] = None,
+    output: Annotated[Path, typer.Option(help="The config file to write.")] = Path("tune.yaml"),
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the config file.")] = False,
+) -> None:
+    """Write a commented config for your data, or for the bundled sample."""
+    tunecli.init(data, model=model, method=method, output=output, overwrite=overwrite)
+    name = shlex.quote(str(output))
+    terminal.write(terminal.printable(f"Wrote {output}. Next:\n  tunecli check {name}\n  tunecli train {name}\n"))
 
 
-Result = dict[str, Any]
+@app.command()
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(metavar="N", help="Show the first N kept rows as they are trained.")] = 2,
+    as_json: Json = False,
+) -> None:
+    """Show what would be trained, without loading weights."""
+    with printing(as_json, show_check) as show_result:
+        show_result(tunecli.check(config, overrides=overrides or (), show=show))
+
+
+@app.command()
+def train(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint, if there is one.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in the output folder.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train an adapter, or a whole model."""
+    with printing(as_json and launch.rank() == 0) as show:
+        show(tunecli.train(config, overrides=overrides or (), resume=resume, overwrite=overwrite))
+
+
+@app.command("eval")
+def evaluate(
+    context: typer.Context,
+    run: Run,
+    data: Annotated[str | None, typer.Option(help="Rows to score instead of the held-out set.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Score this many rows, drawn at random.")] = None,
+    general: Annotated[
+        str | None, typer.Option(help="Also score this general text, to see what was forgotten.")
+    ] = None,
+    generate: Annotated[bool, typer.Option("--generate", help="Also generate answers, and judge them.")] = False,
+    max_new_tokens: Annotated[int | None, typer.Option(help="By default, ample for the expected answers.")] = None,
+    temperature: Temperature = 0.0,
+    system: System = None,
+    only_labels: OnlyLabels = False,
+    metrics: Annotated[
+        list[str] | None,
+        typer.Option("--metric", help="Your own function of (answer, expected), as my_module:my_metric."),
+    ] = None,
+    decide_by: Annotated[str | None, typer.Option(help="The metric whose verdict is the overall one.")] = None,
+    require_better: Annotated[
+        bool, typer.Option("--require-better", help="Exit with status 3 unless the verdict is 'better'.")
+    ] = False,
+    output: Annotated[Path | None, typer.Option(help="Write each row to a .csv, .tsv, .jsonl or .json file.")] = None,
+    overwrite: Overwrite = False,
+    allow_changed_base: AllowChangedBase = False,
+    as_json: Json = False,
+) -> None:
+    """Compare the base and the tuned model on the same rows."""
+    missed = None
+    with printing(as_json, show_evaluation) as show:
+        try:
+            result = tunecli.evaluate(**_arguments(context, metrics=metrics or ()))
+        except NotBetter as error:
+            missed, result = error, error.result
+        show(result)
+    if missed:
+        raise missed
+
+
+@app.command()
+def predict(
+    context: typer.Context,
+    run: Run,
+    texts: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TEXT]...", help="Without any, each line of standard input; - is all of it as one."),
+    ] = None,
+    data: Annotated[str | None, typer.Option(help="A file with an input in each row.")] = None,
+    column: Annotated[str | None, typer.Option(help="The column of --data that holds the input.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Write the rows with their answers to a .csv, .tsv, .jsonl or .json file.")
+    ] = None,
+    overwrite: Overwrite = False,
+    only_labels: OnlyLabels = False,
+    prompt_name: Annotated[
+        str | None, typer.Option(help="One of an embedding model's own prompts, such as query.")
+    ] = None,
+    top_labels: Annotated[
+        int | None, typer.Option(metavar="N", help="Give a classifier's N likeliest labels instead of all.")
+    ] = None,
+    base: Base = False,
+    max_new_tokens: Annotated[int | None, typer.Option(help="The longest answer; 256 by default.")] = None,
+    temperature: Temperature = 0.0,
+    system: System = None,
+    allow_changed_base: AllowChangedBase = False,
+    as_json: Json = False,
+) -> None:
+    """Answer, classify or embed texts, pictures, the rows of a file, or standard input."""
+    if texts:
+        texts = [_read_input() if text == "-" else text for text in texts]
+    elif data is None and not sys.stdin.isatty():
+        texts = [line.removesuffix("\r") for line in _read_input().split("\n") if line.strip()]
+    with printing(as_json, None if output else show_predictions) as show:
+        show(predict_compactly(**_arguments(context, texts=texts or ())))
+
+
+@app.command()
+def chat(
+    run: Run,
+    base: Base = False,
+    max_new_tokens: Annotated[int | None, typer.Option(help="The longest answer; 1024 by default.")] = None,
+    temperature: Temperature = 0.7,
+    system: System = None,
+    allow_changed_base: AllowChangedBase = False,
+) -> None:
+    """Talk to the tuned model, and switch to its base to compare."""
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (it gives input() line editing and history)
+    with open_chat(
+        run,
+        base=base,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        system=system,
+        allow_changed_base=allow_changed_base,
+    ) as session:
+        run_chat(session)
+
+
+@app.command()
+def report(
+    context: typer.Context,
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or their config files.")],
+    output: Annotated[Path | None, typer.Option(help="By default NAME-report.html, in the working directory.")] = None,
+    data: Annotated[str | None, typer.Option(help="Rows to score instead of the held-out set.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Score this many rows, drawn at random.")] = None,
+    generate: Annotated[bool, typer.Option("--generate", help="Answer every row, and judge the answers.")] = False,
+    overwrite: Overwrite = False,
+    allow_changed_base: AllowChangedBase = False,
+    as_json: Json = False,
+) -> None:
+    """Write one HTML page about a run, or several side by side."""
+    with printing(as_json, show_report) as show:
+        show(tunecli.write_report(**_arguments(context)))
+
+
+@app.command("merge-adapter")
+def merge_adapter(
+    context: typer.Context,
+    run: Run,
+    output: Annotated[Path, typer.Option(help="The folder to write.")],
+    dtype: Annotated[Literal["bf16", "fp16", "fp32"] | None, typer.Option(help="By default, the base's.")] = None,
+    check: Check = True,
+    overwrite: OverwriteExport = False,
+    allow_changed_base: AllowChangedBase = False,
+    as_json: Json = False,
+) -> None:
+    """Fold an adapter into its base, as a folder that plain transformers loads."""
+    with printing(as_json, show_merge) as show, _exit_on_signals():
+        show(tunecli.merge_adapter(**_arguments(context)))
+
+
+@app.command()
+def export(
+    context: typer.Context,
+    run: Run,
+    format: Annotated[
+        Literal["gguf", "onnx"],
+        typer.Option(help="gguf for llama.cpp and Ollama; onnx for classifiers and embeddings."),
+    ],
+    output: Annotated[Path, typer.Option(help="The file to write, such as model.gguf.")],
+    quant: Annotated[
+        Literal["f16", "q8_0", "q4_0", "q4_k_m"] | None,
+        typer.Option(case_sensitive=False, help="For gguf; f16 by default. q4_k_m needs llama-quantize."),
+    ] = None,
+    check: Check = True,
+    overwrite: OverwriteExport = False,
+    allow_changed_base: AllowChangedBase = False,
+    as_json: Json = False,
+) -> None:
+    """Write a run or a model as one file for llama.cpp and Ollama, or for onnxruntime."""
+    with printing(as_json, show_onnx if format == "onnx" else show_gguf) as show, _exit_on_signals():
+        show(tunecli.export_model(**_arguments(context)))
+
+
+@app.command()
+def env(as_json: Json = False) -> None:
+    """Show devices, memory, precisions, fast paths and versions. A bug report starts with it."""
+    with printing(as_json, show_environment) as show:
+        show(environment())
+
+
+def _arguments(context: typer.Context, **changed: Any) -> dict[str, Any]:
+    """Returns the command's arguments for its function in the API, which takes them under the same names."""
+    return {name: value for name, value in context.params.items() if name != "as_json"} | changed
+
+
+def _read_input() -> str:
+    try:
+        return sys.stdin.read().removeprefix("\ufeff").rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise UserError("Standard input is not UTF-8 text. Save it as a file, and give that to --data.") from None
 
 
 @contextmanager
-def printing(as_json: bool, render: Callable[[Console, Any], None] | None = None) -> Iterator[Callable[[Any], None]]:
-    """Takes a command's result and prints it. For JSON, whatever else prints meanwhile goes to standard error."""
-    results: list[Any] = []
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        yield results.append
-    for result in results:
-        if as_json:
-            terminal.write(json.dumps(_finite(result), indent=2) + "\n")
-        elif render:
-            render(terminal.console(stderr=False), result)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _exit_on_signals() -> Iterator[None]:
+    """By default SIGTERM and SIGHUP end Python on the spot, which would leave gigabytes in a hidden folder."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    previous = {
+        number: signal.signal(number, lambda number, _: sys.exit(128 + number))
+        for number in numbers
+        if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tunecli import terminal
-from tunecli.cli.app import Result
+from tunecli.cli.output import Result
 from tunecli.data.row_kind import RowKind
 from tunecli.errors import UserError
 from tunecli.tasks.registry import find_row_kind

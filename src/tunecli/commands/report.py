@@ -43,7 +43,7 @@ def write_report(
     files.check_new_file(path, overwrite)
     contents = []
     with reporting(quiet) as events:
-        from tunecli.report.gather import gather
+        from tunecli.report.content import gather
         from tunecli.report.page import render
 
         for name, target in zip(names, targets, strict=True):

@@ -7,21 +7,22 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from peft import load_peft_weights, set_peft_model_state_dict
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from tunecli.data.examples import TokenSequence
+from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.examples import InputSequence, TokenSequence
 from tunecli.data.row_kind import RowEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events, Progress
-from tunecli.export.folding import load_dense_base
-from tunecli.export.samples import Inputs, some_rows
+from tunecli.export.in_memory import load_dense_base
 from tunecli.export.source import Source
 from tunecli.models.adapters import load_adapter
 from tunecli.models.devices import free_memory
-from tunecli.models.loading import build_skeleton
+from tunecli.models.weights import build_skeleton
 from tunecli.runs.rows import training_rows
 from tunecli.runs.targets import Target
 from tunecli.tasks.base import TaskModel
@@ -38,6 +39,10 @@ _CHOICES = 256  # the likeliest at each position are told apart, and the rest co
 _LEAST_KEPT = 0.9
 MOST_NOISE = 2  # times the distance from base to trained; beyond it, chance decides what a model seems to keep
 _NO_CHANGE = 1e-10  # a squared distance at each position that fp32's own rounding may come to
+_ROWS_READ = 32
+_TARGETS = 64  # of each sequence
+_TOKENS = 1024  # of all of them, unless the fewest have more
+_FEWEST = 3
 
 
 @dataclass(frozen=True)
@@ -66,11 +71,9 @@ def check_written(
     if source.is_tuned and not source.start:
         events.warn("The share of the tuning that is kept was not measured: the base is gone, or has changed.")
     examples = training_rows(target, encoder) if source.start else None
-    inputs = Inputs(
-        source.base.sample_inputs(encoder, source.base.resolve_data(target.config.data).max_length),
-        some_rows(examples) if examples else [],
-    )
-    gap, share = compare(source, inputs, written, control, size == 4, events)
+    samples = source.base.sample_inputs(encoder, source.base.resolve_data(target.config.data).max_length)
+    rows = _pick_rows(examples) if examples else []
+    gap, share = compare(source, samples, rows or samples, written, control, size == 4, events)
     if share is None:
         return {"gap": gap, "tuning": None}
     if share.kept is not None and share.kept < _LEAST_KEPT:
@@ -80,7 +83,26 @@ def check_written(
             f"Rounding moves the outputs {share.error:,.1f} times as far as the tuning did, so the tuning may not "
             f"show. {way_on}"
         )
-    return {"gap": gap, "tuning": asdict(share) | {"measured_on": "training rows" if inputs.rows else "samples"}}
+    return {"gap": gap, "tuning": asdict(share) | {"measured_on": "training rows" if rows else "samples"}}
+
+
+def _pick_rows(examples: ExampleSet) -> list[TokenSequence]:
+    """The sequences of the shortest among evenly spread rows, each up to the start of its answer."""
+    spread = np.linspace(0, len(examples) - 1, min(_ROWS_READ, len(examples))).astype(int)
+    rows = [[_truncate(each) for each in examples[index].sequences if each.trained.any()] for index in spread]
+    taken: list[TokenSequence] = []
+    for row in sorted(rows, key=lambda row: sum(map(len, row))):
+        for sequence in row:
+            if len(taken) >= _FEWEST and sum(map(len, taken)) + len(sequence) > _TOKENS:
+                return taken
+            taken.append(sequence)
+    return taken
+
+
+def _truncate(sequence: TokenSequence) -> TokenSequence:
+    if isinstance(sequence, InputSequence):
+        return sequence
+    return sequence.truncated(np.flatnonzero(sequence.trained)[:_TARGETS][-1] + 1)
 
 
 def affordable_bytes(parameters: int) -> int | None:
@@ -118,18 +140,24 @@ class _InFp32(nn.Module):
 
 @torch.no_grad()
 def compare(
-    source: Source, inputs: Inputs, written: Loader, control: Loader | None, in_fp32: bool, events: Events
+    source: Source,
+    samples: Sequence[TokenSequence],
+    rows: Sequence[TokenSequence],
+    written: Loader,
+    control: Loader | None,
+    in_fp32: bool,
+    events: Events,
 ) -> tuple[dict[str, float], Share | None]:
     """The written model's gap to the trained one, and the share of the tuning that it keeps.
 
     `control` is the base, written in the same way. The models are loaded in turn. The gap's first figure is the one
     to judge by.
     """
-    rows, has_choices = (inputs.rows or inputs.samples) if source.start else [], source.base.gives_logits
+    rows, has_choices = rows if source.start else [], source.base.gives_logits
     choices: list[Tensor] = []  # the trained model's, which comes first
     outputs: list[list[Tensor]] = []
 
-    def run(load: Loader, samples: Sequence[TokenSequence] = ()) -> list[Tensor]:
+    def run(load: Loader, extra: Sequence[TokenSequence] = ()) -> list[Tensor]:
         gc.collect()  # a model has reference cycles
         predict, done = load(in_fp32), len(outputs) * len(rows)
         outputs.append([])
@@ -139,10 +167,10 @@ def compare(
                 choices.append(output.topk(min(_CHOICES, output.shape[-1])).indices)
             outputs[-1].append(_logprobs(output, choices[number]) if has_choices else output.double())
             events.emit(Progress("Checking", done + number + 1, (4 if control else 3) * len(rows)))
-        return list(map(predict, samples))
+        return list(map(predict, extra))
 
-    expected = torch.cat(run(partial(load_predictor, source), inputs.samples))
-    gap = _gap(torch.cat(run(written, inputs.samples)), expected, has_choices)
+    expected = torch.cat(run(partial(load_predictor, source), samples))
+    gap = _gap(torch.cat(run(written, samples)), expected, has_choices)
     if source.start is None:
         return gap, None
     try:

@@ -15,7 +15,7 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor
 
 from tunecli.errors import UserError
-from tunecli.export.stored import NotStreamable, StoredTensors
+from tunecli.export.tensors import NotStreamable, StoredTensors
 from tunecli.kernels.linear import ADAPTER
 from tunecli.models.adapters import add_adapter_like
 from tunecli.runs import RunFolder

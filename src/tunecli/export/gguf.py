@@ -1,6 +1,9 @@
 """`export`: one file that another runtime serves."""
 
+import json
 import shlex
+import shutil
+import subprocess
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,17 +13,16 @@ import torch
 
 from tunecli import files
 from tunecli.data.tokenize.encoder import ChatEncoder
-from tunecli.errors import UserError
+from tunecli.errors import TunecliError, UserError
 from tunecli.events import Events
 from tunecli.export import outputs
 from tunecli.export.check import Predictor, check_written, predictor_of
-from tunecli.export.folding import open_merged
-from tunecli.export.llama_cpp import modelfile, programs, writing
+from tunecli.export.llama_cpp import modelfile
 from tunecli.export.llama_cpp.architecture import Architecture, Unsupported
-from tunecli.export.llama_cpp.reading import load_gguf
+from tunecli.export.llama_cpp.file import MARK, GgufFile, load_gguf, rounding_grid
 from tunecli.export.llama_cpp.vocabulary import GgufVocabulary
-from tunecli.export.merge import open_source
-from tunecli.export.source import Merged, Source
+from tunecli.export.merge import open_merged
+from tunecli.export.source import Merged, Source, open_source
 from tunecli.runs.targets import Target
 from tunecli.tasks.base import TaskModel
 
@@ -39,8 +41,11 @@ def run_gguf_export(
 ) -> dict[str, Any]:
     if quant not in QUANTS:
         raise UserError(f"There is no quant '{quant}'. Choose from: {', '.join(QUANTS)}.")
-    if needs_quantizer := quant == "q4_k_m":
-        programs.require_quantizer(quant)
+    if (needs_quantizer := quant == "q4_k_m") and not shutil.which("llama-quantize"):
+        raise UserError(
+            f"{quant} needs llama-quantize on the PATH (`conda install -c conda-forge llama.cpp`, or "
+            "`brew install llama.cpp`). f16, q8_0 and q4_0 need nothing."
+        )
     recipe = _check_outputs(target, output, overwrite)
     source, encoder = cast(tuple[Source, ChatEncoder], open_source(target))
     if source.base.export_format != "gguf":
@@ -49,9 +54,9 @@ def run_gguf_export(
     text = encoder.chat.prompt([{"role": "user", "content": _SAMPLE}]).text if encoder.wraps_prompts else _SAMPLE
     ids = tokenizer.encode(text, add_special_tokens=not encoder.wraps_prompts)
 
-    def lay_out(weights: Merged) -> writing.GgufFile:
-        name, via = Path(target.name).resolve().name, writing.rounding_grid(source, quant)
-        file = writing.GgufFile(weights, name, "f16" if needs_quantizer else quant, via)
+    def lay_out(weights: Merged) -> GgufFile:
+        name, via = Path(target.name).resolve().name, rounding_grid(source, quant)
+        file = GgufFile(weights, name, "f16" if needs_quantizer else quant, via)
         vocabulary.describe(file.writer, weights.config.vocab_size, is_templated=encoder.wraps_prompts)
         return file
 
@@ -70,12 +75,12 @@ def run_gguf_export(
     stop_texts = tokenizer.convert_ids_to_tokens(stops)
     recipe_text = modelfile.modelfile_text(output.name, _layout(encoder, events), system, stop_texts, added_bos)
 
-    def write(file: writing.GgufFile, path: Path) -> None:
+    def write(file: GgufFile, path: Path) -> None:
         if not needs_quantizer:
             file.write(path, events)
             return
         file.write(unquantised := path.with_name(f"{path.name}.f16"), events)
-        programs.quantize(unquantised, path, quant)
+        _run("llama-quantize", unquantised.absolute(), path.absolute(), quant.upper())
         unquantised.unlink()
 
     def load_control(in_fp32: bool) -> Predictor:
@@ -90,7 +95,7 @@ def run_gguf_export(
     events.say(f"Exporting {target.name} as GGUF in {quant}.")
     with outputs.writing(output.parent, int(model.size * files_at_once)) as stage:
         write(model, stage / output.name)
-        if programs.tokenize(stage / output.name, text.removeprefix(added_bos)) not in (None, ids):
+        if _llama_tokenize(stage / output.name, text.removeprefix(added_bos)) not in (None, ids):
             events.warn("llama.cpp splits a sample prompt into other tokens than training did, so answers may differ.")
         load = partial(_load_written, stage / output.name, replace(source.base, config=merged.config))
         del merged, model
@@ -121,7 +126,7 @@ def _load_written(path: Path, base: TaskModel, in_fp32: bool) -> Predictor:
 def _check_outputs(target: Target, output: Path, overwrite: bool) -> Path:
     """Returns the Modelfile's path."""
     target.check_output(output)
-    outputs.check_file(output, overwrite, writing.MARK.encode())
+    outputs.check_file(output, overwrite, MARK.encode())
     if (recipe := modelfile.modelfile_path(output)) == output:
         raise UserError(f"{output} is the name of Ollama's file. Choose one such as model.gguf.")
     target.check_output(recipe)
@@ -147,3 +152,19 @@ def _way_on(target: Target, output: Path) -> str:
         "Use the converter in llama.cpp's source, https://github.com/ggml-org/llama.cpp:\n"
         f"{merge}  python convert_hf_to_gguf.py {folder} --outfile {shlex.quote(str(output))}"
     )
+
+
+def _llama_tokenize(model: Path, text: str) -> list[int] | None:
+    """The ids that llama.cpp makes of the text; None without llama.cpp."""
+    if not shutil.which("llama-tokenize"):
+        return None
+    output = _run("llama-tokenize", "--model", model.absolute(), "--ids", "--no-escape", "--stdin", text=text)
+    return json.loads(output.splitlines()[-1])
+
+
+def _run(*command: str | Path, text: str = "") -> str:
+    done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+    if done.returncode:
+        complaint = " ".join(done.stderr.decode(errors="replace").strip().splitlines()[-3:])
+        raise TunecliError(f"{command[0]} failed with status {done.returncode}: {complaint}")
+    return done.stdout.decode(errors="replace")

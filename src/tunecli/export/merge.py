@@ -1,50 +1,38 @@
 """`merge-adapter`: one folder that plain transformers loads."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunecli.data.row_kind import RowEncoder
+import torch
+
 from tunecli.errors import TunecliError, UserError
 from tunecli.events import Events
 from tunecli.export import outputs
 from tunecli.export.check import GAP_NAMES, LARGE_GAP, check_written, load_predictor
-from tunecli.export.folding import open_merged
-from tunecli.export.source import Source
-from tunecli.models.base import BaseModel
-from tunecli.models.devices import DTYPES
-from tunecli.models.own_files import save_config
-from tunecli.runs.fingerprint import has_same_weights
+from tunecli.export.in_memory import LoadedModel
+from tunecli.export.source import Merged, Source, open_source
+from tunecli.export.streaming import StreamedModel
+from tunecli.export.tensors import NotStreamable
+from tunecli.models.config_files import save_config
+from tunecli.models.devices import DTYPES, free_memory
+from tunecli.models.weights import build_skeleton
 from tunecli.runs.targets import Target
 from tunecli.tasks.loading import open_model
+from tunecli.terminal import gibibytes
 
 
-def open_source(target: Target) -> tuple[Source, RowEncoder]:
-    config, folder = target.config, target.folder
-    # A whole model needs its base only to be measured against.
-    settings = config.model.in_folder(folder.path) if folder and not target.adapter else config.model
-    base, encoder = open_model(settings, folder.path if folder else None).restore(target)
-    if folder and target.adapter:
-        trained_in = DTYPES.get(config.train.precision, DTYPES["fp32"])
-        start = Source(base, folder.start, target.description.quantized_bits, trained_in)
-        return replace(start, adapter=target.adapter, is_tuned=True, start=start), encoder
-    return Source(base, is_tuned=bool(target.description.base_model), start=_original(target, base)), encoder
-
-
-def _original(target: Target, tuned: BaseModel) -> Source | None:
-    """The base of a whole model that tunecli trained or merged, unless it is gone or has changed."""
-    described = target.description.base_model
-    name = target.config.model.name if target.record else described.get("name")
-    if not name or has_same_weights(name, described) is False:
-        return None
-    settings = tuned.settings.model_copy(update={"name": name, "revision": described.get("revision")})
+def open_merged(source: Source, events: Events) -> Merged:
     try:
-        base = open_model(settings, Path(tuned.settings.name), tuned.task)
-    except UserError:
-        return None
-    return Source(base, None, target.description.quantized_bits, base.config.dtype or DTYPES["fp32"])
+        return StreamedModel(source)
+    except NotStreamable as reason:
+        needed, free = 4 * build_skeleton(source.base).num_parameters(), free_memory(torch.device("cpu"))
+        message = f"The whole model has to be loaded, since {reason}. That takes {gibibytes(needed)}"
+        if needed > free:
+            raise UserError(f"{message}, and {gibibytes(free)} is free. Use a machine with more memory.") from None
+        events.say(f"{message}.")
+    return LoadedModel(source)
 
 
 def run_merge(

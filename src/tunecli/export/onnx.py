@@ -15,8 +15,8 @@ from tunecli.errors import TunecliError, UserError, first_line
 from tunecli.events import Events
 from tunecli.export import outputs
 from tunecli.export.check import Predictor, check_written, relative_error
-from tunecli.export.folding import load_dense_base, merge_in_memory
-from tunecli.export.merge import open_source
+from tunecli.export.in_memory import load_dense_base, merge_in_memory
+from tunecli.export.source import open_source
 from tunecli.runs.targets import Target
 from tunecli.scoring.sequence_scorer import SequenceScorer
 from tunecli.tasks.sequence_model import SequenceModel

@@ -1,15 +1,22 @@
 """What is to be exported, and the form in which the writers take it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from tunecli.data.row_kind import RowEncoder
+from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.export.stored import Shape
+from tunecli.export.tensors import Shape
+from tunecli.models.base import BaseModel
+from tunecli.models.devices import DTYPES
+from tunecli.runs.record import has_same_weights
+from tunecli.runs.targets import Target
 from tunecli.tasks.base import TaskModel
+from tunecli.tasks.loading import open_model
 
 
 @dataclass(frozen=True)
@@ -37,3 +44,29 @@ class Merged(Protocol):
 
     def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
         """Write the weights as transformers stores them."""
+
+
+def open_source(target: Target) -> tuple[Source, RowEncoder]:
+    config, folder = target.config, target.folder
+    # A whole model needs its base only to be measured against.
+    settings = config.model.in_folder(folder.path) if folder and not target.adapter else config.model
+    base, encoder = open_model(settings, folder.path if folder else None).restore(target)
+    if folder and target.adapter:
+        trained_in = DTYPES.get(config.train.precision, DTYPES["fp32"])
+        start = Source(base, folder.start, target.description.quantized_bits, trained_in)
+        return replace(start, adapter=target.adapter, is_tuned=True, start=start), encoder
+    return Source(base, is_tuned=bool(target.description.base_model), start=_original(target, base)), encoder
+
+
+def _original(target: Target, tuned: BaseModel) -> Source | None:
+    """The base of a whole model that tunecli trained or merged, unless it is gone or has changed."""
+    described = target.description.base_model
+    name = target.config.model.name if target.record else described.get("name")
+    if not name or has_same_weights(name, described) is False:
+        return None
+    settings = tuned.settings.model_copy(update={"name": name, "revision": described.get("revision")})
+    try:
+        base = open_model(settings, Path(tuned.settings.name), tuned.task)
+    except UserError:
+        return None
+    return Source(base, None, target.description.quantized_bits, base.config.dtype or DTYPES["fp32"])

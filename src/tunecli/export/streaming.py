@@ -10,18 +10,19 @@ from typing import Any
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from tunecli.events import Events, Progress
 from tunecli.export.deltas import Deltas, open_adapter
-from tunecli.export.quantised import Quantisation
-from tunecli.export.rounding import rounded
 from tunecli.export.source import Source
-from tunecli.export.stored import NotStreamable, Shape, open_checkpoint
-from tunecli.models.loading import build_skeleton
+from tunecli.export.tensors import NotStreamable, Shape, open_checkpoint, rounded
+from tunecli.models.weights import build_skeleton, unquantised_modules
 
 SHARD_BYTES = 2**30
 
@@ -128,3 +129,34 @@ def _kept_in_full(model: Any) -> set[str]:
     strict = model._keep_in_fp32_modules_strict or ()
     parameters = {name for name, _ in model.named_parameters() if any(part in name for part in strict)}
     return parameters | {name for name, _ in model.named_buffers()}
+
+
+class Quantisation:
+    def __init__(self, skeleton: Any, bits: int, dtype: torch.dtype) -> None:
+        """`dtype` is the run's precision: weights were cast to it before they were quantised."""
+        self._bits, self._dtype = bits, dtype
+        skipped = HfQuantizer.get_modules_to_not_convert(
+            skeleton, unquantised_modules(skeleton), skeleton._keep_in_fp32_modules
+        )
+        self._is_transposed = {
+            f"{name}.weight": isinstance(module, Conv1D)
+            for name, module in skeleton.named_modules()
+            if (type(module) is nn.Linear or isinstance(module, Conv1D)) and should_convert_module(name, skipped)
+        }
+
+    def apply(self, name: str, weight: Tensor) -> Tensor:
+        if name not in self._is_transposed:
+            return weight
+        return self._round(weight.T).T if self._is_transposed[name] else self._round(weight)
+
+    def _round(self, weight: Tensor) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+        from bitsandbytes.nn import Int8Params, Params4bit
+
+        # Moving one of these to a device is what quantises it.
+        weight = weight.to(self._dtype)
+        if self._bits == 4:
+            packed = Params4bit(weight, requires_grad=False, compress_statistics=True, quant_type="nf4").to("cpu")
+            return dequantize_4bit(packed.data, packed.quant_state).float()
+        packed = Int8Params(weight, requires_grad=False, has_fp16_weights=False).to("cpu")
+        return packed.data.float().mul_(packed.SCB[:, None] * (1 / 127))

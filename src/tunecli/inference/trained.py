@@ -12,7 +12,7 @@ from tunecli.events import Events
 from tunecli.methods import create_method
 from tunecli.models.adapters import load_adapter
 from tunecli.models.devices import DTYPES, fastest_precision, find_device
-from tunecli.models.loading import load_weights
+from tunecli.models.weights import load_weights
 from tunecli.runs.rows import training_rows
 from tunecli.runs.targets import Target
 from tunecli.scoring.scorer import Scorer

@@ -14,8 +14,8 @@ from tunecli.config.schema import ModelSettings
 from tunecli.errors import UserError
 from tunecli.methods import Task
 from tunecli.models.added_tokens import add_tokens, saved_row_count
+from tunecli.models.config_files import save_tokenizer
 from tunecli.models.hub import explain_hub_errors, hub_options
-from tunecli.models.own_files import save_tokenizer
 
 _POSITIONS_AFTER_PAD = ("roberta", "mpnet", "camembert", "longformer")  # they count positions from their pad token's id
 

@@ -2,10 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
+from tunecli.data.dataset.statistics import describe
+from tunecli.errors import UserError
+from tunecli.evaluation.comparison import run_evaluation
+from tunecli.events import Events
+from tunecli.inference.options import EvalOptions
+from tunecli.inference.trained import TrainedModel
 from tunecli.runs import RunRecord
+from tunecli.runs.rows import own_splits
+from tunecli.runs.targets import Target
 
 
 @dataclass
@@ -41,7 +50,7 @@ Row = Mapping[str, Any]
 _SHOWN = 5
 
 
-def select(rows: Sequence[Row]) -> dict[str, list[int]]:
+def select_rows(rows: Sequence[Row]) -> dict[str, list[int]]:
     """The rows' indices under `improved`, `worsened` and `hardest`. None is listed twice."""
     costs = [_cost(row, "tuned") for row in rows]
     changes = [cost - _cost(row, "base") for cost, row in zip(costs, rows, strict=True)]
@@ -52,10 +61,6 @@ def select(rows: Sequence[Row]) -> dict[str, list[int]]:
     rest = (index for index in indices if costs[index] > 0 and index not in improved and index not in worsened)
     hardest = sorted(rest, key=lambda index: -costs[index])[: _SHOWN - len(worsened)]
     return {"improved": improved, "worsened": worsened, "hardest": hardest}
-
-
-def worth_answering(rows: Sequence[Row]) -> list[int]:
-    return [index for group in select(rows).values() for index in group]
 
 
 def is_right(row: Row, side: str) -> bool:
@@ -70,3 +75,45 @@ def _cost(row: Row, side: str) -> float:
         is_number = isinstance(answer, float) and isinstance(expected, int | float)
         cost = abs(row[side] - row["expected"]) if is_number else float(not is_right(row, side))
     return math.inf if math.isnan(cost) else cost
+
+
+def gather(name: str, target: Target, options: EvalOptions, events: Events) -> RunContent:
+    folder, record = target.folder, target.record
+    content = RunContent(name, target.config.to_dict(), record, [])
+    if folder and record:
+        # The target's config has the run's own tokenizer in place of the one that it was trained from.
+        content.config, content.lines = folder.read_config().to_dict(), folder.read_metrics()
+        if folder.is_checkpoint:
+            content.lines = [line for line in content.lines if line["step"] <= record.steps]
+    has_weights = folder is not None and (folder.has_adapter or folder.has_model)
+    if record and not has_weights:
+        content.why_no_result = _why_no_weights(record, content.steps)
+    else:
+        try:
+            comparison = run_evaluation(target, options, events, lambda rows: [*chain(*select_rows(rows).values())])
+            content.result, content.rows = comparison.result, comparison.rows
+        except UserError as error:
+            if options.data or options.generate:  # a measurement that was asked for by name is owed
+                raise
+            content.why_no_result = str(error)
+    if record:
+        try:
+            # Without weights the folder has no tokenizer either, so the base's is used.
+            encoder = TrainedModel(target if has_weights else replace(target, folder=None)).encoder
+            content.statistics = describe(own_splits(target, encoder, Events()))
+        except UserError as error:
+            content.why_no_statistics = f"The data can't be described. {error}"
+    return content
+
+
+def _why_no_weights(record: RunRecord, steps: int) -> str:
+    place = f"step {steps:,} of {record.total_steps:,}"
+    match record.status:
+        case "failed":
+            return f"The run failed after {place}, so it has no result to measure. {record.error or ''}".strip()
+        case "stopped":
+            return f"The run was stopped after {place}, so it has no result to measure. --resume continues it."
+        case "running":
+            return f"The run is at {place}: it is still training, or was killed. It has no result to measure yet."
+        case "finished":
+            return "The run finished, but its weights are no longer in its folder."

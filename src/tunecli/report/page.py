@@ -1,18 +1,23 @@
 """Fills the templates."""
 
-from collections.abc import Sequence
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from importlib.metadata import version
+from pathlib import PurePath
+from typing import Any
 
 import jinja2
+import yaml
 
 from tunecli import terminal
-from tunecli.report import wording
-from tunecli.report.content import RunContent, is_right, select
+from tunecli.report.content import RunContent, is_right, select_rows
 from tunecli.report.curves import charts
-from tunecli.report.settings import differences
 
-_FILTERS = ("as_yaml", "clipped", "count", "figure", "number", "sentence", "short_path", "span")
+_LONGEST_TEXT = 2000
+_NAMES = {"grad_norm": "gradient norm", "chrf": "chrF"}
+_CAPITALS = {"f1", "json", "nll", "kl", "mrr", "ndcg"}
 
 
 def render(runs: Sequence[RunContent], data: str | None = None) -> str:
@@ -24,9 +29,8 @@ def render(runs: Sequence[RunContent], data: str | None = None) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {name: getattr(wording, name) for name in _FILTERS}
-    templates.filters |= {"duration": terminal.duration, "gibibytes": terminal.gibibytes}
-    templates.filters |= {"select_rows": select, "is_right": is_right}
+    filters = (as_yaml, clipped, count, is_right, metric_name, number, select_rows, sentence, short_path, span)
+    templates.filters |= {each.__name__: each for each in (*filters, terminal.duration, terminal.gibibytes)}
     trained = [run for run in runs if run.record]
     page = templates.get_template("page.html").render(
         runs=runs,
@@ -56,3 +60,73 @@ def _by_data(runs: Sequence[RunContent]) -> list[list[RunContent]]:
         key = run.config["data"]["train"], run.statistics, run.why_no_statistics
         groups.setdefault(repr(key), []).append(run)
     return list(groups.values())
+
+
+def differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, list[str | None]]:
+    """For each dotted key on which they disagree, every run's value, or None where it has no such key."""
+    flat = [dict(_flatten(config)) for config in configs]
+    keys = dict.fromkeys(key for config in flat for key in config if key != "output")
+    sections = list(dict.fromkeys(key.partition(".")[0] for key in keys))
+    table = {key: [config.get(key) for config in flat] for key in keys}
+    differing = [key for key in keys if len(set(table[key])) > 1]
+    return {key: table[key] for key in sorted(differing, key=lambda key: sections.index(key.partition(".")[0]))}
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", _format_value(value)
+
+
+def _format_value(value: Any) -> str:
+    if isinstance(value, list) and value:
+        return ", ".join(map(_format_value, value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def number(value: float | None, sign: str = "") -> str:
+    if value is None or not math.isfinite(value):
+        return "not finite"
+    size = abs(value)
+    form = ".1e" if 0 < size < 5e-4 or size >= 1e6 else ".3f" if size < 10 else ".2f" if size < 1e3 else ",.0f"
+    return f"{value:{sign if value else ''}{form}}".replace("-", "\N{MINUS SIGN}")
+
+
+def count(value: int, noun: str = "") -> str:
+    return terminal.plural(value, noun) if noun else f"{value:,}"
+
+
+def metric_name(name: str) -> str:
+    return _NAMES.get(name) or " ".join(word.upper() if word in _CAPITALS else word for word in name.split("_"))
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] if text[:4].islower() or text[:4].isupper() else text
+
+
+def clipped(value: object) -> str:
+    """Both ends are kept: a long conversation has its question last."""
+    text, half = str(value).replace("\r\n", "\n"), _LONGEST_TEXT // 2
+    if len(text) <= _LONGEST_TEXT * 1.1:
+        return text
+    return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"
+
+
+def short_path(name: str) -> str:
+    """The folders above a file mean nothing to a reader elsewhere."""
+    return PurePath(name).name if PurePath(name).is_absolute() else name
+
+
+def as_yaml(config: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+
+
+def span(metric: Mapping[str, Any]) -> dict[str, float] | None:
+    """A change and its interval as percentages of a bar that has zero in the middle."""
+    values = [metric["tuned"] - metric["base"], *(metric.get("change_ci95") or ())]
+    if len(values) < 3 or not all(map(math.isfinite, values)):
+        return None
+    reach = max(map(abs, values)) or 1.0
+    return {key: round(50 + 46 * (value / reach), 1) for key, value in zip(("at", "low", "high"), values, strict=True)}

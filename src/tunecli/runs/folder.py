@@ -227,4 +227,4 @@ class RunFolder:
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+            file.write(json.dumps(files.json_safe(line)) + "\n")

@@ -7,7 +7,7 @@ from typing import Any
 from tunecli.config import Config
 from tunecli.errors import UserError
 from tunecli.runs import RunFolder
-from tunecli.runs.fingerprint import has_same_weights
+from tunecli.runs.record import has_same_weights
 
 
 def inherit_adapter(config: Config) -> Config:

@@ -12,8 +12,8 @@ from tunecli.config import Config, load_config
 from tunecli.data.formats.file import split_part
 from tunecli.errors import UserError
 from tunecli.runs import ModelDescription, RunFolder, RunRecord
-from tunecli.runs.fingerprint import has_same_weights
 from tunecli.runs.folder import output_of
+from tunecli.runs.record import has_same_weights
 
 _HUB_ID = re.compile(r"(?!runs/)\w[\w.-]*(/[\w.-]+)?")
 

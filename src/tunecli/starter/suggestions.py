@@ -21,7 +21,7 @@ from tunecli.events import Events
 from tunecli.methods import create_method
 from tunecli.models.adapters import add_adapter
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
-from tunecli.models.loading import build_skeleton
+from tunecli.models.weights import build_skeleton
 from tunecli.starter.writing import Setting, Starter, default_model, row_kind_of, spelled_for
 from tunecli.tasks.base import TaskModel
 from tunecli.tasks.detection import method_for_data, method_for_model

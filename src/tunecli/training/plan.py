@@ -20,7 +20,7 @@ from tunecli.events import Events
 from tunecli.methods import CoupledMethod, Method, method_settings
 from tunecli.models.adapters import adapter_warnings, add_adapter, add_adapter_like
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
-from tunecli.models.loading import build_skeleton
+from tunecli.models.weights import build_skeleton
 from tunecli.runs.rows import settings_for
 from tunecli.tasks.base import TaskModel
 from tunecli.tasks.loading import open_model

@@ -13,7 +13,7 @@ from accelerate.utils import set_seed
 from safetensors import SafetensorError
 
 from tunecli import files
-from tunecli.callbacks.metrics_file import MetricsFile
+from tunecli.callbacks.trackers import MetricsFile
 from tunecli.config import Config
 from tunecli.config.loading import optimizer_options
 from tunecli.data.dataset.statistics import summary
@@ -24,12 +24,10 @@ from tunecli.events import Events, RunEnd, RunStart, Save
 from tunecli.export.card import model_card
 from tunecli.methods import Method
 from tunecli.models.adapters import add_adapter, load_adapter
-from tunecli.models.loading import load_weights
-from tunecli.models.saving import save_model
 from tunecli.models.structure import is_in_head
+from tunecli.models.weights import load_weights, save_model
 from tunecli.runs import RunFolder, RunRecord
-from tunecli.runs.fingerprint import weights_fingerprints
-from tunecli.runs.record import TOKENIZATION
+from tunecli.runs.record import TOKENIZATION, weights_fingerprints
 from tunecli.runs.rows import correction_notice
 from tunecli.scoring.batcher import MicroBatcher
 from tunecli.scoring.frozen import create_frozen_model

@@ -21,8 +21,8 @@ from tunecli.data.tokenize.pictures import PictureEncoder, drawn
 from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.errors import UserError
 from tunecli.inference.options import InferenceOptions
+from tunecli.models.config_files import save_image_processor
 from tunecli.models.hub import explain_hub_errors, hub_options
-from tunecli.models.own_files import save_image_processor
 from tunecli.scoring.scorer import Scorer
 from tunecli.scoring.sequence_scorer import SequenceScorer
 from tunecli.tasks.base import Usage

@@ -29,8 +29,8 @@ from tunecli.inference.trained import TrainedModel
 from tunecli.methods.base import Method, Scores
 from tunecli.models.added_tokens import frozen_rows
 from tunecli.models.base import BaseModel, is_encoder
+from tunecli.models.config_files import save_generation_config
 from tunecli.models.hub import read_json
-from tunecli.models.own_files import save_generation_config
 from tunecli.runs.record import ModelDescription, RunRecord
 from tunecli.runs.targets import Target
 from tunecli.scoring.token_scorer import TokenScorer

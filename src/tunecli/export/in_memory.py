@@ -10,30 +10,13 @@ from torch import Tensor, nn
 
 from tunecli.errors import UserError, first_line
 from tunecli.events import Events
-from tunecli.export.rounding import rounded
-from tunecli.export.source import Merged, Source
-from tunecli.export.stored import NotStreamable, Shape
-from tunecli.export.streaming import StreamedModel
+from tunecli.export.source import Source
+from tunecli.export.tensors import Shape, rounded
 from tunecli.kernels.weights import dense_weight
 from tunecli.models.adapters import load_adapter
-from tunecli.models.devices import free_memory
-from tunecli.models.loading import build_skeleton, load_weights
-from tunecli.models.saving import save_whole
-from tunecli.terminal import gibibytes
+from tunecli.models.weights import load_weights, save_weights
 
 _CPU = torch.device("cpu")
-
-
-def open_merged(source: Source, events: Events) -> Merged:
-    try:
-        return StreamedModel(source)
-    except NotStreamable as reason:
-        needed, free = 4 * build_skeleton(source.base).num_parameters(), free_memory(_CPU)
-        message = f"The whole model has to be loaded, since {reason}. That takes {gibibytes(needed)}"
-        if needed > free:
-            raise UserError(f"{message}, and {gibibytes(free)} is free. Use a machine with more memory.") from None
-        events.say(f"{message}.")
-    return LoadedModel(source)
 
 
 class LoadedModel:
@@ -52,7 +35,7 @@ class LoadedModel:
     def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
         for name, parameter in self._tensors.items():
             parameter.data = self.read(name, dtype)
-        save_whole(self._model, self._base, folder)
+        save_weights(self._model, self._base, folder)
 
 
 def _checksum(tensor: Tensor) -> int:

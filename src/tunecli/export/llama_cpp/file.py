@@ -15,9 +15,10 @@ from torch import Tensor
 
 from tunecli.events import Events, Progress
 from tunecli.export.llama_cpp.architecture import Architecture
-from tunecli.export.rounding import rounded
 from tunecli.export.source import Merged, Source
-from tunecli.export.stored import Shape
+from tunecli.export.tensors import Shape, rounded
+from tunecli.models.base import BaseModel
+from tunecli.models.weights import build_skeleton
 
 MARK = "tunecli.version"
 
@@ -86,3 +87,16 @@ def _type_for(shape: Shape, wanted: Any, *, is_head: bool) -> Any:
     if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
         return Type.F16
     return Type.Q8_0 if is_head and wanted == Type.Q4_0 else wanted  # the head's errors go straight into the logits
+
+
+def load_gguf(path: Path, base: BaseModel, dtype: torch.dtype) -> Any:
+    """`base` has the merged model's config. Quantised tensors are expanded."""
+    stored, architecture = {each.name: each for each in gguf.GGUFReader(path).tensors}, Architecture(base.config)
+    model, tensors = build_skeleton(base), {}
+    for name, _ in model.named_parameters():
+        entry = stored[architecture.tensor_name(name)]
+        tensor = torch.tensor(gguf.dequantize(entry.data, entry.tensor_type))
+        tensors[name] = architecture.arranged(name, tensor.to(dtype) if tensor.ndim > 1 else tensor, back=True)
+    model.load_state_dict(tensors, strict=False, assign=True)  # a tied head is not among them
+    model.tie_weights()
+    return model

@@ -1,16 +1,21 @@
 """The base model's weights, plain or quantised."""
 
 import copy
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig
 
 from tunecli.errors import UserError, first_line
+from tunecli.models.adapters import save_adapter
 from tunecli.models.added_tokens import fit_embeddings
 from tunecli.models.base import BaseModel
+from tunecli.models.config_files import save_config
 from tunecli.models.hub import explain_hub_errors
 from tunecli.models.structure import bypassed_modules, is_outside_body
 
@@ -92,3 +97,18 @@ def _keep_8bit_scales(layer: Any, _: Any) -> None:
     """On the CPU, peft's DoRA rebuilds the weight without its scales, and the next pass would adopt their absence."""
     if layer.weight.SCB is None:
         layer.weight.SCB = layer.state.SCB
+
+
+def save_model(model: Any, base: BaseModel, folder: Path) -> None:
+    """Writes a model or an adapter, with everything needed to use it as it was trained."""
+    if isinstance(model, PeftModel):
+        save_adapter(model, base, folder)
+    else:
+        save_weights(model, base, folder)
+        save_config(model.config, [base.settings], folder)
+    base.save_companions(folder, (), lambda name: attrgetter(name)(model))
+
+
+def save_weights(model: Any, base: BaseModel, folder: Path) -> None:
+    state = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(base.separate_modules)}
+    model.save_pretrained(folder, state_dict=state)
