@@ -30,14 +30,14 @@ class Interrupted(TunecliError):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that `word` is most likely a misspelling of."""
+    """Returns the choice that `word` is most likely a misspelling of."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return by_lower_case[matches[0]] if matches else None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that leads from a wrong name to the right ones."""
+    """Returns a sentence that leads from a wrong name to the right ones."""
     choices = list(choices)
     if match := nearest(word, choices):
         return f"Did you mean '{match}'?"
@@ -45,6 +45,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
+    """Returns the first line of another library's error, or its type if it has no message."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""What a run tells its callbacks. All reporting goes through these events."""
+"""Defines the events that a run sends to its callbacks. All reporting goes through them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Notice(Event):
-    """Something that the user should know, such as dropped rows or a fast path that is off."""
+    """Tells the user something, such as dropped rows or a fast path that is off."""
 
     hook = "on_notice"
     message: str
@@ -22,7 +22,7 @@ class Notice(Event):
 
 @dataclass(frozen=True)
 class Progress(Event):
-    """Long work other than training steps. It is over when `done` reaches `total`."""
+    """Reports long work other than training steps. It is over when `done` reaches `total`."""
 
     hook = "on_progress"
     task: str
@@ -79,7 +79,7 @@ class EpochEnd(Event):
 
 @dataclass(frozen=True)
 class Save(Event):
-    """Of a checkpoint, or of the run's result; `path` is then the run folder."""
+    """Sent when a checkpoint is saved, or the run's result; `path` is then the run folder."""
 
     hook = "on_save"
     step: int

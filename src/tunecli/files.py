@@ -1,4 +1,4 @@
-"""Writes that are whole or absent, and that never replace what they weren't asked to."""
+"""Writes files so that they are whole or absent, and never replace what they weren't asked to."""
 
 import math
 import os
@@ -23,7 +23,7 @@ def cache_root() -> Path:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    """Waits until a file's content, or a folder's list of names, is on the disk."""
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
@@ -35,17 +35,17 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """An empty folder inside `folder`, so on the same disk, that is gone afterwards: after a kill, by the next call."""
+    """Yields an empty folder inside `folder`, so on its disk, and removes it. After a kill, the next call does."""
     for name in {path.name.removesuffix(".lock") for path in folder.glob(f"{_LOCKED_PREFIX}*")}:
-        with suppress(OSError), _holding(folder / name):  # it times out while another process writes there
+        with suppress(OSError), _locked(folder / name):  # it times out while another process writes there
             pass
-    with _holding(stage := folder / f"{_LOCKED_PREFIX}{secrets.token_hex(6)}"):
+    with _locked(stage := folder / f"{_LOCKED_PREFIX}{secrets.token_hex(6)}"):
         stage.mkdir()
         yield stage
 
 
 @contextmanager
-def _holding(stage: Path) -> Iterator[None]:
+def _locked(stage: Path) -> Iterator[None]:
     """Locks a staging folder, and then removes it. The system frees the lock of a process that is killed."""
     lock = FileLock(f"{stage}.lock")
     lock.acquire(blocking=False)
@@ -57,24 +57,26 @@ def _holding(stage: Path) -> Iterator[None]:
         Path(lock.lock_file).unlink(missing_ok=True)
 
 
-def publish(stage: Path, folder: Path, last: Collection[str] = ()) -> list[str]:
-    """Move each staged entry into `folder` once all are on the disk, and return their names."""
+def sync_tree(stage: Path) -> None:
     for path in stage.rglob("*"):
         if path.suffix == ".safetensors":  # its library ignores the umask, which the folder was made under
             path.chmod(stage.stat().st_mode & 0o666)
         sync(path)
-    names = sorted(path.name for path in stage.iterdir())
-    for name in sorted(names, key=last.__contains__):
+
+
+def publish(stage: Path, folder: Path, last: Collection[str] = ()) -> None:
+    """Moves each staged entry into `folder` once all are on the disk."""
+    sync_tree(stage)
+    for name in sorted(sorted(path.name for path in stage.iterdir()), key=last.__contains__):
         if (folder / name).is_dir():
             remove(folder / name)
         (stage / name).replace(folder / name)
     sync(folder)
-    return names
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`."""
+    """Yields a file to write, which then takes the place of `path`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with staging(path.parent) as stage:
@@ -98,7 +100,7 @@ def remove(path: Path) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """What a killed process had staged. Only for a folder that no other process is writing to."""
+    """Removes what a killed process had staged. No other process may be writing to the folder."""
     for path in folder.glob(f"{STAGING_PREFIX}*"):
         shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
@@ -108,7 +110,7 @@ def free_space(path: Path) -> int:
 
 
 def check_writable(path: Path) -> None:
-    """Refuse now an output that would fail only once the work is done."""
+    """Refuses now an output that would fail only once the work is done."""
     existing = next(folder for folder in path.absolute().parents if folder.exists())
     if not existing.is_dir() or not os.access(path if path.exists() else existing, os.W_OK):
         raise UserError(f"{path} can't be written: {existing} is not a folder that you may write to.")

@@ -1,4 +1,4 @@
-"""The screen. Results go to standard output, and everything else to standard error."""
+"""Writes to the terminal. Results go to standard output, and everything else to standard error."""
 
 import errno
 import logging
@@ -21,7 +21,7 @@ _LIBRARIES += ["onnx_ir", "onnxscript", "torch.distributed", "torch.onnx"]
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Carry on unseen: a reader that has gone is no reason to end a run."""
+        """Discards further output, since a reader that has gone is no reason to end a run."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
@@ -35,18 +35,18 @@ class _Console(Console):
 
 
 def console(*, stderr: bool) -> Console:
-    """Markup is off, since what is printed holds users' text. Long lines are left for the terminal to wrap."""
+    """Returns a console without markup, since it prints users' text. Long lines are left for the terminal to wrap."""
     return _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def write(text: str) -> None:
-    """To standard output, as it is."""
+    """Writes the text to standard output as it is."""
     screen = console(stderr=False)
     screen.print(Segments([Segment(text)]), end="")
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that users' text can't command the terminal."""
+    """Escapes control characters, so that users' text can't command the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

@@ -10,7 +10,7 @@ from rich.console import Console
 import tunecli
 from tests import tiny
 from tests.cli.test_commands import command, contents  # noqa: F401
-from tunecli.cli.check_screen import show_check
+from tunecli.cli.screens import show_check
 from tunecli.commands.check import check
 
 # ruff: noqa: F811 (the fixture `command` is imported)

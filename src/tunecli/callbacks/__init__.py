@@ -1,4 +1,4 @@
-"""The listeners that come with tunecli, and the way from a config's `callbacks` to listeners."""
+"""Creates the callbacks that a config names, built in or the user's own, and checks their hooks."""
 
 import inspect
 import pkgutil
@@ -24,7 +24,7 @@ def create_callbacks(config: Config) -> list[object]:
 
 
 def check_hooks(callback: object, place: str) -> None:
-    """Refuse a listener that would never be called."""
+    """Refuses a callback that would never be called."""
     if isinstance(callback, type):
         raise UserError(f"{place}: {callback.__name__} is a class; pass an instance, {callback.__name__}().")
     name = type(callback).__name__
@@ -42,7 +42,7 @@ def check_hooks(callback: object, place: str) -> None:
 
 
 def import_dotted(name: str, place: str) -> object:
-    """The user's own class or function, from an installed module or one in the working directory."""
+    """Imports the user's own class or function, from an installed module or one in the working directory."""
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.append(folder)
     try:

@@ -1,4 +1,4 @@
-"""What the user sees of a run: a live bar on a terminal, and plain lines anywhere else."""
+"""Shows a run's progress: a live bar on a terminal, and plain lines anywhere else."""
 
 import shlex
 import time

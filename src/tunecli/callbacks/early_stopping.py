@@ -1,4 +1,4 @@
-"""Stops a run whose held-out figure no longer improves."""
+"""Stops a run whose held-out metric no longer improves."""
 
 from pydantic import Field
 
@@ -21,7 +21,7 @@ class EarlyStopping(Section):
     _waited: int = 0
 
     def on_run_start(self, event: RunStart) -> Stop | None:
-        """A resumed run picks up the count where it was."""
+        """Replays a resumed run's evaluations, so that the count goes on where it was."""
         return [None, *map(self.on_evaluation, event.evaluations)][-1]
 
     def on_evaluation(self, event: Evaluation) -> Stop | None:

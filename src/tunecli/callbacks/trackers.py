@@ -52,15 +52,15 @@ class Tracker(Section):
 
     @abstractmethod
     def open(self, event: RunStart) -> None:
-        """Import the library and start a record. The steps before a resume follow, through `log`."""
+        """Imports the library and starts a record. The steps before a resume follow, through `log`."""
 
     @abstractmethod
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        """A step's training metrics or its held-out ones. Steps never go backwards."""
+        """Records a step's training or held-out metrics. Steps never go backwards."""
 
     @abstractmethod
     def close(self, summary: Mapping[str, Any]) -> None:
-        """`summary` is the content of run.json."""
+        """Ends the record with the run's status. `summary` is the content of run.json."""
 
     def check_installed(self, place: str) -> None:
         if importlib.util.find_spec(self.library) is None:
@@ -102,7 +102,7 @@ class Tracker(Section):
 
     @contextmanager
     def _warning_on_failure(self) -> Iterator[None]:
-        """A tracker's server that goes away is no reason to lose hours of training."""
+        """Turns a tracker's error into one warning, so that a server that goes away doesn't end the training."""
         try:
             yield
         except Exception as error:
@@ -113,7 +113,7 @@ class Tracker(Section):
 
 
 def _logged_config(event: RunStart) -> dict[str, Any]:
-    """Without the callbacks, since the options of a user's own may hold a secret."""
+    """Returns the config without the callbacks, since the options of a user's own may hold a secret."""
     return {key: value for key, value in event.config.items() if key != "callbacks"}
 
 
@@ -253,7 +253,7 @@ class MLflow(Tracker):
 
 
 def _mlflow_params(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Each section's keys as an override spells them. Deeper ones stay in the value: MLflow is strict about names."""
+    """Yields each section's keys as an override spells them. Deeper ones stay in the value: MLflow limits names."""
     for key, value in values.items():
         if isinstance(value, Mapping) and not prefix:
             yield from _mlflow_params(value, f"{key}.")

@@ -3,8 +3,9 @@
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,18 +14,9 @@ import typer
 
 import tunecli
 from tunecli import terminal
+from tunecli.cli import screens
 from tunecli.cli.chat import run_chat
-from tunecli.cli.check_screen import show_check
-from tunecli.cli.output import (
-    printing,
-    show_environment,
-    show_evaluation,
-    show_gguf,
-    show_merge,
-    show_onnx,
-    show_predictions,
-    show_report,
-)
+from tunecli.cli.screens import print_result
 from tunecli.commands.chat import open_chat
 from tunecli.commands.env import environment
 from tunecli.commands.evaluate import NotBetter
@@ -90,8 +82,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Show what would be trained, without loading weights."""
-    with printing(as_json, show_check) as show_result:
-        show_result(tunecli.check(config, overrides=overrides or (), show=show))
+    print_result(partial(tunecli.check, config, overrides=overrides or (), show=show), as_json, screens.show_check)
 
 
 @app.command()
@@ -103,8 +94,8 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train an adapter, or a whole model."""
-    with printing(as_json and launch.rank() == 0) as show:
-        show(tunecli.train(config, overrides=overrides or (), resume=resume, overwrite=overwrite))
+    command = partial(tunecli.train, config, overrides=overrides or (), resume=resume, overwrite=overwrite)
+    print_result(command, as_json and launch.rank() == 0)
 
 
 @app.command("eval")
@@ -135,15 +126,11 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Compare the base and the tuned model on the same rows."""
-    missed = None
-    with printing(as_json, show_evaluation) as show:
-        try:
-            result = tunecli.evaluate(**_arguments(context, metrics=metrics or ()))
-        except NotBetter as error:
-            missed, result = error, error.result
-        show(result)
-    if missed:
-        raise missed
+    try:
+        print_result(_bind(tunecli.evaluate, context, metrics=metrics or ()), as_json, screens.show_evaluation)
+    except NotBetter as error:
+        print_result(partial(dict, error.result), as_json, screens.show_evaluation)
+        raise
 
 
 @app.command()
@@ -179,8 +166,8 @@ def predict(
         texts = [_read_input() if text == "-" else text for text in texts]
     elif data is None and not sys.stdin.isatty():
         texts = [line.removesuffix("\r") for line in _read_input().split("\n") if line.strip()]
-    with printing(as_json, None if output else show_predictions) as show:
-        show(predict_compactly(**_arguments(context, texts=texts or ())))
+    show = None if output else screens.show_predictions
+    print_result(_bind(predict_compactly, context, texts=texts or ()), as_json, show)
 
 
 @app.command()
@@ -220,8 +207,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML page about a run, or several side by side."""
-    with printing(as_json, show_report) as show:
-        show(tunecli.write_report(**_arguments(context)))
+    print_result(_bind(tunecli.write_report, context), as_json, screens.show_report)
 
 
 @app.command("merge-adapter")
@@ -236,8 +222,8 @@ def merge_adapter(
     as_json: Json = False,
 ) -> None:
     """Fold an adapter into its base, as a folder that plain transformers loads."""
-    with printing(as_json, show_merge) as show, _exit_on_signals():
-        show(tunecli.merge_adapter(**_arguments(context)))
+    with _exit_on_signals():
+        print_result(_bind(tunecli.merge_adapter, context), as_json, screens.show_merge)
 
 
 @app.command()
@@ -259,20 +245,20 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a run or a model as one file for llama.cpp and Ollama, or for onnxruntime."""
-    with printing(as_json, show_onnx if format == "onnx" else show_gguf) as show, _exit_on_signals():
-        show(tunecli.export_model(**_arguments(context)))
+    show = screens.show_onnx if format == "onnx" else screens.show_gguf
+    with _exit_on_signals():
+        print_result(_bind(tunecli.export_model, context), as_json, show)
 
 
 @app.command()
 def env(as_json: Json = False) -> None:
     """Show devices, memory, precisions, fast paths and versions. A bug report starts with it."""
-    with printing(as_json, show_environment) as show:
-        show(environment())
+    print_result(environment, as_json, screens.show_environment)
 
 
-def _arguments(context: typer.Context, **changed: Any) -> dict[str, Any]:
-    """Returns the command's arguments for its function in the API, which takes them under the same names."""
-    return {name: value for name, value in context.params.items() if name != "as_json"} | changed
+def _bind(function: Callable[..., Any], context: typer.Context, **changed: Any) -> Callable[[], Any]:
+    """Binds the command's arguments to its function in the API, which takes them under the same names."""
+    return partial(function, **{name: value for name, value in context.params.items() if name != "as_json"} | changed)
 
 
 def _read_input() -> str:
@@ -284,7 +270,7 @@ def _read_input() -> str:
 
 @contextmanager
 def _exit_on_signals() -> Iterator[None]:
-    """By default SIGTERM and SIGHUP end Python on the spot, which would leave gigabytes in a hidden folder."""
+    """Exits through cleanup on SIGTERM and SIGHUP, which would otherwise leave gigabytes in a hidden folder."""
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     previous = {
         number: signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -1,5 +1,3 @@
-"""`chat`."""
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

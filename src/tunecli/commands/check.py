@@ -1,5 +1,3 @@
-"""`check`."""
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +10,7 @@ from tunecli.runs.inheritance import inherit_adapter
 
 
 def check(config: ConfigSource, *, overrides: Sequence[str] = (), show: int = 2, quiet: bool = False) -> dict[str, Any]:
-    """What a config would train, with its first `show` rows decoded. No weights are loaded."""
+    """Show what a config would train, with its first `show` rows decoded. No weights are loaded."""
     if show < 0:
         raise UserError(f"show can't be {show}; expected 0 or more.")
     settings = load_config(config, overrides)

@@ -1,12 +1,10 @@
-"""`env`."""
-
 from typing import Any
 
 from tunecli.callbacks.console import reporting
 
 
 def environment() -> dict[str, Any]:
-    """The devices with their memory, precisions and fast paths, and the libraries' versions."""
+    """Returns the devices with their memory, precisions and fast paths, and the libraries' versions."""
     with reporting(quiet=True):
         from tunecli.training.environment import describe_environment
 

@@ -1,5 +1,3 @@
-"""`eval`."""
-
 import inspect
 import os
 from collections.abc import Iterable
@@ -16,7 +14,7 @@ from tunecli.tables import check_table, write_table
 
 
 class NotBetter(TunecliError):
-    """`require_better` was missed. `result` is the whole evaluation."""
+    """Raised when `require_better` is missed. `result` is the whole evaluation."""
 
     exit_status = 3
 

@@ -1,5 +1,3 @@
-"""`export`."""
-
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any

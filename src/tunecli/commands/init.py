@@ -1,5 +1,3 @@
-"""`init`."""
-
 import os
 from pathlib import Path
 
@@ -9,7 +7,7 @@ from tunecli.commands import PathLike
 from tunecli.errors import UserError
 from tunecli.methods import find_method
 from tunecli.runs.targets import includes
-from tunecli.starter.writing import default_model, write_config, write_starter
+from tunecli.starter.writing import write_config, write_starter
 
 
 def init(
@@ -24,7 +22,7 @@ def init(
     """Write a commented config for `data`, or for the bundled sample."""
     path = Path(output).expanduser()
     if data is None:
-        write_starter(path, model or default_model(method or "sft"), method or "sft", overwrite=overwrite)
+        write_starter(path, model, method or "sft", overwrite=overwrite)
         return
     source = os.path.expanduser(data)  # noqa: PTH111 (keeps the spelling otherwise)
     if includes(source, path):

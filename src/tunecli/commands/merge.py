@@ -1,5 +1,3 @@
-"""`merge-adapter`."""
-
 from pathlib import Path
 from typing import Any
 

@@ -1,5 +1,3 @@
-"""`predict`."""
-
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
@@ -12,6 +10,7 @@ from tunecli.errors import UserError
 from tunecli.inference.options import InferenceOptions
 from tunecli.runs.targets import find_target
 from tunecli.tables import EXCEL_CELL_LIMIT, check_table, write_table
+from tunecli.terminal import plural
 
 Arguments = ParamSpec("Arguments")
 Row = dict[str, Any]
@@ -83,7 +82,7 @@ def predict_compactly(
                     f"Cells in the column {min(too_long)} have over {EXCEL_CELL_LIMIT:,} characters, which is more "
                     f"than Excel can hold. {way}"
                 )
-            events.say(f"Wrote {len(results):,} {'row' if len(results) == 1 else 'rows'} to {table}.")
+            events.say(f"Wrote {plural(len(results), 'row')} to {table}.")
     return [{"input": item.shown, **result} for item, result in zip(inputs, results, strict=True)]
 
 

@@ -1,5 +1,3 @@
-"""`report`."""
-
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -66,7 +64,7 @@ def write_report(
 
 
 def _find_run(run: PathLike, allow_changed_base: bool) -> Target:
-    """As for other commands, except that a run without weights will do and a plain model will not."""
+    """Finds the target as other commands do, except that a run without weights will do and a plain model will not."""
     path = Path(run).expanduser()
     folder = RunFolder(output_of(load_config(path), path) if path.is_file() else path)
     if folder.is_run and not (folder.has_adapter or folder.has_model):
@@ -79,7 +77,7 @@ def _find_run(run: PathLike, allow_changed_base: bool) -> Target:
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:
-    """The folders' names, with as many of the folders above them as it takes to tell them apart."""
+    """Returns the folders' names, with as many of the folders above them as it takes to tell them apart."""
     if repeated := [path for path in paths if paths.count(path) > 1]:
         raise UserError(f"{repeated[0]} is named twice.")
     depth = 1

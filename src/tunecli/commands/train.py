@@ -1,5 +1,3 @@
-"""`train`."""
-
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,14 +38,14 @@ def train(
     if is_main:
         listeners = [*create_callbacks(settings), *own]
         RunFolder(settings.output).check_free(resume or overwrite)
-    _check_inputs_are_spared(settings)
+    _refuse_overwriting_inputs(settings)
     with reporting(quiet or not is_main, listeners) as events:
         from tunecli.training.run import run_training
 
         return run_training(settings, method, events, resume=resume, overwrite=overwrite)
 
 
-def _check_inputs_are_spared(config: Config) -> None:
+def _refuse_overwriting_inputs(config: Config) -> None:
     folder = RunFolder(config.output)
     for name in (*model_paths(config), *data_sources(config)):
         if folder.is_run and Path(name).exists() and folder.holds(Path(name)):

@@ -1,1 +1,1 @@
-"""From a run to files that other tools serve."""
+"""Turns a run into files that other tools serve."""

@@ -1,4 +1,4 @@
-"""The model card of a run, with the metadata that the Hub reads."""
+"""Writes the model card of a run, with the metadata that the Hub reads."""
 
 import math
 import re
@@ -23,7 +23,7 @@ def model_card(config: Config, record: RunRecord, usage: Usage) -> str:
     shown = f"[{base}](https://huggingface.co/{base})" if _is_on_hub(base) else _code(Path(base).name)
     blocks = [
         f"---\n{metadata}---",
-        f"# {_plain(name)}",
+        f"# {_escape(name)}",
         f"{shown}, tuned with tunecli by {config.method.name} ({config.adapter.type}) on "
         f"{', '.join(_code(_data_name(source)) for source in config.data.train)}.",
         *_usage(config, record, usage),
@@ -34,7 +34,7 @@ def model_card(config: Config, record: RunRecord, usage: Usage) -> str:
 
 
 def _metadata(name: str, config: Config, record: RunRecord, pipeline: str) -> dict[str, Any]:
-    """The Hub refuses a card that names a model or a data set by anything but an id of its own."""
+    """Returns the front matter. The Hub refuses one that names a model or a data set by anything but its own id."""
     is_full, metadata = config.adapter.type == "full", dict[str, Any]()
     if _is_on_hub(config.model.name):
         metadata |= {"base_model": config.model.name, "base_model_relation": "finetune" if is_full else "adapter"}
@@ -45,9 +45,8 @@ def _metadata(name: str, config: Config, record: RunRecord, pipeline: str) -> di
         "pipeline_tag": pipeline,
         "tags": ["tunecli", config.method.name, config.adapter.type],
     }
-    figures = {key: value for key, value in (record.eval_after or {}).items() if math.isfinite(value)}
-    if figures:
-        metrics = [{"type": key, "value": float(f"{value:.6g}")} for key, value in figures.items()]
+    if finite := {key: value for key, value in (record.eval_after or {}).items() if math.isfinite(value)}:
+        metrics = [{"type": key, "value": float(f"{value:.6g}")} for key, value in finite.items()]
         result = {"task": {"type": pipeline}, "dataset": _held_out(config), "metrics": metrics}
         metadata["model-index"] = [{"name": name, "results": [result]}]
     return metadata
@@ -95,7 +94,7 @@ def _evaluation(config: Config, record: RunRecord) -> list[str]:
     )
     return [
         "## Evaluation",
-        f"Measured on {_plain(_held_out(config)['name'])}.{chosen} `tunecli eval RUN` adds intervals.",
+        f"Measured on {_escape(_held_out(config)['name'])}.{chosen} `tunecli eval RUN` adds intervals.",
         "\n".join(["| figure | before training | after |", "| --- | ---: | ---: |", *rows]),
     ]
 
@@ -128,7 +127,7 @@ def _data_name(source: str) -> str:
     return source.removeprefix("hf://datasets/") if _hub_data(source) else Path(source).absolute().name
 
 
-def _plain(text: str) -> str:
+def _escape(text: str) -> str:
     return re.sub(r"([\\`*\[\]<>&|]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
 
 
@@ -138,5 +137,5 @@ def _code(text: str) -> str:
 
 
 def _fence(text: str, shortest: int) -> str:
-    """More backticks than the text has in a row, so that it can't end its own block."""
+    """Returns more backticks than the text has in a row, so that the text can't end its own block."""
     return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])

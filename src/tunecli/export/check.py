@@ -35,14 +35,14 @@ Loader = Callable[[bool], Predictor]  # is told whether there is room for the we
 
 _CPU = torch.device("cpu")
 _HEADROOM = 1.5  # loading holds a file's pages beside the weights
-_CHOICES = 256  # the likeliest at each position are told apart, and the rest count as one
-_LEAST_KEPT = 0.9
-MOST_NOISE = 2  # times the distance from base to trained; beyond it, chance decides what a model seems to keep
+_TOP_K = 256  # the likeliest at each position are told apart, and the rest count as one
+_MIN_KEPT = 0.9
+_MAX_NOISE = 2  # times the distance from base to trained; beyond it, chance decides what a model seems to keep
 _NO_CHANGE = 1e-10  # a squared distance at each position that fp32's own rounding may come to
 _ROWS_READ = 32
-_TARGETS = 64  # of each sequence
-_TOKENS = 1024  # of all of them, unless the fewest have more
-_FEWEST = 3
+_MAX_TARGETS = 64  # of each sequence
+_MAX_TOKENS = 1024  # of all of them, unless the fewest have more
+_MIN_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,11 @@ def check_written(
     source: Source,
     encoder: RowEncoder,
     written: Loader,
-    way_on: str,
+    advice: str,
     events: Events,
     control: Loader | None = None,
 ) -> dict[str, Any]:
-    """Returns `gap` and `tuning`, each None if it wasn't measured, and warns with `way_on` if tuning was lost.
+    """Returns `gap` and `tuning`, each None if it wasn't measured, and warns with `advice` if tuning was lost.
 
     `control` is the base, written in the same way.
     """
@@ -76,24 +76,24 @@ def check_written(
     gap, share = compare(source, samples, rows or samples, written, control, size == 4, events)
     if share is None:
         return {"gap": gap, "tuning": None}
-    if share.kept is not None and share.kept < _LEAST_KEPT:
-        events.warn(f"Only {max(share.kept, 0):.0%} of the tuning survives rounding. {way_on}")
-    elif share.kept is None or share.error > MOST_NOISE:
+    if share.kept is not None and share.kept < _MIN_KEPT:
+        events.warn(f"Only {max(share.kept, 0):.0%} of the tuning survives rounding. {advice}")
+    elif share.kept is None or share.error > _MAX_NOISE:
         events.warn(
             f"Rounding moves the outputs {share.error:,.1f} times as far as the tuning did, so the tuning may not "
-            f"show. {way_on}"
+            f"show. {advice}"
         )
     return {"gap": gap, "tuning": asdict(share) | {"measured_on": "training rows" if rows else "samples"}}
 
 
 def _pick_rows(examples: ExampleSet) -> list[TokenSequence]:
-    """The sequences of the shortest among evenly spread rows, each up to the start of its answer."""
+    """Returns the sequences of the shortest among evenly spread rows, each cut after the start of its answer."""
     spread = np.linspace(0, len(examples) - 1, min(_ROWS_READ, len(examples))).astype(int)
     rows = [[_truncate(each) for each in examples[index].sequences if each.trained.any()] for index in spread]
     taken: list[TokenSequence] = []
     for row in sorted(rows, key=lambda row: sum(map(len, row))):
         for sequence in row:
-            if len(taken) >= _FEWEST and sum(map(len, taken)) + len(sequence) > _TOKENS:
+            if len(taken) >= _MIN_ROWS and sum(map(len, taken)) + len(sequence) > _MAX_TOKENS:
                 return taken
             taken.append(sequence)
     return taken
@@ -102,17 +102,17 @@ def _pick_rows(examples: ExampleSet) -> list[TokenSequence]:
 def _truncate(sequence: TokenSequence) -> TokenSequence:
     if isinstance(sequence, InputSequence):
         return sequence
-    return sequence.truncated(np.flatnonzero(sequence.trained)[:_TARGETS][-1] + 1)
+    return sequence.truncated(np.flatnonzero(sequence.trained)[:_MAX_TARGETS][-1] + 1)
 
 
 def affordable_bytes(parameters: int) -> int | None:
-    """The most bytes a weight, 4 or 2, at which one model fits in memory."""
+    """Returns the most bytes a weight, 4 or 2, at which one model fits in memory."""
     free = free_memory(_CPU)
     return next((size for size in (4, 2) if _HEADROOM * parameters * size < free), None)
 
 
 def load_predictor(source: Source, in_fp32: bool) -> Predictor:
-    """Unless it is `in_fp32`, the model's weights are held in the type that they are stored in."""
+    """Loads the source with its adapter unmerged. Unless `in_fp32`, the weights keep their stored type."""
     stored = source.trained_in if source.bits else source.base.config.dtype or torch.float32
     model = load_dense_base(source, torch.float32 if in_fp32 else stored)
     if source.adapter and in_fp32:
@@ -125,7 +125,7 @@ def load_predictor(source: Source, in_fp32: bool) -> Predictor:
 
 
 def predictor_of(model: Any, base: TaskModel) -> Predictor:
-    """It computes in fp32, since the noise of half precision can be larger than the tuning."""
+    """Returns a predictor that computes in fp32, since the noise of half precision can be larger than the tuning."""
     for module in list(model.modules()):
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.dtype in (torch.bfloat16, torch.float16):
@@ -148,12 +148,12 @@ def compare(
     in_fp32: bool,
     events: Events,
 ) -> tuple[dict[str, float], Share | None]:
-    """The written model's gap to the trained one, and the share of the tuning that it keeps.
+    """Returns the written model's gap to the trained one on `samples`, and the share of the tuning kept on `rows`.
 
-    `control` is the base, written in the same way. The models are loaded in turn. The gap's first figure is the one
+    `control` is the base, written in the same way. The models are loaded in turn. The gap's first metric is the one
     to judge by.
     """
-    rows, has_choices = rows if source.start else [], source.base.gives_logits
+    rows, are_logits = rows if source.start else [], source.base.gives_logits
     choices: list[Tensor] = []  # the trained model's, which comes first
     outputs: list[list[Tensor]] = []
 
@@ -163,14 +163,14 @@ def compare(
         outputs.append([])
         for number, row in enumerate(rows):
             output = predict(row)
-            if has_choices and number == len(choices):
-                choices.append(output.topk(min(_CHOICES, output.shape[-1])).indices)
-            outputs[-1].append(_logprobs(output, choices[number]) if has_choices else output.double())
+            if are_logits and number == len(choices):
+                choices.append(output.topk(min(_TOP_K, output.shape[-1])).indices)
+            outputs[-1].append(_logprobs(output, choices[number]) if are_logits else output.double())
             events.emit(Progress("Checking", done + number + 1, (4 if control else 3) * len(rows)))
         return list(map(predict, extra))
 
     expected = torch.cat(run(partial(load_predictor, source), samples))
-    gap = _gap(torch.cat(run(written, samples)), expected, has_choices)
+    gap = _gap(torch.cat(run(written, samples)), expected, are_logits)
     if source.start is None:
         return gap, None
     try:
@@ -180,19 +180,19 @@ def compare(
     except UserError as error:  # a whole model is shipped without its base
         events.warn(f"The share of the tuning that is kept was not measured. {error}")
         return gap, None
-    if not (share := share_kept([torch.cat(each) for each in outputs], are_logprobs=has_choices)):
+    if not (share := share_kept([torch.cat(each) for each in outputs], are_logprobs=are_logits)):
         events.say("Training left the outputs as they were, so there is no share of the tuning to measure.")
     return gap, share
 
 
 def _logprobs(logits: Tensor, choices: Tensor) -> Tensor:
-    """Of the choices, and of all others together."""
+    """Returns the log-probabilities of the choices, and of all others together."""
     rest = logits.scatter(-1, choices, -math.inf).logsumexp(-1, keepdim=True)
     return torch.cat([logits.gather(-1, choices), rest], -1).double().clamp(min=-1e9).log_softmax(-1)
 
 
-def _gap(written: Tensor, trained: Tensor, has_choices: bool) -> dict[str, float]:
-    if not has_choices:
+def _gap(written: Tensor, trained: Tensor, are_logits: bool) -> dict[str, float]:
+    if not are_logits:
         return {"relative_error": relative_error(written, trained)}
     trained, written = trained.log_softmax(-1), written.log_softmax(-1)
     return {
@@ -202,12 +202,12 @@ def _gap(written: Tensor, trained: Tensor, has_choices: bool) -> dict[str, float
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Outputs near zero are held to an absolute limit instead."""
+    """Returns the error relative to the expected norm, or the absolute error if that norm is below 1."""
     return ((actual - expected).norm() / expected.norm().clamp(min=1)).item()
 
 
 def share_kept(outputs: Sequence[Tensor], *, are_logprobs: bool) -> Share | None:
-    """None if training changed nothing.
+    """Measures how much of the tuning the written model keeps. Returns None if training changed nothing.
 
     `outputs` are [positions, outputs] of the trained model, the written one, the base, and perhaps the base written
     in the same way, whose rounding is then not taken for a change in the tuning.
@@ -228,4 +228,4 @@ def share_kept(outputs: Sequence[Tensor], *, are_logprobs: bool) -> Share | None
     moved = torch.log_softmax(moved, -1) if are_logprobs else moved
     kept = product(start, trained, moved) / tuning
     noise = product(trained, moved, moved) / tuning - (1 - kept) ** 2  # squared, and across the way
-    return Share(kept if noise <= MOST_NOISE**2 else None, math.sqrt(abs(product(trained, written, written)) / tuning))
+    return Share(kept if noise <= _MAX_NOISE**2 else None, math.sqrt(abs(product(trained, written, written)) / tuning))

@@ -1,4 +1,4 @@
-"""What a saved LoRA adapter does to each tensor of its base."""
+"""Works out what a saved LoRA adapter does to each tensor of its base."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from torch import Tensor
 from tunecli.errors import UserError
 from tunecli.export.tensors import NotStreamable, StoredTensors
 from tunecli.kernels.linear import ADAPTER
-from tunecli.models.adapters import add_adapter_like
+from tunecli.models.adapters import add_adapter_like, mismatch_error
 from tunecli.runs import RunFolder
 
 _PREFIX = "base_model.model."
@@ -38,13 +38,14 @@ def open_adapter(folder: Path) -> StoredTensors:
 
 
 class Deltas:
-    """peft puts an adapter of the saved one's shape on a weightless model, and that says what each tensor is for."""
+    """Applies an adapter one tensor at a time. peft's adapter on a weightless model says what each tensor is for."""
 
     def __init__(self, skeleton: Any, folder: Path, saved: StoredTensors, ties: Mapping[str, Sequence[str]]) -> None:
         """`ties` gives, for each tensor of the model, every name that it goes by. The skeleton is used up."""
-        self._folder, self._base_name, self._saved = folder, skeleton.name_or_path, saved
+        self._folder, self._saved = folder, saved
+        self._mismatch = partial(mismatch_error, folder, skeleton.name_or_path)
         self._used: set[str] = set()
-        self._wholes: dict[str, str] = {}
+        self._replacements: dict[str, str] = {}
         self._steps: dict[str, list[Callable[[Tensor], object]]] = defaultdict(list)
         shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
         adapted = add_adapter_like(skeleton, folder)
@@ -60,7 +61,7 @@ class Deltas:
                     self._check_shape(self._take(key), shape)
                     # A saved module is a copy; any other tensor is loaded in place, for all who share it.
                     sharing = [name] if name.startswith(copies) else [n for n in ties[name] if not n.startswith(copies)]
-                    self._wholes |= dict.fromkeys(sharing, _PREFIX + key)
+                    self._replacements |= dict.fromkeys(sharing, _PREFIX + key)
         for path, module in modules.items():
             if isinstance(module, TrainableTokensWrapper):
                 self._plan_rows(path, module.token_adapter, modules)
@@ -70,18 +71,18 @@ class Deltas:
         known = {key.replace(f".{ADAPTER}", "") for key in adapted.state_dict()}
         if unused := sorted(saved.shapes.keys() - self._used):
             if unknown := [key for key in unused if key not in known]:
-                raise self._misfit(f"the model has no place for {unknown[0]}")
+                raise self._mismatch(f"the model has no place for {unknown[0]}")
             raise NotStreamable(f"the adapter has tensors such as {unused[0]}")
 
     def touches(self, name: str) -> bool:
         return self.replaces(name) or name in self._steps
 
     def replaces(self, name: str) -> bool:
-        return name in self._wholes
+        return name in self._replacements
 
     def apply(self, name: str, base: Tensor | None) -> Tensor:
-        """A new tensor. `base` is None only for one that the adapter replaces."""
-        tensor = self._saved.read(self._wholes[name]) if base is None or self.replaces(name) else base.clone()
+        """Returns a new tensor with the adapter applied. `base` is None only for one that the adapter replaces."""
+        tensor = self._saved.read(self._replacements[name]) if base is None or self.replaces(name) else base.clone()
         for step in self._steps.get(name, ()):
             step(tensor)
         return tensor
@@ -127,12 +128,6 @@ class Deltas:
 
     def _check_shape(self, key: str, shape: tuple[int, ...]) -> None:
         if key not in self._saved.shapes:
-            raise self._misfit(f"it has no {key}")
+            raise self._mismatch(f"it has no {key}")
         if self._saved.shapes[key] != shape:
-            raise self._misfit(f"{key} is {list(self._saved.shapes[key])}, and the model needs {list(shape)}")
-
-    def _misfit(self, detail: str) -> UserError:
-        return UserError(
-            f"The adapter in {self._folder} doesn't fit {self._base_name}: it is damaged, or was made for another "
-            f"base. ({detail})"
-        )
+            raise self._mismatch(f"{key} is {list(self._saved.shapes[key])}, and the model needs {list(shape)}")

@@ -1,4 +1,4 @@
-"""`export`: one file that another runtime serves."""
+"""Exports a model as a GGUF file for llama.cpp, with a Modelfile for Ollama."""
 
 import json
 import shlex
@@ -27,7 +27,7 @@ from tunecli.runs.targets import Target
 from tunecli.tasks.base import TaskModel
 
 QUANTS = ("f16", "q8_0", "q4_0", "q4_k_m")
-_FINER = {
+_PRECISION_ADVICE = {
     "f16": "Serve the adapter unmerged, or `tunecli merge-adapter --dtype fp32`, which loses nothing.",
     "q8_0": "Export with --quant f16.",
     "q4_0": "Export with --quant q8_0, or f16.",
@@ -46,7 +46,7 @@ def run_gguf_export(
             f"{quant} needs llama-quantize on the PATH (`conda install -c conda-forge llama.cpp`, or "
             "`brew install llama.cpp`). f16, q8_0 and q4_0 need nothing."
         )
-    recipe = _check_outputs(target, output, overwrite)
+    modelfile_path = _check_outputs(target, output, overwrite)
     source, encoder = cast(tuple[Source, ChatEncoder], open_source(target))
     if source.base.export_format != "gguf":
         raise UserError(f"GGUF is for models that generate text, and {target.name} doesn't. Use --format onnx.")
@@ -54,7 +54,7 @@ def run_gguf_export(
     text = encoder.chat.prompt([{"role": "user", "content": _SAMPLE}]).text if encoder.wraps_prompts else _SAMPLE
     ids = tokenizer.encode(text, add_special_tokens=not encoder.wraps_prompts)
 
-    def lay_out(weights: Merged) -> GgufFile:
+    def create_file(weights: Merged) -> GgufFile:
         name, via = Path(target.name).resolve().name, rounding_grid(source, quant)
         file = GgufFile(weights, name, "f16" if needs_quantizer else quant, via)
         vocabulary.describe(file.writer, weights.config.vocab_size, is_templated=encoder.wraps_prompts)
@@ -63,9 +63,9 @@ def run_gguf_export(
     try:
         window = Architecture(source.base.config).ignored_window
         vocabulary = GgufVocabulary(tokenizer, stops, ids)
-        model = lay_out(merged := open_merged(source, events))
+        model = create_file(merged := open_merged(source, events))
     except Unsupported as reason:
-        raise UserError(f"GGUF export doesn't cover {reason}. {_way_on(target, output)}") from None
+        raise UserError(f"GGUF export doesn't cover {reason}. {_converter_advice(target, output)}") from None
     if window:
         events.warn(f"llama.cpp ignores this model's sliding window, so answers differ beyond {window:,} tokens.")
     if model.unquantised:
@@ -73,7 +73,7 @@ def run_gguf_export(
     system = target.description.system
     added_bos = tokenizer.bos_token if vocabulary.adds_bos else ""
     stop_texts = tokenizer.convert_ids_to_tokens(stops)
-    recipe_text = modelfile.modelfile_text(output.name, _layout(encoder, events), system, stop_texts, added_bos)
+    modelfile_text = modelfile.modelfile_text(output.name, _layout(encoder, events), system, stop_texts, added_bos)
 
     def write(file: GgufFile, path: Path) -> None:
         if not needs_quantizer:
@@ -87,7 +87,7 @@ def run_gguf_export(
         assert source.start
         start = open_merged(source.start, Events())
         with files.staging(stage) as aside:
-            write(lay_out(start), aside / output.name)
+            write(create_file(start), aside / output.name)
             return _load_written(aside / output.name, replace(source.base, config=start.config), in_fp32)
 
     has_control = check and source.start is not None and quant != "f16"
@@ -102,9 +102,9 @@ def run_gguf_export(
         checked = {"gap": None, "tuning": None}
         if check and source.is_tuned:
             control = load_control if has_control else None
-            checked = check_written(target, source, encoder, load, _FINER[quant], events, control)
-        recipe = _check_outputs(target, output, overwrite)  # again, as writing takes a while
-        (stage / recipe.name).write_text(recipe_text, encoding="utf-8", newline="")
+            checked = check_written(target, source, encoder, load, _PRECISION_ADVICE[quant], events, control)
+        modelfile_path = _check_outputs(target, output, overwrite)  # again, as writing takes a while
+        (stage / modelfile_path.name).write_text(modelfile_text, encoding="utf-8", newline="")
         output.parent.mkdir(parents=True, exist_ok=True)
         files.publish(stage, output.parent)
     return {
@@ -112,7 +112,7 @@ def run_gguf_export(
         "format": "gguf",
         "quant": quant,
         "bytes": output.stat().st_size,
-        "modelfile": str(recipe),
+        "modelfile": str(modelfile_path),
         "chat": encoder.wraps_prompts,
         "system": system,
         **checked,
@@ -124,14 +124,14 @@ def _load_written(path: Path, base: TaskModel, in_fp32: bool) -> Predictor:
 
 
 def _check_outputs(target: Target, output: Path, overwrite: bool) -> Path:
-    """Returns the Modelfile's path."""
+    """Refuses outputs that would replace something, and returns the Modelfile's path."""
     target.check_output(output)
     outputs.check_file(output, overwrite, MARK.encode())
-    if (recipe := modelfile.modelfile_path(output)) == output:
+    if (modelfile_path := modelfile.modelfile_path(output)) == output:
         raise UserError(f"{output} is the name of Ollama's file. Choose one such as model.gguf.")
-    target.check_output(recipe)
-    outputs.check_file(recipe, overwrite, modelfile.MARK.encode())
-    return recipe
+    target.check_output(modelfile_path)
+    outputs.check_file(modelfile_path, overwrite, modelfile.MARK.encode())
+    return modelfile_path
 
 
 def _layout(encoder: ChatEncoder, events: Events) -> modelfile.Layout | None:
@@ -145,7 +145,7 @@ def _layout(encoder: ChatEncoder, events: Events) -> modelfile.Layout | None:
     return layout
 
 
-def _way_on(target: Target, output: Path) -> str:
+def _converter_advice(target: Target, output: Path) -> str:
     folder = "merged" if target.adapter else shlex.quote(target.name)
     merge = f"  tunecli merge-adapter {shlex.quote(target.name)} --output merged\n" if target.adapter else ""
     return (
@@ -155,7 +155,7 @@ def _way_on(target: Target, output: Path) -> str:
 
 
 def _llama_tokenize(model: Path, text: str) -> list[int] | None:
-    """The ids that llama.cpp makes of the text; None without llama.cpp."""
+    """Returns the ids that llama.cpp makes of the text, or None if llama.cpp is not installed."""
     if not shutil.which("llama-tokenize"):
         return None
     output = _run("llama-tokenize", "--model", model.absolute(), "--ids", "--no-escape", "--stdin", text=text)

@@ -1,4 +1,4 @@
-"""Folds an adapter into its base: streaming where that is possible, else with peft in memory."""
+"""Merges an adapter into its base with peft, holding the whole model in memory."""
 
 import zlib
 from pathlib import Path
@@ -44,7 +44,7 @@ def _checksum(tensor: Tensor) -> int:
 
 @torch.no_grad()
 def load_dense_base(source: Source, dtype: torch.dtype) -> Any:
-    """The base as the adapter knows it, in plain layers.
+    """Loads the base as the adapter knows it, in plain layers.
 
     A quantised run merges into the dequantised weights, because its adapter has learnt to make up for their rounding.
     """
@@ -67,7 +67,7 @@ def load_dense_base(source: Source, dtype: torch.dtype) -> Any:
 
 @torch.no_grad()
 def merge_in_memory(model: Any, source: Source) -> Any:
-    """The source's dense base with its adapter folded in by peft."""
+    """Returns the source's dense base with its adapter merged in by peft."""
     if source.adapter is None:
         return model
     adapted = load_adapter(model, source.adapter)
@@ -83,7 +83,7 @@ def merge_in_memory(model: Any, source: Source) -> Any:
 
 
 def _untie_adapted_embeddings(model: Any) -> None:
-    """An adapter on the head or the embeddings changes one of them, so they can't go on sharing a tensor."""
+    """Unties the head from the embeddings if either has an adapter, since merging changes only that one."""
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     inner = [end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in ends]
     if inner != ends and inner[1] is not None and inner[0].weight is inner[1].weight:

@@ -1,4 +1,4 @@
-"""`merge-adapter`: one folder that plain transformers loads."""
+"""Merges an adapter into its base, as one folder that plain transformers loads."""
 
 import math
 from functools import partial
@@ -63,9 +63,11 @@ def run_merge(
             (stage / "README.md").write_text(f"{advice}\n", encoding="utf-8")
 
         if check:
-            way_on = "Use the adapter unmerged." if dtype == "fp32" else "Merge with --dtype fp32, which loses nothing."
+            if_lost = (
+                "Use the adapter unmerged." if dtype == "fp32" else "Merge with --dtype fp32, which loses nothing."
+            )
             load = partial(load_predictor, Source(open_model(source.base.settings.in_folder(stage))))
-            checked = check_written(target, source, encoder, load, way_on, events)
+            checked = check_written(target, source, encoder, load, if_lost, events)
         if checked["gap"]:
             _refuse_large(checked["gap"], dtype)
         for path in stage.iterdir():

@@ -1,4 +1,4 @@
-"""`export --format onnx`."""
+"""Exports a classifier or an embedding model as an ONNX graph, and checks it in onnxruntime."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from tunecli.data.examples import TokenSequence
 from tunecli.errors import TunecliError, UserError, first_line
 from tunecli.events import Events
 from tunecli.export import outputs
-from tunecli.export.check import Predictor, check_written, relative_error
+from tunecli.export.check import check_written, relative_error
 from tunecli.export.in_memory import load_dense_base, merge_in_memory
 from tunecli.export.source import open_source
 from tunecli.runs.targets import Target
@@ -22,6 +22,7 @@ from tunecli.scoring.sequence_scorer import SequenceScorer
 from tunecli.tasks.sequence_model import SequenceModel
 
 _LARGE_ERROR = 1e-3
+_MARK = "tunecli"  # the producer's name, which a file starts with
 
 
 def run_onnx_export(target: Target, output: Path, events: Events, *, overwrite: bool, check: bool) -> dict[str, Any]:
@@ -37,15 +38,18 @@ def run_onnx_export(target: Target, output: Path, events: Events, *, overwrite: 
     samples = base.sample_inputs(encoder, base.resolve_data(target.config.data).max_length)
     with outputs.writing(output.parent, 4 * sum(math.prod(each.shape) for each in scorer.parameters())) as stage:
         inputs = write_onnx(base, scorer, samples, stage / output.name)
-        if not (error := onnx_error(scorer, samples, stage / output.name)) <= _LARGE_ERROR:
+        run = _open_graph(scorer, stage / output.name)
+        with torch.no_grad():  # at other batch sizes and lengths than the graph was traced with
+            errors = [relative_error(run(batch), torch.stack(scorer(batch))) for batch in (samples, samples[:1])]
+        if not (error := float(torch.tensor(errors).max())) <= _LARGE_ERROR:
             raise TunecliError(
                 f"In onnxruntime the graph is off by {error:.2g}, and the limit is {_LARGE_ERROR}. Nothing was "
                 "written. Use `tunecli merge-adapter`."
             )
         tuning = None
         if check and source.is_tuned:
-            written, way_on = onnx_predictor(scorer, stage / output.name), "Use the adapter unmerged."
-            tuning = check_written(target, source, encoder, lambda _: written, way_on, events)["tuning"]
+            written, advice = (lambda sequence: run([sequence])), "Use the adapter unmerged."
+            tuning = check_written(target, source, encoder, lambda _: written, advice, events)["tuning"]
         _check_outputs(target, output, overwrite)  # again, as exporting takes a while
         output.parent.mkdir(parents=True, exist_ok=True)
         files.publish(stage, output.parent)
@@ -63,11 +67,8 @@ def _check_outputs(target: Target, output: Path, overwrite: bool) -> None:
     weights = output.with_name(f"{output.name}.data")
     target.check_output(output)
     target.check_output(weights)
-    outputs.check_file(output, overwrite, MARK.encode())
+    outputs.check_file(output, overwrite, _MARK.encode())
     files.check_new_file(weights, overwrite and output.exists())
-
-
-MARK = "tunecli"  # the producer's name, which a file starts with
 
 
 class _Graph(nn.Module):
@@ -80,7 +81,7 @@ class _Graph(nn.Module):
 
 
 def write_onnx(base: SequenceModel, scorer: SequenceScorer, samples: Sequence[TokenSequence], path: Path) -> list[str]:
-    """Returns the names of the inputs."""
+    """Writes the graph, and returns the names of its inputs."""
     inputs, axes = scorer.padded_inputs(samples[1:]), dict(enumerate(scorer.dynamic_axes))
     try:
         program: Any = torch.onnx.export(
@@ -94,24 +95,11 @@ def write_onnx(base: SequenceModel, scorer: SequenceScorer, samples: Sequence[To
     except torch.onnx.OnnxExporterError as error:
         reason = first_line(error.__cause__ or error)
         raise TunecliError(f"torch can't export this model to ONNX: {reason}. Use `tunecli merge-adapter`.") from error
-    program.model.producer_name = MARK
+    program.model.producer_name = _MARK
     if base.task.labels:
         program.model.metadata_props["labels"] = json.dumps(base.task.labels, ensure_ascii=False)
     program.save(path, external_data=False)  # over 2 GB, the weights still go to a file beside it
     return list(inputs)
-
-
-@torch.no_grad()
-def onnx_error(scorer: SequenceScorer, samples: Sequence[TokenSequence], path: Path) -> float:
-    """onnxruntime against torch, at other batch sizes and lengths than the graph was traced with."""
-    run = _open_graph(scorer, path)
-    errors = [relative_error(run(batch), torch.stack(scorer(batch))) for batch in (samples, samples[:1])]
-    return float(torch.tensor(errors).max())
-
-
-def onnx_predictor(scorer: SequenceScorer, path: Path) -> Predictor:
-    run = _open_graph(scorer, path)
-    return lambda sequence: run([sequence])
 
 
 def _open_graph(scorer: SequenceScorer, path: Path) -> Callable[[Sequence[TokenSequence]], Tensor]:

@@ -1,4 +1,4 @@
-"""Where an export is written: aside at first, and over nothing but an earlier one of tunecli's."""
+"""Stages an export, and publishes it over nothing but an earlier one of tunecli's."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ MANIFEST = "tunecli-merge.json"
 
 @contextmanager
 def writing(folder: Path, size: int) -> Iterator[Path]:
-    """An empty folder on `folder`'s disk, for about `size` bytes. `folder` itself is not made yet."""
+    """Yields an empty staging folder on `folder`'s disk, for about `size` bytes. `folder` itself is not made yet."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < size:
         raise UserError(f"The output takes {gibibytes(size)}, and the disk of {existing} has {gibibytes(free)} free.")
@@ -31,7 +31,7 @@ def writing(folder: Path, size: int) -> Iterator[Path]:
 
 
 def check_folder(folder: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> list[str]:
-    """Refuse a folder in which a merge would destroy something. Returns the names that it may remove."""
+    """Refuses a folder in which a merge would destroy something. Returns the names that it may remove."""
     files.check_writable(folder)
     if any(folder.resolve() == path.resolve() for path in inputs):
         raise UserError(f"{folder} is what the merge reads from. Choose a new or empty folder.")
@@ -54,16 +54,14 @@ def check_folder(folder: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> 
 
 
 def publish_folder(stage: Path, folder: Path, overwrite: bool, facts: Mapping[str, Any]) -> None:
-    """`facts` go into the manifest, beside the files' names."""
+    """Moves a staged merge into `folder`. `facts` go into the manifest, beside the files' names."""
     old = set(check_folder(folder, overwrite))  # again, as a merge takes a while
     new = {path.name for path in stage.iterdir()}
     if taken := sorted(name for name in new - old if (folder / name).exists()):
         raise UserError(f"{folder / taken[0]} is in the way, and tunecli didn't write it. Move it, and merge again.")
     (stage / MANIFEST).write_text(_manifest(new, facts), encoding="utf-8")
-    for path in stage.rglob("*.safetensors"):  # written for their owner alone, and a server is often another user
-        shutil.copymode(stage / MANIFEST, path)
-    for path in (*stage.rglob("*"), stage):
-        files.sync(path)
+    files.sync_tree(stage)
+    files.sync(stage)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         stage.rename(folder)
@@ -73,13 +71,11 @@ def publish_folder(stage: Path, folder: Path, overwrite: bool, facts: Mapping[st
     files.write_text(folder / MANIFEST, _manifest(old | new, {}))
     for name in old - {MANIFEST}:
         files.remove(folder / name)
-    for name in (*sorted(new, key=lambda name: name == "config.json"), MANIFEST):
-        (stage / name).replace(folder / name)
-    files.sync(folder)
+    files.publish(stage, folder, last=("config.json", MANIFEST))
 
 
 def check_file(path: Path, overwrite: bool, mark: bytes) -> None:
-    """tunecli's own files have `mark` near their start."""
+    """Refuses to replace a file that tunecli didn't write. Its own files have `mark` near their start."""
     if path.is_file() and not is_marked(path, mark):
         raise UserError(f"{path} already exists, and tunecli didn't write it. Choose another name.")
     files.check_new_file(path, overwrite)

@@ -1,4 +1,4 @@
-"""What is to be exported, and the form in which the writers take it."""
+"""Finds the model that is to be exported, and defines the form in which the writers read it."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,22 +28,16 @@ class Source:
     is_tuned: bool = False  # False for a plain model
     start: "Source | None" = None  # the model that tuning began with, if it is still at hand
 
-    @property
-    def base_dtype(self) -> torch.dtype:
-        """The type whose values the weights had before tuning."""
-        start = self.start or self
-        return start.trained_in if start.bits == 4 else start.base.config.dtype or torch.float32
-
 
 class Merged(Protocol):
     config: Any
     shapes: dict[str, Shape]  # a tied head is left out
 
     def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Rounded to `dtype`: stochastically where tuning changed it, and else to nearest."""
+        """Returns a tensor rounded to `dtype`: stochastically where tuning changed it, and else to nearest."""
 
     def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
-        """Write the weights as transformers stores them."""
+        """Writes the weights as transformers stores them."""
 
 
 def open_source(target: Target) -> tuple[Source, RowEncoder]:
@@ -59,7 +53,7 @@ def open_source(target: Target) -> tuple[Source, RowEncoder]:
 
 
 def _original(target: Target, tuned: BaseModel) -> Source | None:
-    """The base of a whole model that tunecli trained or merged, unless it is gone or has changed."""
+    """Returns the base of a whole model that tunecli trained or merged, or None if it is gone or has changed."""
     described = target.description.base_model
     name = target.config.model.name if target.record else described.get("name")
     if not name or has_same_weights(name, described) is False:

@@ -1,4 +1,4 @@
-"""The merged model, made one tensor at a time from the base's files."""
+"""Builds the merged model one tensor at a time from the base's files."""
 
 import copy
 import json
@@ -42,7 +42,7 @@ class StreamedModel:
         self.config = copy.deepcopy(skeleton.config)
         self.config.architectures = [type(skeleton).__name__]
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
-        self._in_full, self._separate = _kept_in_full(skeleton), source.base.separate_modules
+        self._in_fp32, self._separate = _kept_in_fp32(skeleton), source.base.separate_modules
         self._is_tuned_whole = source.is_tuned and not source.adapter
         self._quantisation = Quantisation(skeleton, source.bits, source.trained_in) if source.bits else None
         self._stored = open_checkpoint(source.base)
@@ -51,7 +51,7 @@ class StreamedModel:
         self._deltas = Deltas(skeleton, source.adapter, saved, ties) if source.adapter and saved else None
         for name in self.shapes:
             self._check_covered(name)
-        self._settle_ties({name: names[0] for name, names in ties.items() if name != names[0]})
+        self._resolve_ties({name: names[0] for name, names in ties.items() if name != names[0]})
 
     def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         if not (self._deltas and self._deltas.touches(name)):
@@ -71,7 +71,7 @@ class StreamedModel:
         for file, names in split.filename_to_tensors.items():
             shard = {}
             for name in names:
-                shard[name] = self.read(name, torch.float32 if name in self._in_full else dtype)
+                shard[name] = self.read(name, torch.float32 if name in self._in_fp32 else dtype)
                 done += 1
                 events.emit(Progress("Merging", done, len(sizes)))
             save_file(shard, folder / file, metadata={"format": "pt"})
@@ -80,12 +80,12 @@ class StreamedModel:
             (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
     def _find(self, names: list[str], prefix: str) -> str | None:
-        """A checkpoint may be of the bare backbone, or have a head that this model hasn't."""
+        """Returns the stored key. A checkpoint may be of the bare backbone, or have a head that this model hasn't."""
         keys = (key for name in names for key in (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"))
         return next((key for key in keys if key in self._stored.shapes), None)
 
     def _check_covered(self, name: str) -> None:
-        """Every value must come from the base's files or from the adapter."""
+        """Checks that every value of the tensor comes from the base's files or from the adapter."""
         key, shape = self._keys[name], self.shapes[name]
         if self._deltas and self._deltas.replaces(name):
             return
@@ -102,8 +102,8 @@ class StreamedModel:
             tensor = torch.cat([tensor, tensor.mean(0).expand(shape[0] - len(tensor), *shape[1:])])
         return self._quantisation.apply(name, tensor) if self._quantisation else tensor
 
-    def _settle_ties(self, aliases: dict[str, str]) -> None:
-        """A tied head is stored once, unless the adapter or the files make it differ from the embeddings."""
+    def _resolve_ties(self, aliases: dict[str, str]) -> None:
+        """Drops a tied head, or unties it if the adapter or the files make it differ from the embeddings."""
 
         def differ(*names: str) -> bool:
             is_touched = self._deltas and any(map(self._deltas.touches, names))
@@ -117,15 +117,15 @@ class StreamedModel:
 
 
 def _ties(model: Any) -> dict[str, list[str]]:
-    """For each tensor, all of its names."""
+    """Returns all the names of each tensor."""
     tensors, groups = model.state_dict(keep_vars=True), defaultdict(list)
     for name, tensor in tensors.items():
         groups[id(tensor)].append(name)
     return {name: groups[id(tensor)] for name, tensor in tensors.items()}
 
 
-def _kept_in_full(model: Any) -> set[str]:
-    """Buffers, and the parameters that transformers loads in fp32 whatever is asked for."""
+def _kept_in_fp32(model: Any) -> set[str]:
+    """Returns the names of buffers, and of the parameters that transformers loads in fp32 whatever is asked for."""
     strict = model._keep_in_fp32_modules_strict or ()
     parameters = {name for name, _ in model.named_parameters() if any(part in name for part in strict)}
     return parameters | {name for name, _ in model.named_buffers()}
@@ -133,7 +133,7 @@ def _kept_in_full(model: Any) -> set[str]:
 
 class Quantisation:
     def __init__(self, skeleton: Any, bits: int, dtype: torch.dtype) -> None:
-        """`dtype` is the run's precision: weights were cast to it before they were quantised."""
+        """Reproduces the weights that QLoRA saw: cast to the run's `dtype`, quantised and expanded again."""
         self._bits, self._dtype = bits, dtype
         skipped = HfQuantizer.get_modules_to_not_convert(
             skeleton, unquantised_modules(skeleton), skeleton._keep_in_fp32_modules

@@ -1,4 +1,4 @@
-"""The tensors of safetensors files, read one at a time."""
+"""Reads tensors from safetensors files one at a time, and rounds them for storing without losing a small update."""
 
 import json
 import zlib
@@ -20,7 +20,7 @@ _CHUNK = 2**18  # elements; it bounds the temporaries
 
 
 class NotStreamable(Exception):
-    """The merge needs the whole model in memory. The message says why."""
+    """Raised when a merge needs the whole model in memory. The message says why."""
 
 
 class StoredTensors:
@@ -36,7 +36,7 @@ class StoredTensors:
                 raise UserError(f"{path} is damaged ({first_line(error)}); fetch it again.") from error
 
     def read(self, name: str) -> Tensor:
-        """The caller's own copy, in fp32 unless it holds integers."""
+        """Returns a copy of the tensor, in fp32 unless it holds integers."""
         # Not memory-mapped, since pages that were read would stay in the process.
         with safe_open(self._paths[name], "pt", backend="pread") as file:
             tensor = file.get_tensor(name)
@@ -56,7 +56,7 @@ def open_checkpoint(base: BaseModel) -> StoredTensors:
 
 
 def rounded(name: str, tensor: Tensor, dtype: torch.dtype, changed: Tensor | bool = False) -> Tensor:
-    """The tensor as it will be stored, which must be finite. Elements that training `changed` round stochastically.
+    """Rounds to `dtype`, in which the tensor must be finite. Elements that training `changed` round stochastically.
 
     A base weight lies on its type's grid, so rounding to nearest would undo every update of under half a step.
     """

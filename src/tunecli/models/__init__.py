@@ -1,1 +1,1 @@
-"""Loading, quantisation and adapters, and the modules that turn examples into scores."""
+"""Loads, quantises, adapts and saves models."""

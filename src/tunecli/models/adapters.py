@@ -1,4 +1,4 @@
-"""Puts a new or saved peft adapter on a model."""
+"""Configures, adds, loads and saves peft adapters."""
 
 import copy
 import math
@@ -23,12 +23,12 @@ from tunecli.kernels.linear import ADAPTER
 from tunecli.kernels.weights import dense_weight, is_frozen_linear
 from tunecli.models.added_tokens import check_continued_rows, rows_to_train
 from tunecli.models.base import BaseModel
-from tunecli.models.pissa import plain_state, start_from_principal_parts
+from tunecli.models.pissa import init_pissa, plain_state
 from tunecli.models.structure import bypassed_modules, is_outside_body
 
 
 def add_adapter(model: Any, settings: AdapterSettings, task_type: str | None) -> Any:
-    """The model with a new adapter, or itself with every weight trainable."""
+    """Returns the model with a new adapter, or with every weight trainable."""
     if settings.type == "full":
         return model.requires_grad_(True)
     config = lora_config(model, settings, task_type)
@@ -36,16 +36,16 @@ def add_adapter(model: Any, settings: AdapterSettings, task_type: str | None) ->
         adapted = get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise UserError(f"adapter.targets can't be adapted: {first_line(error)}") from error
-    _draw_start(adapted)
+    _init_lora_a(adapted)
     _prepare_dora(adapted, is_new=True)
     if settings.init == "pissa":
-        start_from_principal_parts(adapted)
+        init_pissa(adapted)
     return _with_fp32_training(adapted)
 
 
 def add_adapter_like(skeleton: Any, folder: Path) -> Any:
-    """The weightless model with an adapter of a saved one's shape."""
-    with _fitting(skeleton, folder):
+    """Returns the weightless model with an adapter of a saved one's shape."""
+    with _explain_mismatch(skeleton, folder):
         config = PeftConfig.from_pretrained(str(folder))
         config.init_lora_weights, config.inference_mode = True, False
         adapted = get_peft_model(skeleton, config)
@@ -54,8 +54,8 @@ def add_adapter_like(skeleton: Any, folder: Path) -> Any:
 
 
 def load_adapter(model: Any, folder: Path, *, dropout: float | None = None) -> Any:
-    """The model with a saved adapter. Giving its `dropout` makes it trainable."""
-    with _fitting(model, folder):
+    """Returns the model with a saved adapter. Giving its `dropout` makes it trainable."""
+    with _explain_mismatch(model, folder):
         config = PeftConfig.from_pretrained(str(folder))
         if dropout is not None:
             config.lora_dropout = dropout
@@ -67,19 +67,21 @@ def load_adapter(model: Any, folder: Path, *, dropout: float | None = None) -> A
 
 
 @contextmanager
-def _fitting(model: Any, folder: Path) -> Iterator[None]:
+def _explain_mismatch(model: Any, folder: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, RuntimeError, OSError, TypeError, KeyError, SafetensorError) as error:
-        detail = " ".join(str(error).split())[:300]
-        raise UserError(
-            f"The adapter in {folder} doesn't fit {model.name_or_path}: it is damaged, or was made for another base. "
-            f"({detail})"
-        ) from error
+        raise mismatch_error(folder, model.name_or_path, " ".join(str(error).split())[:300]) from error
+
+
+def mismatch_error(folder: Path, base: str, detail: str) -> UserError:
+    return UserError(
+        f"The adapter in {folder} doesn't fit {base}: it is damaged, or was made for another base. ({detail})"
+    )
 
 
 def set_dropout(model: nn.Module, active: bool) -> None:
-    """Put the model in the one mode that it trains and evaluates in, with adapter dropout on or off."""
+    """Puts the model in the one mode that it trains and evaluates in, with adapter dropout on or off."""
     model.eval()
     for module in model.modules():
         if isinstance(module, LoraLayer):
@@ -90,7 +92,7 @@ def set_dropout(model: nn.Module, active: bool) -> None:
 
 
 def adapter_warnings(model: Any) -> Iterator[str]:
-    """What a mixture of experts does differently from what its user may expect."""
+    """Yields what a mixture of experts does differently from what its user may expect."""
     experts = [parameter for name, parameter in model.named_parameters() if is_stacked_experts(name, parameter)]
     adapted = any(getattr(module, "num_experts", 0) > 1 for module in _lora_layers(model))
     if experts and not adapted and not any(parameter.requires_grad for parameter in experts):
@@ -104,8 +106,8 @@ def _lora_layers(model: nn.Module) -> Iterator[Any]:
     return (module for module in model.modules() if isinstance(module, LoraLayer))
 
 
-def _draw_start(model: Any) -> None:
-    """As peft draws A, but without its rounding to the base's type, so that the start is the same in any precision."""
+def _init_lora_a(model: Any) -> None:
+    """Draws A as peft does, but without rounding to the base's type, so that it is the same in any precision."""
     for layer in _lora_layers(model):
         if ADAPTER in layer.lora_A and not (weight := layer.lora_A[ADAPTER].weight).is_meta:
             weight.data = nn.init.kaiming_uniform_(torch.empty(weight.shape), a=5**0.5).to(weight.device)
@@ -150,16 +152,18 @@ def save_adapter(model: Any, base: BaseModel, folder: Path) -> None:
 
 
 def lora_config(model: Any, settings: AdapterSettings, task_type: str | None) -> Any:
-    in_full = _full_modules(model, settings)
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()] if _has_lm_head(model) else []
+    in_full, has_lm_head = _full_modules(model, settings), model.get_output_embeddings() is not None
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()] if has_lm_head else []
     keeps_tie = any(end in in_full for end in ends) and ends[0].weight is ends[1].weight
     # PiSSA is stored as an adapter of twice the rank, at the same scale.
     width = 2 if settings.init == "pissa" else 1
     alpha = settings.alpha * (math.sqrt(width) if settings.rslora else width)
     targets = DUMMY_TARGET_MODULES if settings.type == "head" else _targets(model, settings)
     for name in settings.ranks:
-        adapted = _linear(model) if targets == "all-linear" else _matching(model, targets, "adapter.targets")
-        if not _matching(model, [name], "adapter.ranks").keys() & adapted.keys():
+        adapted = (
+            _linear_layers(model) if targets == "all-linear" else _matching_modules(model, targets, "adapter.targets")
+        )
+        if not _matching_modules(model, [name], "adapter.ranks").keys() & adapted.keys():
             raise UserError(f"adapter.ranks: '{name}' has no adapter. Name a layer that adapter.targets covers.")
     return LoraConfig(
         task_type=task_type,
@@ -181,12 +185,8 @@ def is_stacked_experts(name: str, parameter: Tensor) -> bool:
     return parameter.ndim == 3 and any(word in name for word in ("expert", "moe"))
 
 
-def _has_lm_head(model: Any) -> bool:
-    return model.get_output_embeddings() is not None
-
-
-def _linear(model: Any) -> dict[str, nn.Module]:
-    """Without the heads."""
+def _linear_layers(model: Any) -> dict[str, nn.Module]:
+    """Returns the linear layers by name, without the heads."""
     head = model.get_output_embeddings()
     return {
         name: module
@@ -195,7 +195,7 @@ def _linear(model: Any) -> dict[str, nn.Module]:
     }
 
 
-def _matching(model: Any, endings: Iterable[str], key: str) -> dict[str, nn.Module]:
+def _matching_modules(model: Any, endings: Iterable[str], key: str) -> dict[str, nn.Module]:
     found, modules = dict[str, nn.Module](), dict(model.named_modules())
     for ending in endings:
         matches = {name: module for name, module in modules.items() if f".{name}".endswith(f".{ending}")}
@@ -209,22 +209,24 @@ def _matching(model: Any, endings: Iterable[str], key: str) -> dict[str, nn.Modu
 
 
 def _full_modules(model: Any, settings: AdapterSettings) -> list[nn.Module]:
-    modules = list(_matching(model, settings.full_modules, "adapter.full_modules").values())
+    modules = list(_matching_modules(model, settings.full_modules, "adapter.full_modules").values())
     inside = {inner for module in modules for inner in module.modules()}
-    if settings.quantized_bits and (layer := next((n for n, each in _linear(model).items() if each in inside), None)):
+    if settings.quantized_bits and (
+        layer := next((n for n, each in _linear_layers(model).items() if each in inside), None)
+    ):
         raise UserError(f"adapter.full_modules: {layer} is quantised, so it can't train in full. Use lora or dora.")
     return modules
 
 
 def _targets(model: Any, settings: AdapterSettings) -> str | list[str]:
     if isinstance(settings.targets, list):
-        _matching(model, settings.targets, "adapter.targets")
+        _matching_modules(model, settings.targets, "adapter.targets")
         return list(settings.targets)
     has_experts = any(is_stacked_experts(*item) for item in model.named_parameters())
     is_plain = not (settings.uses_dora or settings.dropout or settings.init == "pissa")  # all that experts can have
     bypassed = bypassed_modules(model.config)
-    if bypassed or not _has_lm_head(model) or (has_experts and not is_plain):
-        if not (names := [name for name in _linear(model) if not name.endswith(bypassed)]):
+    if bypassed or model.get_output_embeddings() is None or (has_experts and not is_plain):
+        if not (names := [name for name in _linear_layers(model) if not name.endswith(bypassed)]):
             raise UserError(
                 "The model has no linear layers. Name adapter.targets, or set adapter.type to head or full."
             )

@@ -31,7 +31,7 @@ def fit_embeddings(model: Any, config: Any, added_ids: Sequence[int]) -> None:
 
 
 def rows_to_train(model: Any, in_full: Collection[Any]) -> dict[str, list[int]] | None:
-    """peft's `trainable_token_indices`. It follows a tied head by itself, and must be told of an untied one."""
+    """Returns peft's `trainable_token_indices`. peft follows a tied head, and must be told of an untied one."""
     if not (ids := getattr(model, "added_token_ids", None)):
         return None
     ends, head = [model.get_input_embeddings()], model.get_output_embeddings()
@@ -63,7 +63,7 @@ _WHOLE_EMBEDDINGS = re.compile(r"\.(embed_tokens|lm_head)(\.token_adapter)?(\.ba
 
 
 def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> list[int]:
-    """Each token's id. One that the tokenizer has already stays as it is, so no other text is split anew."""
+    """Adds the tokens and returns their ids. A known token stays as it is, so that no other text is split anew."""
     templates = tokenizer.chat_template or ""
     written = "".join(templates.values()) if isinstance(templates, dict) else templates
     ids = []
@@ -85,7 +85,7 @@ def _single_id(tokenizer: Any, token: str) -> int | None:
 
 
 def saved_row_count(folder: Path) -> int:
-    """The embedding rows that the model or adapter in a folder needs. Damage is reported when it is loaded."""
+    """Counts the embedding rows that the model or adapter in a folder needs. Damage is reported on loading."""
     counts = [0]
     with suppress(OSError, ValueError, TypeError, AttributeError):
         config = json.loads((folder / "config.json").read_bytes())

@@ -1,4 +1,4 @@
-"""What is known of a base model without its weights: its config and its tokenizer."""
+"""Holds what is known of a base model without its weights: its config and its tokenizer."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class BaseModel:
 
     @property
     def auto_class(self) -> Any:
-        """The class of transformers that loads it."""
+        """Returns the class of transformers that loads the model."""
         raise NotImplementedError
 
     @property
@@ -49,7 +49,7 @@ class BaseModel:
 
     @property
     def load_options(self) -> dict[str, Any]:
-        """The options for `from_pretrained`."""
+        """Returns the options for `from_pretrained`."""
         return hub_options(self.settings)
 
     def init_head(self, model: Any, missing: Collection[str] = ()) -> None:
@@ -70,7 +70,7 @@ class BaseModel:
 
     @property
     def revision(self) -> str | None:
-        """The commit on the Hub; a folder has none."""
+        """Returns the commit on the Hub, or None for a folder."""
         if Path(self.settings.name).is_dir():
             return None
         cached = try_to_load_from_cache(self.settings.name, "config.json", revision=self.settings.revision)
@@ -90,7 +90,7 @@ def is_decoder(config: Any) -> bool:
 
 
 def is_encoder(config: Any) -> bool:
-    """BERT and its kin load as causal models too, and then still attend in both directions."""
+    """Tells whether the model attends in both directions, as BERT and its kin do even when loaded as causal models."""
     is_masked = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     return is_masked and not getattr(config, "is_decoder", False)
 

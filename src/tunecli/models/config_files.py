@@ -27,7 +27,7 @@ _TOKENIZER_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "r
 
 
 def save_config(config: Any, origins: Sequence[ModelSettings], folder: Path) -> None:
-    """As the config.json of the first of `origins` that can be made to say the same."""
+    """Saves the config as the patched config.json of the first of `origins` that can be made to say the same."""
     wanted = _config_values(config)
 
     def write(origin: ModelSettings) -> bool:
@@ -53,7 +53,7 @@ def _config_values(config: Any) -> Json:
 
 
 def _patched(stored: Json, own: Json, wanted: Json) -> Json:
-    """`stored`, which loads as `own`, with the differences from that to `wanted`."""
+    """Returns `stored`, which loads as `own`, with the differences from that to `wanted`."""
     patched = {key: value for key, value in stored.items() if key in wanted or key not in own}
     for key, value in wanted.items():
         if key in own and own[key] == value:
@@ -70,7 +70,7 @@ def _patched(stored: Json, own: Json, wanted: Json) -> Json:
 
 
 def save_generation_config(generation: Any, origins: Sequence[ModelSettings], folder: Path) -> None:
-    """Training changes only its stop tokens."""
+    """Saves the base's generation config with the stop tokens, which are all that training changes."""
 
     def write(origin: ModelSettings) -> bool:
         if not _copy(origin, [_GENERATION], folder):
@@ -95,7 +95,7 @@ def save_image_processor(processor: Any, origins: Sequence[ModelSettings], folde
 
 
 def save_tokenizer(tokenizer: Any, origins: Sequence[ModelSettings], folder: Path) -> None:
-    """A model's config must be in the folder already, since it has a say in which class loads the files."""
+    """Saves the tokenizer. The model's config must be in the folder already, since it helps choose the class."""
     names = sorted({*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()})
     wanted = _tokenizer_values(tokenizer)
 
@@ -129,7 +129,7 @@ def save_tokenizer(tokenizer: Any, origins: Sequence[ModelSettings], folder: Pat
 
 
 def _tokenizer_values(tokenizer: Any) -> Json:
-    """All that decides the tokens, and what is saved beside that."""
+    """Returns all that decides the tokens, and the settings that are saved beside that."""
     definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}  # of one call
     settings = {name: getattr(tokenizer, name, None) for name in _TOKENIZER_SETTINGS}
     return definition | {
@@ -174,7 +174,7 @@ def _succeeds(write: Callable[[ModelSettings], bool], origin: ModelSettings) -> 
 
 
 def _own_file(origin: ModelSettings, name: str) -> Path | None:
-    """The Hub is asked only what its cache doesn't know, since a checkpoint mustn't wait for the network."""
+    """Finds a model's file. It asks the Hub only what the cache doesn't know, so that a checkpoint needn't wait."""
     if Path(origin.name).is_absolute() or Path(origin.name).exists():
         return path if (path := Path(origin.name, name)).is_file() else None
     try:
@@ -185,7 +185,7 @@ def _own_file(origin: ModelSettings, name: str) -> Path | None:
 
 
 def _copy(origin: ModelSettings, names: Iterable[str], folder: Path) -> bool:
-    """Whether it has any of them."""
+    """Copies the named files that the origin has, and returns whether there were any."""
     return bool([shutil.copyfile(path, folder / name) for name in names if (path := _own_file(origin, name))])
 
 

@@ -1,4 +1,4 @@
-"""The device: which one, in what precision, and with how much memory."""
+"""Chooses the device and its precision, and measures its memory."""
 
 import sys
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def device_kinds() -> list[str]:
-    """Those that this machine has, the best first."""
+    """Returns the kinds of device that this machine has, the best first."""
     found = {"cuda": is_cuda_available(), "mps": is_mps_available(), "cpu": True}
     return [kind for kind, is_present in found.items() if is_present]
 
@@ -32,7 +32,7 @@ def find_device(name: str) -> torch.device:
 
 
 def fastest_precision(device: torch.device) -> str:
-    """bf16 where the hardware multiplies in it. Elsewhere it is emulated, many times slower than fp32."""
+    """Prefers bf16 where the hardware multiplies in it. Elsewhere it is emulated, many times slower than fp32."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if device.type == "mps":
@@ -56,7 +56,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def container_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
-    """What is left under each memory limit of this process's control groups, version 1 or 2."""
+    """Returns the bytes left under each memory limit of this process's control groups, version 1 or 2."""
     try:
         groups = [line.split(":", 2)[-1].strip("/") for line in membership.read_text().splitlines()]
     except OSError:

@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hub, and why they can't be had."""
+"""Finds a model's files, in a folder or on the Hub, and explains why they can't be had."""
 
 import json
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def find_file(model: ModelSettings, name: str) -> Path | None:
 
 
 def read_json(model: ModelSettings, name: str) -> Any:
-    """None if the model has no such file."""
+    """Reads one of the model's JSON files, or returns None if it has no such file."""
     path = find_file(model, name)
     try:
         return json.loads(path.read_bytes()) if path else None

@@ -29,8 +29,8 @@ class _WithFrozenHalf(nn.Module):
 
 
 @torch.no_grad()
-def start_from_principal_parts(model: Any) -> None:
-    """The model's adapter has twice the rank that is to be trained."""
+def init_pissa(model: Any) -> None:
+    """Starts each layer's adapter from its weight's principal part. The adapter has twice the trained rank."""
     for name, layer in list(model.named_modules()):
         if not isinstance(layer, LoraLayer):
             continue
@@ -55,7 +55,7 @@ def start_from_principal_parts(model: Any) -> None:
 
 
 def plain_state(model: Any) -> dict[str, Tensor]:
-    """The model's tensors, with the two halves of each factor as one."""
+    """Returns the model's state dict, with the two halves of each factor joined."""
     state = model.state_dict()
     for name, module in model.named_modules():
         if "lora_" in name and state.pop(f"{name}.parametrizations.weight.original", None) is not None:

@@ -1,4 +1,4 @@
-"""How a sentence-embedding model makes one vector of its tokens, in the files that sentence-transformers keeps."""
+"""Pools token vectors into one for each text, and reads and writes sentence-transformers' files that say how."""
 
 import json
 from collections.abc import Mapping
@@ -52,7 +52,7 @@ class Pooling:
     has_template: bool = False  # whether sentence-transformers puts each text in the model's chat template
 
     def __call__(self, hidden: Tensor, pooled: Tensor) -> Tensor:
-        """[texts, width] from [texts, tokens, width], padded on the right. `pooled` marks the tokens that count."""
+        """Pools right-padded [texts, tokens, width] to [texts, width]. `pooled` marks the tokens that count."""
         vectors = torch.cat([_pool(mode, hidden.float(), pooled.float()) for mode in self.modes], -1)
         with torch.autocast(hidden.device.type, enabled=False):
             for layer in self.dense:
@@ -73,7 +73,7 @@ def _pool(mode: str, hidden: Tensor, mask: Tensor) -> Tensor:
 
 
 def read_pooling(model: ModelSettings) -> Pooling | None:
-    """None for a model that sentence-transformers didn't save."""
+    """Reads a model's pooling, or returns None if sentence-transformers didn't save the model."""
     if not (modules := read_json(model, _MODULES)):
         return None
     kinds = [module["type"].rpartition(".")[2] for module in modules]
@@ -120,7 +120,7 @@ def _read_dense(model: ModelSettings, folder: str) -> Dense:
 
 
 def write_pooling(pooling: Pooling, width: int, max_length: int, folder: Path) -> None:
-    """`width` is that of a token's vector."""
+    """Writes sentence-transformers' files for the pooling. `width` is that of a token's vector."""
     text_format, kinds = pooling.text_format, ["Pooling", *["Dense"] * len(pooling.dense)]
     kinds += ["Normalize"] * pooling.normalises
     modules = [("", "Transformer"), *((f"{number}_{kind}", kind) for number, kind in enumerate(kinds, start=1))]

@@ -1,4 +1,4 @@
-"""The base model's weights, plain or quantised."""
+"""Loads a base model's weights, plain or quantised, and saves a trained model."""
 
 import copy
 from operator import attrgetter
@@ -21,7 +21,7 @@ from tunecli.models.structure import bypassed_modules, is_outside_body
 
 
 def build_skeleton(base: BaseModel) -> Any:
-    """The model without weights, to check names against and to count."""
+    """Builds the model without weights, to check names against and to count parameters."""
     name, config = base.settings.name, base.config
     if not base.is_supported:
         raise UserError(f"{name} is a {config.model_type} model, and this method needs {base.suitable_models}.")
@@ -34,7 +34,7 @@ def build_skeleton(base: BaseModel) -> Any:
 
 
 def unquantised_modules(skeleton: Any) -> list[str] | None:
-    """None leaves it to transformers, which spares a language model's head."""
+    """Returns the modules to leave unquantised. None leaves it to transformers, which spares the LM head."""
     bypassed = list(bypassed_modules(skeleton.config))
     if skeleton.get_output_embeddings() is not None:
         return [*bypassed, "lm_head"] if bypassed else None
@@ -44,7 +44,7 @@ def unquantised_modules(skeleton: Any) -> list[str] | None:
 def load_weights(
     base: BaseModel, dtype: torch.dtype, device: torch.device, bits: int | None = None, *, mapped: bool = False
 ) -> Any:
-    """With `mapped`, tensors on the CPU may stay mapped from the files, and the caller must copy them."""
+    """Loads the model. With `mapped`, tensors on the CPU may stay mapped from the files, for the caller to copy."""
     options = base.load_options
     unquantised = unquantised_modules(build_skeleton(base)) if bits else None
     if bits == 4:
@@ -87,14 +87,14 @@ def load_weights(
 
 
 def _copy_out_of_files(model: Any) -> None:
-    """A mapped tensor would follow its file if that were rewritten, and keeps all the file's pages resident."""
+    """Copies mapped tensors, which would follow a rewritten file and keep all of its pages resident."""
     for tensor in (*model.parameters(), *model.buffers()):
         if not tensor.untyped_storage().resizable():  # torch's own memory is
             tensor.data = tensor.data.clone()
 
 
 def _keep_8bit_scales(layer: Any, _: Any) -> None:
-    """On the CPU, peft's DoRA rebuilds the weight without its scales, and the next pass would adopt their absence."""
+    """Restores the scales that peft's DoRA drops on the CPU, before the next pass adopts their absence."""
     if layer.weight.SCB is None:
         layer.weight.SCB = layer.state.SCB
 

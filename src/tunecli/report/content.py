@@ -1,4 +1,4 @@
-"""What the page is told about a run."""
+"""Gathers what the page shows of a run: its evaluation and its data. What can't be had is replaced by the reason."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,10 @@ from tunecli.inference.trained import TrainedModel
 from tunecli.runs import RunRecord
 from tunecli.runs.rows import own_splits
 from tunecli.runs.targets import Target
+
+Row = Mapping[str, Any]
+
+_SHOWN = 5
 
 
 @dataclass
@@ -35,23 +39,18 @@ class RunContent:
 
     @property
     def steps(self) -> int:
-        """The record of a run that is going on, or was killed, is only as new as its last checkpoint."""
+        """Returns the last logged step. The record of a live or killed run is only as new as its last checkpoint."""
         return max((line["step"] for line in self.lines), default=self.record.steps if self.record else 0)
 
     @property
     def warnings(self) -> list[str]:
-        """Those of the measurement, then those of the training."""
+        """Returns the warnings of the evaluation, then those of the training."""
         measured = self.result.get("warnings", []) if self.result else []
         return list(dict.fromkeys([*measured, *(self.record.warnings if self.record else [])]))
 
 
-Row = Mapping[str, Any]
-
-_SHOWN = 5
-
-
 def select_rows(rows: Sequence[Row]) -> dict[str, list[int]]:
-    """The rows' indices under `improved`, `worsened` and `hardest`. None is listed twice."""
+    """Returns the rows' indices under `improved`, `worsened` and `hardest`. None is listed twice."""
     costs = [_cost(row, "tuned") for row in rows]
     changes = [cost - _cost(row, "base") for cost, row in zip(costs, rows, strict=True)]
     indices = range(len(rows))
@@ -69,7 +68,7 @@ def is_right(row: Row, side: str) -> bool:
 
 
 def _cost(row: Row, side: str) -> float:
-    """The row's loss. Without one, how far a number is off, or whether any other answer is wrong."""
+    """Returns the row's loss or, without one, how far a number is off or whether any other answer is wrong."""
     cost, answer, expected = row.get(f"{side}_loss"), row.get(side), row.get("expected")
     if cost is None:
         is_number = isinstance(answer, float) and isinstance(expected, int | float)

@@ -1,4 +1,4 @@
-"""From metrics.jsonl to charts. Coordinates are percentages, so that a chart takes any width and its text stays put."""
+"""Turns metrics.jsonl into charts. Coordinates are percentages, so a chart takes any width and its text stays put."""
 
 import itertools
 import math
@@ -13,8 +13,8 @@ Point = tuple[float, float]
 
 _TICKS = 5
 _LOG_FROM = 20  # times the median; a linear axis would press most of such a curve flat
-_MOST_POINTS = 150
-_MOST_DOTS = 40
+_MAX_POINTS = 150
+_MAX_DOTS = 40
 _NOT_METRICS = {"step", "epoch", "skipped", "eval"}
 _FIRST, _LAST = ("loss", "learning_rate"), ("grad_norm",)
 
@@ -27,7 +27,7 @@ class Axis:
     is_log: bool = False
 
     def place(self, value: float) -> float:
-        """From 0 to 100."""
+        """Returns the value's position along the axis, from 0 to 100."""
         return self._percent(math.log10(value) if self.is_log else value)
 
     @property
@@ -48,7 +48,7 @@ def step_axis(last: int) -> Axis:
 
 
 def value_axis(values: Sequence[float]) -> Axis:
-    """For finite values, of which there is at least one."""
+    """Returns an axis with round ticks for finite values, of which there is at least one."""
     low, high = min(values), max(values)
     if low > 0 and high > _LOG_FROM * median_low(values):
         return _log_axis(math.log10(low), math.log10(high))
@@ -119,7 +119,7 @@ class _Series:
 
 
 def charts(runs: Sequence[RunContent]) -> list[Chart]:
-    """One for each figure that any of the runs has, with all runs on the same axes."""
+    """Returns a chart for each metric that any of the runs has, with all runs on the same axes."""
     lines = [line for run in runs for line in (*run.lines, *(each["eval"] for each in run.evaluations))]
     found = dict.fromkeys(name for line in lines for name in line if name not in _NOT_METRICS)
     x, made = step_axis(max(run.steps for run in runs)), []
@@ -135,7 +135,7 @@ def charts(runs: Sequence[RunContent]) -> list[Chart]:
 def _series(run: RunContent, name: str) -> _Series:
     steps = [(line["step"], line[name]) for line in run.lines if name in line]
     held_out = [(line["step"], line["eval"][name]) for line in run.evaluations if name in line["eval"]]
-    size = max(1, math.ceil(len(steps) / _MOST_POINTS))
+    size = max(1, math.ceil(len(steps) / _MAX_POINTS))
     means = [_mean(steps[start : start + size]) for start in range(0, len(steps), size)]
     return _Series(
         [[point for point in piece if point] for is_drawn, piece in itertools.groupby(means, bool) if is_drawn],
@@ -161,7 +161,7 @@ def _curve(run: int, series: _Series, x: Axis, y: Axis) -> Curve:
         return f"M{places}h0" if points else ""
 
     held_out = series.held_out
-    dotted = [*held_out[: -1 : max(1, math.ceil(len(held_out) / _MOST_DOTS))], *held_out[-1:]]
+    dotted = [*held_out[: -1 : max(1, math.ceil(len(held_out) / _MAX_DOTS))], *held_out[-1:]]
     dots = [Dot(x.place(step), round(100 - y.place(value), 2), int(step), value) for step, value in dotted]
     faults = sorted({round(x.place(step) * 2) / 2 for step in series.faults})
     return Curve(run, "".join(map(path, series.training)), path(held_out), dots, faults)

@@ -1,4 +1,4 @@
-"""Fills the templates."""
+"""Fills the templates, and defines the filters with which they format numbers and users' text."""
 
 import json
 import math
@@ -21,7 +21,7 @@ _CAPITALS = {"f1", "json", "nll", "kl", "mrr", "ndcg"}
 
 
 def render(runs: Sequence[RunContent], data: str | None = None) -> str:
-    """`data` names the rows that were measured, if they are not the held-out ones."""
+    """Returns the page. `data` names the rows that were measured, if they are not the held-out ones."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("tunecli.report"),
         autoescape=True,
@@ -31,6 +31,7 @@ def render(runs: Sequence[RunContent], data: str | None = None) -> str:
     )
     filters = (as_yaml, clipped, count, is_right, metric_name, number, select_rows, sentence, short_path, span)
     templates.filters |= {each.__name__: each for each in (*filters, terminal.duration, terminal.gibibytes)}
+    measured = {frozenset(str(row["input"]) for row in run.rows) for run in runs if run.result}
     trained = [run for run in runs if run.record]
     page = templates.get_template("page.html").render(
         runs=runs,
@@ -40,7 +41,7 @@ def render(runs: Sequence[RunContent], data: str | None = None) -> str:
         trained=trained,
         differences=differences([run.config for run in trained]),
         methods_differ=len({run.config["method"]["name"] for run in trained}) > 1,
-        rows_differ=_rows_differ(runs),
+        rows_differ=len(measured) > 1,
         data_groups=_by_data(trained),
         today=date.today().isoformat(),
         version=version("tunecli"),
@@ -48,13 +49,8 @@ def render(runs: Sequence[RunContent], data: str | None = None) -> str:
     return terminal.printable(page)  # or a direction override in a row could reorder what stands beside it
 
 
-def _rows_differ(runs: Sequence[RunContent]) -> bool:
-    measured = {frozenset(str(row["input"]) for row in run.rows) for run in runs if run.result}
-    return len(measured) > 1
-
-
 def _by_data(runs: Sequence[RunContent]) -> list[list[RunContent]]:
-    """Runs on the same data share one description of it."""
+    """Groups the runs by their data, so that each group shares one description of it."""
     groups: dict[str, list[RunContent]] = {}
     for run in runs:
         key = run.config["data"]["train"], run.statistics, run.why_no_statistics
@@ -63,7 +59,7 @@ def _by_data(runs: Sequence[RunContent]) -> list[list[RunContent]]:
 
 
 def differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, list[str | None]]:
-    """For each dotted key on which they disagree, every run's value, or None where it has no such key."""
+    """Returns every run's value for each dotted key on which they disagree, with None where a run lacks the key."""
     flat = [dict(_flatten(config)) for config in configs]
     keys = dict.fromkeys(key for config in flat for key in config if key != "output")
     sections = list(dict.fromkeys(key.partition(".")[0] for key in keys))
@@ -107,7 +103,7 @@ def sentence(text: str) -> str:
 
 
 def clipped(value: object) -> str:
-    """Both ends are kept: a long conversation has its question last."""
+    """Cuts the middle out of a long text. Both ends are kept, since a conversation has its question last."""
     text, half = str(value).replace("\r\n", "\n"), _LONGEST_TEXT // 2
     if len(text) <= _LONGEST_TEXT * 1.1:
         return text
@@ -115,7 +111,7 @@ def clipped(value: object) -> str:
 
 
 def short_path(name: str) -> str:
-    """The folders above a file mean nothing to a reader elsewhere."""
+    """Shortens an absolute path to its name, since the folders mean nothing to a reader elsewhere."""
     return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
@@ -124,7 +120,7 @@ def as_yaml(config: Mapping[str, Any]) -> str:
 
 
 def span(metric: Mapping[str, Any]) -> dict[str, float] | None:
-    """A change and its interval as percentages of a bar that has zero in the middle."""
+    """Returns a change and its interval as percentages of a bar that has zero in the middle."""
     values = [metric["tuned"] - metric["base"], *(metric.get("change_ci95") or ())]
     if len(values) < 3 or not all(map(math.isfinite, values)):
         return None

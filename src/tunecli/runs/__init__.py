@@ -1,6 +1,6 @@
-"""The run folder. This is the only code that knows its file names."""
+"""Reads and writes the run folder. This is the only code that knows its file names."""
 
 from tunecli.runs.folder import RunFolder
-from tunecli.runs.record import FORMAT_VERSION, ModelDescription, RunRecord
+from tunecli.runs.record import ModelDescription, RunRecord
 
-__all__ = ["FORMAT_VERSION", "ModelDescription", "RunFolder", "RunRecord"]
+__all__ = ["ModelDescription", "RunFolder", "RunRecord"]

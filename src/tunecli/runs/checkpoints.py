@@ -1,4 +1,4 @@
-"""checkpoints/step-N: folders that are whole or absent, and that can tell when they are damaged."""
+"""Manages checkpoints/step-N: folders that are whole or absent, with checksums that reveal damage."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _NAME = re.compile(r"step-(0|[1-9][0-9]*)")
 
 
 class SavedState(BaseModel):
-    """What resuming needs beside tensors. The position in the data and the random draws follow from the step."""
+    """Holds what resuming needs beside tensors. The position in the data and the random draws follow from the step."""
 
     model_config = ConfigDict(defer_build=True, ser_json_inf_nan="constants")
 
@@ -37,7 +37,7 @@ class Checkpoint:
     path: Path
 
     def damage(self) -> str | None:
-        """What is wrong with it, if anything."""
+        """Returns what is wrong with the checkpoint, or None if it is intact."""
         name = _CHECKSUMS
         try:
             checksums = dict(json.loads((self.path / name).read_bytes()))
@@ -82,7 +82,7 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, state: SavedState) -> Iterator[Checkpoint]:
-        """A checkpoint to add tensors to. It is written aside, synced, and renamed into place."""
+        """Yields a checkpoint to add tensors to. It is written aside, synced, and renamed into place."""
         self.path.mkdir(exist_ok=True)
         files.sync(self.path.parent)
         with files.staging(self.path) as stage:

@@ -1,4 +1,4 @@
-"""A run's files: reading them, and writing them without ever losing any."""
+"""Reads a run's files, and writes them without ever losing any."""
 
 import json
 import os
@@ -38,7 +38,7 @@ _OWN = re.compile(
 
 
 def output_of(config: Config, source: ConfigSource) -> str:
-    """The folder of a config's run. A run's own config.yaml names the folder that it lies in, even after a move."""
+    """Returns a config's run folder. A run's own config.yaml names the folder that it lies in, even after a move."""
     if isinstance(source, Mapping) or (path := Path(source).expanduser()).name != _CONFIG:
         return config.output
     folder = RunFolder(path.parent)
@@ -47,7 +47,7 @@ def output_of(config: Config, source: ConfigSource) -> str:
 
 
 class RunFolder:
-    """Also reads a checkpoint's folder, and that of an adapter or a model that another tool wrote."""
+    """A run's folder. It also reads a checkpoint's, and that of an adapter or a model that another tool wrote."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -79,11 +79,11 @@ class RunFolder:
 
     @property
     def start(self) -> Path | None:
-        """A copy of the adapter that the run continued, if it did."""
+        """Returns the copy of the adapter that the run continued, if it continued one."""
         return self._run / _START if (self._run / _START / _ADAPTER_CONFIG).is_file() else None
 
     def holds(self, path: Path) -> bool:
-        """Whether the path is this folder, or is a part of its run or model rather than the user's own."""
+        """Tells whether the path is this folder, or a part of its run or model rather than the user's own."""
         folder = self._run.resolve()
         for place in (path.resolve(), path.parent.resolve() / path.name):  # either may be a link
             if place == folder or (place.is_relative_to(folder) and _OWN.fullmatch(place.relative_to(folder).parts[0])):
@@ -104,7 +104,7 @@ class RunFolder:
         return load_config(Checkpoint(self.path).read_state().config if self.is_checkpoint else self.path / _CONFIG)
 
     def read_merged_description(self) -> ModelDescription | None:
-        """That of the run which this model was merged from."""
+        """Reads the description of the run that this model was merged from."""
         values = self._read_json(_MERGE).get("description") if (self.path / _MERGE).is_file() else None
         try:
             return ModelDescription.model_validate(values) if values else None
@@ -121,7 +121,7 @@ class RunFolder:
             raise UserError(f"{self.path / name} is damaged: {error}.") from error
 
     def check_free(self, may_hold_run: bool) -> None:
-        """Refuse a folder in which a new run would destroy something."""
+        """Refuses a folder in which a new run would destroy something."""
         files.check_writable(self.path)
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"The output {self.path} is a file. Set `output` to a folder.")
@@ -164,7 +164,7 @@ class RunFolder:
         return lock
 
     def create(self, config: Config, record: RunRecord) -> None:
-        """Start a run here, removing what tunecli wrote for an earlier one and nothing else."""
+        """Starts a run here, removing what tunecli wrote for an earlier one and nothing else."""
         self.checkpoints.keep_only(())  # first, so that a kill can't leave them to be taken for the new run's
         if self.is_run:  # its record goes last, so that its weights are never taken for the new run's either
             old = self.read_record()
@@ -180,7 +180,7 @@ class RunFolder:
                     shutil.copyfile(path, stage / _START / path.name)
 
     def rewind(self, config: Config, record: RunRecord, evaluated: Collection[int]) -> None:
-        """Go back to a checkpoint: forget the steps after `record`, and the evaluations that it doesn't have."""
+        """Goes back to a checkpoint: forgets the steps after `record`, and the evaluations that it doesn't have."""
         kept = []
         for line in self.read_metrics():
             if line["step"] in evaluated if "eval" in line else line["step"] <= record.steps:
@@ -197,7 +197,7 @@ class RunFolder:
         (self.path / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
 
     def close(self, record: RunRecord) -> None:
-        """Write the last status, in space that was set aside so that even a full disk has room for it."""
+        """Writes the last status, in space that was set aside so that even a full disk has room for it."""
         files.remove(self.path / _RESERVE)
         self.write_record(record)
 
@@ -206,7 +206,7 @@ class RunFolder:
 
     @contextmanager
     def adding(self, record: RunRecord) -> Iterator[Path]:
-        """A folder whose content joins the run once all of it is written."""
+        """Yields a staging folder whose content joins the run once all of it is written."""
         with files.staging(self.path) as stage:
             yield stage
             record.files = sorted({*record.files, *(path.name for path in stage.iterdir())})
@@ -218,7 +218,7 @@ class RunFolder:
             (stage / _CARD).write_text(text, encoding="utf-8")
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Without a line that a kill cut short."""
+        """Reads metrics.jsonl, skipping a line that a kill cut short."""
         lines = []
         for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
             with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""`adapter.from`: the settings that a continued adapter brings with it."""
+"""Applies `adapter.from`: a continued adapter brings its settings with it."""
 
 import filecmp
 from pathlib import Path
@@ -48,7 +48,9 @@ def inherit_adapter(config: Config) -> Config:
         inherited["model.add_tokens"] = list(dict.fromkeys([*earlier.model.add_tokens, *config.model.add_tokens]))
     given = adapter.model_fields_set
     for key, value in shape.items():
-        if key in given and _unordered(getattr(adapter, key)) != _unordered(value) and not _is_default(config, key):
+        # A default that a template spelled out is no choice of the user's.
+        is_chosen = key in given and getattr(adapter, key) != type(adapter).model_fields[key].default
+        if is_chosen and _unordered(getattr(adapter, key)) != _unordered(value):
             raise UserError(
                 f"{config.where('adapter', key)}: adapter.{key} is {getattr(adapter, key)}, but the adapter in "
                 f"{folder.path} has {value}. Remove the key: it is inherited."
@@ -78,18 +80,13 @@ def _start_folder(config: Config, path: Path) -> RunFolder:
 
 
 def _are_different_models(first: str, second: str) -> bool:
-    """As far as can be told here. A folder may be a copy of a Hub model or of one that is gone; shapes decide then."""
+    """Tells whether two names surely differ. A folder may copy a Hub model or one that is gone; shapes decide then."""
     folders = [Path(name) for name in (first, second)]
     if all(folder.is_dir() for folder in folders):
         ours, theirs = (sorted(folder.glob("*.safetensors")) for folder in folders)
         return len(ours) == len(theirs) and not all(map(filecmp.cmp, ours, theirs))
     are_hub_ids = first and not any(folder.is_absolute() or folder.exists() for folder in folders)
     return bool(are_hub_ids) and folders[0].name.lower() != folders[1].name.lower()
-
-
-def _is_default(config: Config, key: str) -> bool:
-    """A default that a template spelled out is no choice of the user's."""
-    return bool(getattr(config.adapter, key) == type(config.adapter).model_fields[key].default)
 
 
 def _unordered(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""run.json, and the version of the run folder's format."""
+"""Defines run.json, the run format's version, and the fingerprints of a local base (a Hub model has its revision)."""
 
 import hashlib
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _SAMPLED_BYTES, _SAMPLES = 2**12, 256
 
 
 class PromptFormat(BaseModel):
-    """What it takes, beside the tokenizer and its template, to write a prompt as training did."""
+    """Holds what it takes, beside the tokenizer and its template, to write a prompt as training did."""
 
     model_config = ConfigDict(defer_build=True, frozen=True)
 
@@ -26,7 +26,7 @@ class PromptFormat(BaseModel):
 
 
 class ModelDescription(BaseModel):
-    """What a command must know to use a trained model as it was trained. Runs, checkpoints and merges all store it."""
+    """Holds what a command needs to use a model as it was trained. Runs, checkpoints and merges all store it."""
 
     model_config = ConfigDict(defer_build=True, ser_json_inf_nan="null")
 
@@ -81,17 +81,17 @@ def check_version(values: dict[str, Any], place: Path) -> None:
 
 
 def weights_fingerprints(model: str) -> dict[str, str | None]:
-    return {"weights": _of_samples(Path(model)), "checksum": _of_all_bytes(Path(model))}
+    return {"weights": _sampled_checksum(Path(model)), "checksum": _full_checksum(Path(model))}
 
 
 def has_same_weights(model: str, recorded: Mapping[str, str | None]) -> bool | None:
-    """None if it can't be told. Runs of the first release recorded only the samples."""
+    """Compares a model with its recorded fingerprint; None if there is none. Early runs have only the sampled one."""
     then = recorded.get("checksum") or recorded.get("weights")
-    now = then and (_of_all_bytes if recorded.get("checksum") else _of_samples)(Path(model))
+    now = then and (_full_checksum if recorded.get("checksum") else _sampled_checksum)(Path(model))
     return then == now if now else None
 
 
-def _of_all_bytes(folder: Path) -> str | None:
+def _full_checksum(folder: Path) -> str | None:
     paths = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     digest = xxhash.xxh3_64()  # as fast as the disk, so it costs little before the weights are loaded
     for path in paths:
@@ -101,7 +101,7 @@ def _of_all_bytes(folder: Path) -> str | None:
     return digest.hexdigest() if paths else None
 
 
-def _of_samples(folder: Path) -> str | None:
+def _sampled_checksum(folder: Path) -> str | None:
     paths = sorted(folder.glob("*.safetensors"))
     digest = hashlib.sha256()
     for path in paths:

@@ -1,4 +1,4 @@
-"""A run's own rows, read again from its data."""
+"""Reads a run's own rows again from its data."""
 
 from tunecli.config.schema import DataSettings
 from tunecli.data.dataset.splits import Splits, load_splits
@@ -14,19 +14,19 @@ from tunecli.terminal import plural
 
 
 def settings_for(settings: DataSettings, record: RunRecord | None) -> DataSettings:
-    """An earlier release may have trained on rows that are bad now, and they must not lock its run."""
+    """Returns settings that skip bad rows for an earlier release's run, which may have trained on rows now refused."""
     return settings.model_copy(update={"bad_rows": "skip"}) if record and record.predates_corrections else settings
 
 
 def is_same_data(record: RunRecord, name: str, rows: ExampleSet | None) -> bool:
-    """Whether this is the run's "train" or "eval" set: by its tokens, unless those were corrected since."""
+    """Tells whether this is the run's "train" or "eval" set: by its tokens, unless those were corrected since."""
     if (rows.fingerprint() if rows else None) == record.data_fingerprints[name]:
         return True
     return record.predates_corrections and rows is not None and bool(rows.store.report.corrections)
 
 
 def correction_notice(record: RunRecord, settings: DataSettings, **sets: ExampleSet | None) -> str | None:
-    """What was corrected in the `train` and `eval` sets since an earlier release read them."""
+    """Describes what was corrected in the `train` and `eval` sets since an earlier release read them."""
     stores = dict.fromkeys(
         rows.store for name, rows in sets.items() if rows and rows.fingerprint() != record.data_fingerprints[name]
     )
@@ -55,7 +55,7 @@ def own_splits(target: Target, encoder: RowEncoder, events: Events) -> Splits:
 
 
 def training_rows(target: Target, encoder: RowEncoder) -> ExampleSet | None:
-    """None if they are gone or have changed, or if the target is not a run."""
+    """Returns the run's training rows, or None if they are gone or have changed, or if the target is not a run."""
     if target.record is None:
         return None
     data = target.config.data

@@ -1,4 +1,4 @@
-"""What a command's RUN argument stands for: a run, a config's output, another tool's adapter, or a plain model."""
+"""Resolves a command's RUN argument: a run, a config's output, another tool's adapter, or a plain model."""
 
 import os
 import re
@@ -46,7 +46,7 @@ class Target:
         return date.fromisoformat(self.description.date)
 
     def check_base(self) -> None:
-        """Refuse a base whose weights are not those that were trained on."""
+        """Refuses a base whose weights are not those that were trained on."""
         if self.record and not self.allow_changed_base and self._base_has_changed:
             raise UserError(
                 f"The weights in {self.config.model.name} have changed since {self.name} was trained on them, so the "
@@ -58,7 +58,7 @@ class Target:
         return has_same_weights(self.config.model.name, self.description.base_model) is False
 
     def check_output(self, path: Path, *sources: str | None) -> None:
-        """Refuse to write over anything that the target reads, or over the command's own `sources` of data."""
+        """Refuses to write over anything that the target reads, or over the command's own `sources` of data."""
         config = self.folder.read_config() if self.folder and self.record else self.config
         models = [self.name, *model_paths(config)]
         is_in_model = any(RunFolder(name).holds(path) for name in models if Path(name).exists())
@@ -68,7 +68,7 @@ class Target:
 
 
 def find_target(run: str | os.PathLike[str], allow_changed_base: bool = False, *, needs_run: bool = False) -> Target:
-    """`needs_run` is for `--base`, which a plain model has no use for."""
+    """Finds what `run` names. `needs_run` refuses a plain model, which has no use for `--base`."""
     path = Path(run).expanduser()
     if path.is_file() or (path.suffix in (".yaml", ".yml") and not path.exists()):
         output = output_of(load_config(path), path)
@@ -115,7 +115,7 @@ def data_sources(config: Config) -> list[str]:
 
 
 def includes(source: str, path: Path) -> bool:
-    """Whether an existing file is among those of a file, folder or glob, under any of its names."""
+    """Tells whether an existing file is among those of a file, folder or glob, under any of its names."""
     place = split_part(source)[0]
     matches = [place] if place.exists() else map(Path, iglob(source, recursive=True))  # noqa: PTH207 (may be absolute)
     found = (each for match in matches for each in (match.rglob("*") if match.is_dir() else [match]))

@@ -1,4 +1,4 @@
-"""`init DATA`: settings that suit the data and this machine, found by preparing the data as `train` would."""
+"""Finds settings that suit the data and this machine, by preparing the data as `train` would."""
 
 from collections.abc import Sequence
 from datetime import date
@@ -22,7 +22,7 @@ from tunecli.methods import create_method
 from tunecli.models.adapters import add_adapter
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
 from tunecli.models.weights import build_skeleton
-from tunecli.starter.writing import Setting, Starter, default_model, row_kind_of, spelled_for
+from tunecli.starter.writing import Setting, Starter, path_for_config, row_kind_of
 from tunecli.tasks.base import TaskModel
 from tunecli.tasks.detection import method_for_data, method_for_model
 from tunecli.tasks.loading import open_model
@@ -31,26 +31,21 @@ from tunecli.training.memory import Footprint
 
 _USUAL_LENGTH: int = DataSettings.model_fields["max_length"].default
 _LONGEST, _SHORTEST = 8192, 256  # the range in which data.max_length is chosen
-_MOST_SKIPPED = 0.25  # more bad rows than this are a wrong setting, not stray faults
+_MAX_SKIPPED = 0.25  # more bad rows than this are a wrong setting, not stray faults
 
 
-def suggest_settings(
-    data: str, model: str | None, method: str | None, output: Path, events: Events, encoding: str = "auto"
-) -> Starter:
-    options = ReadOptions(load_config({"model": "any", "data": {"train": data, "encoding": encoding}}).data.encoding)
+def suggest_settings(data: str, model: str | None, method: str | None, output: Path, events: Events) -> Starter:
+    options = ReadOptions(load_config({"model": "any", "data": {"train": data}}).data.encoding)
     method = method or method_for_data(data, options) or method_for_model(model) or "sft"
     kind = row_kind_of(method)
     remarks: list[str] = []
     sources = resolve_files([data], pictures=kind.has_pictures)
-    found = [_shape_of(read_first_rows(source, options, remarks.append), kind) for source in sources]
-    shapes = [shape for shape, _ in found]
-    starter = Starter(model := model or default_model(method), method)
-    starter.data["train"] = Setting(spelled_for(output, data))
-    if encoding != "auto":
-        starter.data["encoding"] = Setting(encoding)
-    columns = _choose_columns(starter, shapes, any(is_guess for _, is_guess in found), events)
-    section = {"train": data, "columns": columns, "encoding": encoding}
-    config = load_config({"model": model, "method": starter.method, "data": section})
+    found = [_detect_layout(read_first_rows(source, options, remarks.append), kind) for source in sources]
+    layouts = [layout for layout, _ in found]
+    starter = Starter(model := model or kind.task.spec.default_model, method)
+    starter.data["train"] = Setting(path_for_config(output, data))
+    columns = _choose_columns(starter, layouts, any(is_guess for _, is_guess in found), events)
+    config = load_config({"model": model, "method": starter.method, "data": {"train": data, "columns": columns}})
     try:
         base = open_model(config.model, task=create_method(config).task)
     except UserError as error:
@@ -58,15 +53,15 @@ def suggest_settings(
             events.warn(remark)
         events.warn(f"{error} The config is written without looking at lengths or memory.")
         return starter
-    splits, data_settings = _read_whole(config, base, kind, events)
+    splits, data_settings = _read_data(config, base, kind, events)
     base.check_examples(splits.train, events)
     _describe_data(starter, data_settings, splits, events)
     _fit_machine(starter, config, base, splits, events)
     return starter
 
 
-def _shape_of(rows: list[Row], kind: RowKind) -> tuple[FileLayout, bool]:
-    """And whether its columns are a guess."""
+def _detect_layout(rows: list[Row], kind: RowKind) -> tuple[FileLayout, bool]:
+    """Returns the rows' layout, and whether its columns are a guess."""
     try:
         return recognise(rows, {}, kind), False
     except UnclearColumns as error:
@@ -76,11 +71,11 @@ def _shape_of(rows: list[Row], kind: RowKind) -> tuple[FileLayout, bool]:
     return recognise(rows, columns, kind), True
 
 
-def _choose_columns(starter: Starter, shapes: Sequence[FileLayout], is_guess: bool, events: Events) -> dict[str, str]:
-    columns = dict(shapes[0].columns)
-    if any(shape.columns != columns for shape in shapes):
+def _choose_columns(starter: Starter, layouts: Sequence[FileLayout], is_guess: bool, events: Events) -> dict[str, str]:
+    columns = dict(layouts[0].columns)
+    if any(layout.columns != columns for layout in layouts):
         return {}  # data.columns holds for every file, so each is left to be recognised by itself
-    unused = list(dict.fromkeys(column for shape in shapes for column in shape.unused))
+    unused = list(dict.fromkeys(column for layout in layouts for column in layout.unused))
     comment = "a guess; check it" if is_guess else "role: column"
     starter.data["columns"] = Setting(columns, comment + (f". Not used: {some_columns(unused)}" if unused else ""))
     if is_guess:
@@ -96,8 +91,8 @@ def _choose_columns(starter: Starter, shapes: Sequence[FileLayout], is_guess: bo
     return columns
 
 
-def _read_whole(config: Config, base: TaskModel, kind: RowKind, events: Events) -> tuple[Splits, DataSettings]:
-    """Tries the usual length first, since `train` then finds the tokens in the cache."""
+def _read_data(config: Config, base: TaskModel, kind: RowKind, events: Events) -> tuple[Splits, DataSettings]:
+    """Reads all the data, at the usual length first, since `train` then finds the tokens in the cache."""
     has_room = not kind.has_pictures and (base.max_length or _LONGEST) > _USUAL_LENGTH
     try:
         splits, data = _read(config, base, kind, events)
@@ -110,7 +105,7 @@ def _read_whole(config: Config, base: TaskModel, kind: RowKind, events: Events) 
 
 
 def _read(config: Config, base: TaskModel, kind: RowKind, events: Events) -> tuple[Splits, DataSettings]:
-    """Skips bad rows if there are a few."""
+    """Loads the splits, and skips bad rows if there are only a few."""
     encoder, data = base.create_encoder(config, date.today()), base.resolve_data(config.data)
     try:
         return load_splits(data, encoder, kind, config.train.seed, events), data
@@ -119,14 +114,14 @@ def _read(config: Config, base: TaskModel, kind: RowKind, events: Events) -> tup
             raise
         data = data.model_copy(update={"bad_rows": "skip"})
         splits = load_splits(data, encoder, kind, config.train.seed, events)
-        if len(splits.train.store.report.dropped) > _MOST_SKIPPED * splits.train.store.report.rows:
+        if len(splits.train.store.report.dropped) > _MAX_SKIPPED * splits.train.store.report.rows:
             raise
         return splits, data
 
 
 def _describe_data(starter: Starter, data: DataSettings, splits: Splits, events: Events) -> None:
     store, rows = splits.train.store, len(splits.train)
-    report, figures = store.report, lengths(store.rows["length"])
+    report, summary = store.report, lengths(store.rows["length"])
     found = f"{plural(report.rows, 'row')}, read as {', '.join(dict.fromkeys(s['name'] for s in report.shapes))}"
     events.say(f"Found {found}.")
     starter.data["train"] = Setting(starter.data["train"].value, found)
@@ -134,9 +129,9 @@ def _describe_data(starter: Starter, data: DataSettings, splits: Splits, events:
     starter.data["eval"] = Setting("auto", f"{held_out}; or a file, a fraction such as 0.1, or none")
     length = data.max_length
     if length > _USUAL_LENGTH and not report.overlong:
-        length = min(length, 1 << (figures["max"] - 1).bit_length())
+        length = min(length, 1 << (summary["max"] - 1).bit_length())
     if not splits.kind.has_pictures:
-        comment = f"tokens; the median row has {figures['median']:,}, and the longest {figures['max']:,}"
+        comment = f"tokens; the median row has {summary['median']:,}, and the longest {summary['max']:,}"
         starter.data["max_length"] = Setting(length, comment)
     if report.long_texts:
         starter.data["overlong"] = Setting(
@@ -154,7 +149,7 @@ def _describe_data(starter: Starter, data: DataSettings, splits: Splits, events:
 
 
 def _fit_machine(starter: Starter, config: Config, base: TaskModel, splits: Splits, events: Events) -> None:
-    """LoRA if it fits, since it is faster and exact; else QLoRA, and then shorter rows."""
+    """Chooses LoRA if it fits, since it is faster and exact; else QLoRA, and then shorter rows."""
     device = find_device("auto")
     free, dtype = free_memory(device), DTYPES[fastest_precision(device)]
     skeleton = add_adapter(build_skeleton(base), config.adapter, base.peft_task_type)

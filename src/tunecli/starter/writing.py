@@ -1,4 +1,4 @@
-"""`init`: a commented config that runs."""
+"""Writes the commented config of `init`."""
 
 import os
 import re
@@ -26,7 +26,7 @@ class Setting:
 
 @dataclass
 class Starter:
-    """What `init` decides."""
+    """Holds the settings that `init` decides."""
 
     model: str
     method: str
@@ -35,19 +35,16 @@ class Starter:
     epochs: Setting = Setting(3)
 
 
-def default_model(method: str) -> str:
-    return row_kind_of(method).task.spec.default_model
-
-
 def row_kind_of(method: str) -> RowKind:
     return find_row_kind(find_method(method, "--method").rows)
 
 
-def write_starter(output: Path, model: str, method: str, *, overwrite: bool = False) -> None:
-    """Write a config, and beside it the sample that it trains on."""
-    if not (found := row_kind_of(method).sample):
+def write_starter(output: Path, model: str | None, method: str, *, overwrite: bool = False) -> None:
+    """Writes a config, and beside it the sample that it trains on."""
+    kind = row_kind_of(method)
+    if not kind.sample:
         raise UserError(f"There is no sample for {method}. Name your data: tunecli init DATA --method {method}")
-    name, content = found
+    name, content = kind.sample
     sample, data = (resources.files("tunecli") / "samples" / name).read_text(encoding="utf-8"), output.parent / name
     files.check_new_file(output, overwrite)
     if output == data or (data.exists() and not (data.is_file() and data.read_bytes() == sample.encode())):
@@ -56,13 +53,13 @@ def write_starter(output: Path, model: str, method: str, *, overwrite: bool = Fa
         "train": Setting(name, f"a model-written sample: support messages, {content}"),
         "eval": Setting(0.15, "held out, to measure whether the tuning helped"),
     }
-    write_config(output, Starter(model, method, settings))
+    write_config(output, Starter(model or kind.task.spec.default_model, method, settings))
     files.write_text(data, sample)
 
 
 def write_config(output: Path, starter: Starter) -> None:
     document = {
-        "model": Setting(spelled_for(output, starter.model), "a Hub id or a folder"),
+        "model": Setting(path_for_config(output, starter.model), "a Hub id or a folder"),
         "method": Setting(starter.method, f"one of {', '.join(BUILT_IN)}"),
     }
     sections = {
@@ -87,8 +84,8 @@ def write_config(output: Path, starter: Starter) -> None:
     files.write_text(output, "\n".join(lines) + "\n")
 
 
-def spelled_for(config: Path, name: str) -> str:
-    """A name that means, in this config and from any working directory, what it means here. A Hub id stays as it is."""
+def path_for_config(config: Path, name: str) -> str:
+    """Returns a path that means the same in this config from any working directory. A Hub id stays as it is."""
     spelled = os.path.expanduser(name)  # noqa: PTH111 (never raises)
     path = Path(os.path.abspath(spelled))  # noqa: PTH100 (resolving links would lose a file's own name)
     is_pattern = any(character in name for character in "*?[")
@@ -113,7 +110,7 @@ def _lines(settings: Mapping[str, Setting], indent: str) -> Iterator[str]:
 
 
 def _comment(text: str) -> str:
-    """A line break in a column's name must not end the comment."""
+    """Returns a YAML comment on one line, since a line break in a column's name would end it."""
     return "# " + "".join(character if character.isprintable() else " " for character in text)
 
 

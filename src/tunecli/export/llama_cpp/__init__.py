@@ -1,1 +1,1 @@
-"""GGUF files for llama.cpp, and Modelfiles for Ollama."""
+"""Writes GGUF files for llama.cpp, and Modelfiles for Ollama."""

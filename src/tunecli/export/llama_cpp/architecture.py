@@ -1,4 +1,4 @@
-"""A model's shape and tensors, in llama.cpp's terms."""
+"""Translates a model's hyperparameters and tensors into llama.cpp's terms."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_
 
 
 class Unsupported(Exception):
-    """The message names what GGUF export doesn't cover."""
+    """Raised for what GGUF export doesn't cover, which the message names."""
 
 
 class Architecture:
@@ -33,7 +33,7 @@ class Architecture:
         self._check()
 
     def _check(self) -> None:
-        """Refuse the settings that llama.cpp would ignore."""
+        """Refuses the settings that llama.cpp would ignore."""
         config, rope = self._config, self._rope
         scalings = ("default", "linear", "yarn", *(["llama3"] if self.name == "llama" else []))
         is_custom_yarn = any(rope.get(key) not in (None, usual) for key, usual in _YARN_DEFAULTS.items())
@@ -51,7 +51,7 @@ class Architecture:
 
     @property
     def ignored_window(self) -> int | None:
-        """llama.cpp runs these architectures without a sliding window."""
+        """Returns the model's sliding window, which llama.cpp ignores for these architectures."""
         window = getattr(self._config, "sliding_window", None)
         slides = "sliding_attention" in (getattr(self._config, "layer_types", None) or ["sliding_attention"])
         return window if window and slides and window < self._config.max_position_embeddings else None
@@ -78,7 +78,7 @@ class Architecture:
                 writer.add_rope_scaling_orig_ctx_len(original)
 
     def extra_tensors(self) -> dict[str, Tensor]:
-        """Llama 3's scaling is stored as a divisor for each rotary frequency."""
+        """Returns the tensors that only GGUF has: Llama 3's scaling, as a divisor for each rotary frequency."""
         if self._scaling != "llama3":
             return {}
         plain = self._rope["rope_theta"] ** -(torch.arange(0, self._head_size, 2) / self._head_size)
@@ -89,8 +89,8 @@ class Architecture:
             raise Unsupported(f"a model with the tensor {name}")
         return known
 
-    def arranged(self, name: str, tensor: Tensor, *, back: bool = False) -> Tensor:
-        """transformers rotates each head's first half with its second; llama.cpp's Llama rotates neighbours."""
+    def permute(self, name: str, tensor: Tensor, *, back: bool = False) -> Tensor:
+        """Reorders query and key rows: transformers rotates a head's halves, and llama.cpp's Llama neighbours."""
         if self.name != "llama" or name.split(".")[-2] not in ("q_proj", "k_proj"):
             return tensor
         half = self._head_size // 2

@@ -1,4 +1,4 @@
-"""Writes a GGUF file, one tensor at a time."""
+"""Writes a GGUF file one tensor at a time, and reads it back into a transformers model."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ MARK = "tunecli.version"
 
 
 class GgufFile:
-    """The header is laid out at once, so that whatever doesn't fit is found before anything is written."""
+    """A GGUF file to write. Its header is laid out first, so that what doesn't fit is found before any writing."""
 
     def __init__(self, merged: Merged, name: str, quant: str, via: torch.dtype = torch.float32) -> None:
         """`quant` is f16, q8_0 or q4_0. Matrices are first rounded to `via`; see `rounding_grid`."""
@@ -38,7 +38,7 @@ class GgufFile:
 
         def read(key: str, dtype: torch.dtype) -> Tensor:
             first = via if via != torch.float32 and len(merged.shapes[key]) > 1 else dtype
-            return architecture.arranged(key, merged.read(key, first))
+            return architecture.permute(key, merged.read(key, first))
 
         tensors: dict[str, tuple[Shape, Callable[[torch.dtype], Tensor]]] = {
             key: (tuple(tensor.shape), tensor.to) for key, tensor in architecture.extra_tensors().items()
@@ -73,12 +73,15 @@ class GgufFile:
 
 
 def rounding_grid(source: Source, quant: str) -> torch.dtype:
-    """The type that merged weights are rounded to before they are quantised: the base's own.
+    """Returns the type that merged weights are rounded to before they are quantised: the base's own.
 
     A quantiser rounds to nearest, and a base's few distinct values often tie. The least update breaks a tie, for a
     whole step, and does nothing elsewhere. Rounded stochastically to those values, it keeps its size.
     """
-    return source.base_dtype if source.is_tuned and quant != "f16" else torch.float32
+    if not source.is_tuned or quant == "f16":
+        return torch.float32
+    start = source.start or source
+    return start.trained_in if start.bits == 4 else start.base.config.dtype or torch.float32
 
 
 def _type_for(shape: Shape, wanted: Any, *, is_head: bool) -> Any:
@@ -90,13 +93,13 @@ def _type_for(shape: Shape, wanted: Any, *, is_head: bool) -> Any:
 
 
 def load_gguf(path: Path, base: BaseModel, dtype: torch.dtype) -> Any:
-    """`base` has the merged model's config. Quantised tensors are expanded."""
+    """Loads a written file, expanding quantised tensors. `base` has the merged model's config."""
     stored, architecture = {each.name: each for each in gguf.GGUFReader(path).tensors}, Architecture(base.config)
     model, tensors = build_skeleton(base), {}
     for name, _ in model.named_parameters():
         entry = stored[architecture.tensor_name(name)]
         tensor = torch.tensor(gguf.dequantize(entry.data, entry.tensor_type))
-        tensors[name] = architecture.arranged(name, tensor.to(dtype) if tensor.ndim > 1 else tensor, back=True)
+        tensors[name] = architecture.permute(name, tensor.to(dtype) if tensor.ndim > 1 else tensor, back=True)
     model.load_state_dict(tensors, strict=False, assign=True)  # a tied head is not among them
     model.tie_weights()
     return model

@@ -1,4 +1,4 @@
-"""Ollama's Modelfile. Ollama takes a Go template, so one is rebuilt from what the Jinja one renders."""
+"""Writes Ollama's Modelfile. Ollama takes a Go template, so one is rebuilt from what the Jinja one renders."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ class Layout:
 
 
 def find_layout(render: Callable[[list[Message]], str]) -> tuple[Layout, bool] | None:
-    """From trial prompts. Also tells whether the layout holds for longer conversations, not only for one turn."""
+    """Infers the layout from trial prompts, and tells whether it also holds for longer conversations."""
 
     def gaps(*roles: str) -> list[str] | None:
         try:
@@ -46,7 +46,7 @@ def find_layout(render: Callable[[list[Message]], str]) -> tuple[Layout, bool] |
 
 
 def modelfile_path(model: Path) -> Path:
-    """`Modelfile`, unless that belongs to another model in the same folder."""
+    """Returns the path `Modelfile`, or one with the model's name if that belongs to another model in the folder."""
     usual, own = model.with_name("Modelfile"), model.with_name(f"{model.name.removesuffix('.gguf')}.Modelfile")
     is_free = not usual.exists() and not own.exists()
     return usual if is_free or is_marked(usual, _head(model.name).encode()) else own
@@ -63,7 +63,7 @@ def _go(pattern: str, *texts: str) -> str:
 
 
 def modelfile_text(model: str, layout: Layout | None, system: str | None, stops: Sequence[str], added_bos: str) -> str:
-    """`added_bos` is what llama.cpp puts first by itself, so the template mustn't."""
+    """Returns the Modelfile. `added_bos` is what llama.cpp puts first by itself, so the template mustn't."""
     lines = []
     if layout and system and '"""' in system:  # a Modelfile has no escape for these, and a template has
         layout, system = replace(layout, opening=layout.before_system + system + layout.after_system), None

@@ -1,4 +1,4 @@
-"""A tokenizer in llama.cpp's terms. It is read as transformers loaded it, which is how it was trained."""
+"""Translates a tokenizer into llama.cpp's terms. It is read as transformers loaded it, which is how it was trained."""
 
 import json
 import re
@@ -48,7 +48,7 @@ class GgufVocabulary:
         self.adds_bos = bos is not None and tokenizer.encode("a")[0] == bos == prompt[0]
 
     def describe(self, writer: Any, rows: int, *, is_templated: bool) -> None:
-        """`rows` is the embeddings' count, which may exceed the tokenizer's."""
+        """Adds the tokenizer to the header. `rows` is the embeddings' count, which may exceed the tokenizer's."""
         tokenizer = self._tokenizer
         texts = {number: text for text, number in self._model["vocab"].items()}
         texts |= {number: token["content"] for number, token in self._added.items()}
