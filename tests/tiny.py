@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from tunecli.kernels.cpu.target import targets, usable_instructions
+from tunecli.kernels.cpu.library import targets, usable_instructions
 
 COMPILER = shutil.which("g++") or shutil.which("clang++")
 HAS_KERNELS = bool(COMPILER and targets(torch.float32, usable_instructions()))

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarking.workloads import read_rows
-from tunecli.kernels.cpu.target import usable_instructions
+from tunecli.kernels.cpu.library import usable_instructions
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, peak_memory
 
 BATCH_SIZE, RANK, MAX_LENGTH, BETA = 8, 16, 1024, 0.1

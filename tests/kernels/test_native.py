@@ -9,9 +9,8 @@ import torch
 
 from tests import tiny
 from tunecli.kernels.cpu.check import checked_ops
-from tunecli.kernels.cpu.library import Library
+from tunecli.kernels.cpu.library import Library, Target, targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
-from tunecli.kernels.cpu.target import Target, targets, usable_instructions
 
 pytestmark = pytest.mark.skipif(not tiny.HAS_KERNELS, reason="needs Linux, AVX2 and a C++ compiler")
 

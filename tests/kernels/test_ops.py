@@ -12,8 +12,8 @@ from torch.nn import functional
 from tests import tiny
 from tunecli.files import cache_root
 from tunecli.kernels.attention import ForestAttention, Window
+from tunecli.kernels.cpu.library import Target, targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
-from tunecli.kernels.cpu.target import Target, targets, usable_instructions
 from tunecli.kernels.forest import Forest
 from tunecli.kernels.ops import Ops
 
@@ -91,10 +91,10 @@ def test_a_4bit_weight_is_bitsandbytes_to_the_bit(ops, draw, shape, kind, nested
 @pytest.mark.parametrize("width", WIDTHS[1:])
 def test_the_norm(ops, draw, width):
     x, weight, d_output = draw(3, 70, width), draw(width), draw(3, 70, width)
-    output, inverse_rms = ops.normalize(x, weight, 0.1)
+    output, inverse_rms = ops.rms_norm(x, weight, 0.1)
     wide = exact(x)[0]
     expected = functional.rms_norm(wide, [width], weight.double(), 0.1)
-    ours = output, ops.normalize_backward(d_output, x, weight, inverse_rms)
+    ours = output, ops.rms_norm_backward(d_output, x, weight, inverse_rms)
     assert_agree(ours, [expected, *torch.autograd.grad(expected, wide, d_output.double())], x.dtype)
 
 
@@ -105,7 +105,7 @@ def test_rotary_and_its_way_back(ops, draw, width):
     wide = exact(x)[0]
     first, second = wide.chunk(2, -1)
     expected = wide * cos + torch.cat([-second, first], -1) * sin
-    ours = ops.turn(x, cos, sin, 1), ops.turn(d_output, cos, sin, -1)
+    ours = ops.rotary(x, cos, sin, 1), ops.rotary(d_output, cos, sin, -1)
     assert_agree(ours, [expected, *torch.autograd.grad(expected, wide, d_output.double())], x.dtype)
 
 
@@ -164,7 +164,7 @@ def test_a_fault_is_passed_on_so_that_its_step_is_skipped(ops, draw, fault):
     x[40, 0, 3] = fault
     results = [
         ops.multiply(x[:, 0], y[:, 0].T),
-        ops.normalize(x, y[0, 0], 1e-6)[0],
+        ops.rms_norm(x, y[0, 0], 1e-6)[0],
         ops.swiglu(x, y),
         ops.exponentiate(x[:, 0].clone(), 1.0, torch.zeros(len(x), 1))[2],
         *attend(ops, [x, y, y], y),

@@ -1,4 +1,4 @@
-"""What torchrun, `accelerate launch` or a scheduler's script tells a process about its place."""
+"""Reads the rank and world size that torchrun, `accelerate launch` or a scheduler's script has set."""
 
 import os
 
@@ -12,7 +12,6 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    """Among the processes on this machine."""
     return int(os.environ.get("LOCAL_RANK", 0))
 
 

@@ -4,7 +4,7 @@ import atexit
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,12 +17,12 @@ from tunecli.errors import Interrupted, TunecliError, UserError, first_line
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(hours=1)  # for a process that is alive but silent; one that dies is noticed at once
+_TIMEOUT = timedelta(hours=1)  # for a process that is alive but silent; one that dies is noticed at once
 _BUCKET = 2**26  # numbers in one reduction, which is a copy of them
 
 
 class Processes:
-    """Small messages go over gloo, which notices a dead peer; tensors go over the device's own backend."""
+    """Runs collectives. Messages go over gloo, which notices a dead peer, and tensors over the device's backend."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
@@ -32,11 +32,11 @@ class Processes:
 
     @property
     def is_main(self) -> bool:
-        """The main process writes, prints and runs the callbacks."""
+        """Tells whether this process is the one that writes, prints and runs the callbacks."""
         return self.rank == 0
 
     def own_device(self, device: torch.device) -> torch.device:
-        """This process's own device of that kind."""
+        """Returns this process's own device of that kind."""
         if self.size == 1 or device.type == "cpu":
             return device
         if device.type != "cuda" or device.index is not None:
@@ -44,11 +44,11 @@ class Processes:
         if launch.local_rank() >= (count := torch.cuda.device_count()):
             raise UserError(f"This machine has {count} GPU(s) and more processes than that. Start one for each GPU.")
         torch.cuda.set_device(launch.local_rank())
-        self.tensor_group = distributed.new_group(backend="nccl", timeout=_PATIENCE)
+        self.tensor_group = distributed.new_group(backend="nccl", timeout=_TIMEOUT)
         return torch.device("cuda", launch.local_rank())
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, by rank."""
+        """Returns every process's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
             with _connected():
@@ -56,14 +56,14 @@ class Processes:
         return values
 
     def gather_or_stop(self, value: T) -> list[T]:
-        """As `gather`, but a signal to any process raises `Interrupted` in all of them."""
+        """Gathers, but raises `Interrupted` in every process if any has caught a signal."""
         signals, values = zip(*self.gather((self.signal, value)), strict=True)
         if signal := next(filter(None, signals), None):
             raise Interrupted(signal)
         return list(values)
 
     def run_on_main(self, work: Callable[[], T]) -> T:
-        """What `work` returns on the main process. A refusal there is raised everywhere."""
+        """Runs `work` on the main process, and broadcasts its result or its `UserError`."""
         if self.size == 1:
             return work()
         message: list[Any] = [None, None]
@@ -79,8 +79,8 @@ class Processes:
         return message[0]
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each tensor by its sum over the processes."""
-        for bucket in _buckets(tensors) if self.size > 1 else ():
+        """Replaces each tensor by its sum over the processes."""
+        for bucket in buckets(tensors, _BUCKET, Tensor.numel) if self.size > 1 else ():
             flat = torch.cat([tensor.flatten() for tensor in bucket])
             with _connected():
                 distributed.all_reduce(flat, group=self.tensor_group)
@@ -89,16 +89,16 @@ class Processes:
 
 
 def join_processes() -> Processes:
-    """The processes that the launcher started, or this one alone."""
+    """Joins the processes that the launcher started, if there are any."""
     if launch.size() == 1:
         return Processes()
     if not distributed.is_initialized():  # it then stays up, for a program that trains several times
-        distributed.init_process_group("gloo", timeout=_PATIENCE)
-        atexit.register(_leave)
+        distributed.init_process_group("gloo", timeout=_TIMEOUT)
+        atexit.register(_destroy_group)
     return Processes(distributed.get_rank(), distributed.get_world_size())
 
 
-def _leave() -> None:
+def _destroy_group() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
@@ -111,13 +111,14 @@ def _connected() -> Iterator[None]:
         raise TunecliError(f"Another process has ended, or can't be reached ({first_line(error)[:200]}).") from error
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
+def buckets(items: Iterable[T], limit: int, size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Groups items in order, and ends a group once its size reaches `limit`."""
+    bucket: list[T] = []
     size = 0
-    for tensor in tensors:
-        bucket.append(tensor)
-        size += tensor.numel()
-        if size >= _BUCKET:
+    for item in items:
+        bucket.append(item)
+        size += size_of(item)
+        if size >= limit:
             yield bucket
             bucket, size = [], 0
     if bucket:

@@ -20,7 +20,7 @@ from tunecli.models.structure import repeated_layers, unwrapped
 
 
 def shard(model: Any, dtype: torch.dtype, device: torch.device, processes: Processes) -> None:
-    """`model` is memory-mapped from its files. Each layer in turn is cast, moved, and cut down to a part."""
+    """Casts, moves and shards one layer at a time of a model that is memory-mapped from its files."""
     group: Any = processes.tensor_group or distributed.group.WORLD
     mesh = DeviceMesh.from_group(group, device.type)
     inner = unwrapped(model)
@@ -30,9 +30,14 @@ def shard(model: Any, dtype: torch.dtype, device: torch.device, processes: Proce
     adapter = {each for each in model.parameters() if each.requires_grad} if model is not inner else set()
     in_layers = {parameter for layer in layers for parameter in layer.parameters()}
     outside = set(model.parameters()) - in_layers
-    _place(outside, dtype, device, keep_type=adapter)
+
+    def place(parameters: Iterable[nn.Parameter]) -> None:
+        for parameter in parameters:
+            parameter.data = parameter.data.to(device, None if parameter in adapter else dtype, copy=True)
+
+    place(outside)
     for layer in layers:
-        _place(layer.parameters(), dtype, device, keep_type=adapter)
+        place(layer.parameters())
         sharded = fully_shard(layer, mesh=mesh, reshard_after_forward=True, ignored_params=adapter)
         if model is inner:  # each process's loss is its part of a sum, so the gradients add up
             sharded.set_gradient_divide_factor(1.0)
@@ -40,13 +45,6 @@ def shard(model: Any, dtype: torch.dtype, device: torch.device, processes: Proce
     fully_shard(inner.base_model, mesh=mesh, ignored_params=adapter | outside)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device, copy=True)
-
-
-def _place(
-    parameters: Iterable[nn.Parameter], dtype: torch.dtype, device: torch.device, keep_type: set[nn.Parameter]
-) -> None:
-    for parameter in parameters:
-        parameter.data = parameter.data.to(device, None if parameter in keep_type else dtype, copy=True)
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -62,13 +60,13 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """A copy on the CPU. If the tensor is sharded, every process must ask for it."""
+    """Returns a copy on the CPU. If the tensor is sharded, every process must call this."""
     tensor = tensor.detach()
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).to("cpu", copy=True).contiguous()
 
 
 def unshard(model: Any, processes: Processes) -> Any:
-    """The model with its sharded weights whole again, on the main process's CPU. It can be saved, but no longer run."""
+    """Gathers the sharded weights on the main process's CPU. The model can then be saved, but no longer run."""
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if is_dtensor(parameter):
@@ -78,7 +76,7 @@ def unshard(model: Any, processes: Processes) -> Any:
 
 
 def distribute_like(tensor: Tensor, parameter: Tensor) -> Tensor:
-    """On the parameter's device, and cut as it is if it has its shape."""
+    """Moves a tensor to the parameter's device, and shards it alike if it has the same shape."""
     if isinstance(parameter, DTensor) and tensor.shape == parameter.shape:
         return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
     return tensor.to(parameter.device, copy=True)

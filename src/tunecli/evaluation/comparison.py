@@ -11,7 +11,7 @@ from tunecli.distributed.processes import Processes
 from tunecli.errors import UserError, suggest
 from tunecli.evaluation.intervals import MetricStats, compare
 from tunecli.evaluation.measure import measure_examples, method_stats, row_loss
-from tunecli.evaluation.rows import RowReader
+from tunecli.evaluation.rows import RowReader, row_places
 from tunecli.events import Events
 from tunecli.inference.options import EvalOptions
 from tunecli.inference.trained import TrainedModel
@@ -40,7 +40,7 @@ class Comparison:
 def run_evaluation(
     target: Target, options: EvalOptions, events: Events, choose: Callable[[list[Row]], Iterable[int]] | None = None
 ) -> Comparison:
-    """Without `options.generate`, `choose` may pick rows by their losses, and only those are answered."""
+    """Compares the two models. Without `options.generate`, only the rows that `choose` picks are answered."""
     evaluation = _Evaluation(target, options, events)
     base = tuned = evaluation.measure_model(evaluation.load(tuned=False), "the base")
     decided_by = evaluation.deciding_metric(base)
@@ -60,8 +60,6 @@ def run_evaluation(
 
 @dataclass
 class _ModelResults:
-    """What one model made of the rows."""
-
     measurements: list[Measurement]
     general: list[Measurement] = field(default_factory=list)
     predictions: Predictions = field(default_factory=Predictions)
@@ -96,21 +94,21 @@ class _Evaluation:
     def measure_model(self, scorer: Scorer, who: str) -> _ModelResults:
         train = self.trained.config.train
         tokens = _DEFAULT_MICRO_BATCH_TOKENS if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
+        batcher, events = MicroBatcher(scorer, tokens), self.events
 
         def measure(method: Method, examples: ExampleSet, frozen: FrozenModel, task: str) -> list[Measurement]:
-            return measure_examples(
-                method, MicroBatcher(scorer, tokens), examples, frozen, train.batch_size, self.events, task
-            )
+            return measure_examples(method, batcher, examples, frozen, train.batch_size, events, task)
 
-        side = _ModelResults(measure(self.method, self.examples, self.frozen, f"Scoring {who}"))
+        results = _ModelResults(measure(self.method, self.examples, self.frozen, f"Scoring {who}"))
         if self.general:
-            frozen = create_frozen_model(self.general_method, len(self.general))
-            side.general = measure(self.general_method, self.general, frozen, f"Scoring {who} on general text")
-        side.predictions = self.evaluator.evaluate(scorer, side.measurements, who)
-        return side
+            results.general = measure(
+                self.general_method, self.general, FrozenModel(), f"Scoring {who} on general text"
+            )
+        results.predictions = self.evaluator.evaluate(scorer, results.measurements, who)
+        return results
 
     def deciding_metric(self, base: _ModelResults) -> str:
-        """The one that was asked for; else the task's or the user's own, exact match for labels, or the loss."""
+        """Returns the metric that was asked for, or else the evaluator's."""
         stats = [*method_stats(self.method, base.measurements), *base.predictions.stats]
         names = [name for stat in stats for name in stat.names]
         if repeated := [name for name in self.options.metrics if names.count(name) > 1]:
@@ -123,8 +121,7 @@ class _Evaluation:
 
     def rows(self, base: _ModelResults, tuned: _ModelResults) -> list[Row]:
         sources, rows = self.examples.store.report.sources, []
-        places = zip(self.examples.column("source").tolist(), self.examples.column("line").tolist(), strict=True)
-        for index, (source, line) in enumerate(places):
+        for index, (source, line) in enumerate(row_places(self.examples)):
             row: Row = {"source": sources[source], "line": line, **self.evaluator.texts(index)}
             if base.predictions.answers:
                 row |= {"base": base.predictions.answers.get(index), "tuned": tuned.predictions.answers.get(index)}

@@ -1,4 +1,4 @@
-"""Base against tuned on the same rows: each figure's change, a paired bootstrap interval for it, and a verdict."""
+"""Compares base and tuned on the same rows: each metric's change, its paired bootstrap interval, and a verdict."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ _Z = 1.959964
 
 @dataclass(frozen=True)
 class MetricStats:
-    """One model's figures in a form that can be resampled: numbers for each row, and what follows from their sums."""
+    """Holds one model's metrics in a form that can be resampled: numbers for each row, and a function of their sums."""
 
     rows: Numbers | csr_array  # [rows, numbers]; sparse where there are numbers for each of many labels
     compute: Callable[[Numbers], Mapping[str, Numbers]]  # from [samples, numbers] to [samples] by name
@@ -39,7 +39,7 @@ class MetricStats:
         return list(self.compute(self.totals))
 
     def with_each_added(self, changes: Numbers | csr_array) -> Mapping[str, Numbers]:
-        """The figures of the totals plus each row of `changes` in turn."""
+        """Returns the metrics of the totals plus each row of `changes` in turn."""
         changes, totals, size = csr_array(changes), self.totals, max(1, _NUMBERS_AT_ONCE // changes.shape[1])
         starts = range(0, changes.shape[0], size)
         parts = [self.compute(totals + changes[start : start + size].toarray()) for start in starts]
@@ -53,11 +53,11 @@ def mean_of(name: str, values: Sequence[float], direction: int = HIGHER) -> Metr
 
 
 def ratio(amounts: Numbers, counts: Numbers) -> Numbers:
-    """0 where nothing was counted."""
+    """Divides, and gives 0 where nothing was counted."""
     return np.divide(amounts, counts, out=np.zeros_like(amounts), where=counts != 0)
 
 
-@np.errstate(invalid="ignore", over="ignore")  # a run that diverged has figures that aren't finite
+@np.errstate(invalid="ignore", over="ignore")  # a run that diverged has metrics that aren't finite
 def compare(base: MetricStats, tuned: MetricStats, seed: int) -> dict[str, dict[str, Any]]:
     count, before, after = base.rows.shape[0], base.compute(base.totals), tuned.compute(tuned.totals)
     swapped = base.with_each_added(tuned.rows - base.rows)  # with one row at a time taken from the tuned model
@@ -91,7 +91,7 @@ def _verdict(interval: list[float] | None, direction: int, changed_rows: Any) ->
 
 
 def _resamples(count: int, seed: int) -> Iterator[Numbers]:
-    """[resamples, rows], some at a time: how often each row was drawn."""
+    """Yields how often each row was drawn, in blocks of [resamples, rows]."""
     rng, at_once = np.random.default_rng(seed), max(1, _NUMBERS_AT_ONCE // count)
     for start in range(0, _RESAMPLES, at_once):
         size = min(at_once, _RESAMPLES - start)
@@ -100,7 +100,7 @@ def _resamples(count: int, seed: int) -> Iterator[Numbers]:
 
 
 def _interval(change: float, resampled: Numbers, left_out: Numbers) -> list[float] | None:
-    """Percentiles alone are too narrow on few rows, so they are stretched to the jackknife's spread and Student's t.
+    """Returns percentiles stretched to the jackknife's spread and Student's t: alone, they are too narrow on few rows.
 
     `left_out` is the change without each row in turn, which shows it when a few long rows carry a ratio.
     """
@@ -113,7 +113,7 @@ def _interval(change: float, resampled: Numbers, left_out: Numbers) -> list[floa
 
 
 def _t_quantile(freedom: int) -> float:
-    """At 97.5%, by the Cornish-Fisher series, which is within 1% from 3 degrees of freedom on."""
+    """Returns the 97.5% quantile by the Cornish-Fisher series, which is within 1% from 3 degrees of freedom on."""
     series = _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
     series += (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / (384 * freedom**3)
     return {1: 12.706, 2: 4.303}.get(freedom, series)

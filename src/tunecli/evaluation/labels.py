@@ -1,4 +1,4 @@
-"""Figures for answers out of a closed set, however they were arrived at."""
+"""Metrics for answers out of a closed set of labels, whether generated or classified."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ _CONFUSIONS_SHOWN = 5
 
 
 def closed_set(answers: Iterable[str]) -> list[str] | None:
-    """The distinct answers, if they are few and short, and one more row would hardly bring a new one."""
+    """Returns the distinct answers, if they are few and short, and one more row would hardly bring a new one."""
     counts: Counter[str] = Counter()
     for answer in answers:
         counts[answer] += 1
@@ -28,7 +28,7 @@ def closed_set(answers: Iterable[str]) -> list[str] | None:
 
 
 def macro_f1(expected: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> MetricStats:
-    """Over the labels that were expected or given. An answer that is no label is a miss, and not a class of its own."""
+    """Averages F1 over the labels that were expected or given. An answer that is no label is a miss, not a class."""
     columns = {label: column for column, label in enumerate(labels)}
     cells = []  # hits in the first half of the columns, and mentions on either side in the second
     for row, (wanted, answer) in enumerate(zip(expected, answers, strict=True)):
@@ -48,7 +48,7 @@ def invalid_labels(answers: Sequence[str], labels: Sequence[str]) -> MetricStats
 
 
 def confusions(expected: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> list[dict[str, Any]]:
-    """The labels that were most often given in place of another."""
+    """Returns the labels that were most often given in place of another."""
     known, pairs = set(labels), zip(expected, answers, strict=True)
     counts = Counter((wanted, answer) for wanted, answer in pairs if answer != wanted and answer in known)
     return [

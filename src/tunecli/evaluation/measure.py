@@ -39,14 +39,13 @@ def measure_examples(
     batcher.scorer.set_dropout(False)
 
     def measure(scored: list[Example], outputs: list[list[Output]]) -> Iterator[Measurement]:
-        for each, own in zip(
-            to_measurements(method, scored, measure_all(method, scored, outputs)), outputs, strict=True
-        ):
+        metrics = measure_all(method, scored, outputs)
+        for each, own in zip(to_measurements(method, scored, metrics), outputs, strict=True):
             yield replace(each, outputs=tuple(batcher.scorer.prediction(one) for one in own if isinstance(one, Tensor)))
 
     measurements: list[Measurement] = []
     at_once, order = _EXAMPLES_AT_ONCE * batcher.processes.size, np.arange(len(examples))
-    if is_coupled := isinstance(method, CoupledMethod):  # in mixed company of a step's size, as in training
+    if is_coupled := isinstance(method, CoupledMethod):  # in shuffled batches of a step's size, as in training
         at_once, order = step_size, np.random.default_rng(0).permutation(order)
     for start in range(0, len(examples), at_once):
         events.emit(Progress(task, start, len(examples)))
@@ -54,19 +53,16 @@ def measure_examples(
         if is_coupled:
             measurements += measure(prepared, batcher.forward_all(prepared, frozen.attach))
         else:
-            own = [
-                each
-                for batch in batcher.forward(prepared, frozen.attach)
-                for each in measure(batch.examples, batch.outputs)
-            ]
+            batches = batcher.forward(prepared, frozen.attach)
+            own = [each for batch in batches for each in measure(batch.examples, batch.outputs)]
             measurements += chain.from_iterable(batcher.processes.gather_or_stop(own))
     events.emit(Progress(task, len(examples), len(examples)))
     return sorted(measurements, key=lambda measurement: measurement.index)
 
 
 def summarise(method: Method, measurements: Sequence[Measurement]) -> dict[str, float]:
-    figures = means(measurements)
-    return {"loss": figures["loss"], **method.derive(figures), **figures}
+    metrics = means(measurements)
+    return {"loss": metrics["loss"], **method.derive(metrics), **metrics}
 
 
 def output_metrics(base: TaskModel, examples: ExampleSet, measurements: Sequence[Measurement]) -> dict[str, float]:
@@ -86,7 +82,7 @@ def metric_names(method: Method, base: TaskModel, examples: ExampleSet) -> list[
 
 
 def method_stats(method: Method, *sides: Sequence[Measurement]) -> list[MetricStats]:
-    """The figures of `scoring.summarise`, for each model that was measured."""
+    """Returns the metrics of `summarise` in a form that can be resampled, for each model that was measured."""
     amounts = list(dict.fromkeys(key for side in sides for each in side for key in each.amounts))
     counts = list(dict.fromkeys(count for _, count in amounts))
 
@@ -98,10 +94,8 @@ def method_stats(method: Method, *sides: Sequence[Measurement]) -> list[MetricSt
             return {"loss": means["loss"]} | means
         samples = np.stack(list(means.values()), axis=1).tolist()
         derived = [method.derive(dict(zip(means, sample, strict=True))) for sample in samples]
-        return {
-            "loss": means["loss"],
-            **{name: np.array([each[name] for each in derived]) for name in derived[0]},
-        } | means
+        columns = {name: np.array([each[name] for each in derived]) for name in derived[0]}
+        return {"loss": means["loss"], **columns, **means}
 
     def numbers(each: Measurement) -> list[float]:
         return [*(each.amounts.get(key, 0) for key in amounts), *(each.counts.get(count, 0) for count in counts)]
@@ -113,8 +107,7 @@ def method_stats(method: Method, *sides: Sequence[Measurement]) -> list[MetricSt
 
 
 def row_loss(measurement: Measurement) -> float:
-    """The loss of a step that held this example alone; NaN if it has none, as with a label that was never seen."""
-    parts = [
-        (amount, measurement.counts[count]) for (name, count), amount in measurement.amounts.items() if name == "loss"
-    ]
+    """Returns the loss of this example alone, or NaN if it has none, as with a label that was never seen."""
+    counts = measurement.counts
+    parts = [(amount, counts[count]) for (name, count), amount in measurement.amounts.items() if name == "loss"]
     return sum(amount / count for amount, count in parts if count) if any(count for _, count in parts) else math.nan

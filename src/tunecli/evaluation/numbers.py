@@ -1,4 +1,4 @@
-"""The final number of an answer, and whether two are equal."""
+"""Finds the final number of an answer, and compares two."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ _HUGE_POWER = re.compile(
 
 
 def final_number(text: str) -> str | None:
-    """The last number as it is written, such as 1,200 or 51/100 or \\frac{52}{97}. A boxed one goes first."""
+    """Returns the last number as written, such as 1,200 or 51/100 or \\frac{52}{97}. A boxed one goes first."""
     text = _respelled(text)
     boxed = _BOXED.findall(text)
     numbers = (boxed and _NUMBER.findall(boxed[-1])) or _NUMBER.findall(text)

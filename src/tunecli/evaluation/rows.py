@@ -1,4 +1,4 @@
-"""The rows that `eval` measures, and whether the model has seen them."""
+"""Reads the rows that `eval` measures, and checks whether the model was trained on them."""
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class RowReader:
         return rows
 
     def given(self, source: str) -> ExampleSet:
-        """With the system prompt that was trained, where the rows have none."""
+        """Reads the rows of --data. Those without a system prompt get the one that was trained."""
         try:
             rows = self._read([source], self._encoder, self._settings, self._kind)
         except UserError as error:
@@ -58,15 +58,15 @@ class RowReader:
         return self._with_warnings(rows)
 
     def general(self, source: str, kind: RowKind) -> ExampleSet:
-        """Text from outside the task, so without the task's columns and system prompt."""
+        """Reads text from outside the task, so without the task's columns and system prompt."""
         settings = self._settings.model_copy(update={"columns": {}, "overlong": "truncate"})
         return self._with_warnings(self._read([source], self._encoder.with_system(None), settings, kind))
 
     def under_system(self, rows: ExampleSet, sources: list[str], system: str) -> ExampleSet:
-        """The same rows, with another system prompt for those that have none of their own."""
+        """Returns the same rows, with another system prompt for those that have none of their own."""
         again = self._read(sources, self._encoder.with_system(system), self._settings, self._kind)
-        places = set(_places(rows))
-        again = again.subset(np.flatnonzero([place in places for place in _places(again)]))
+        places = set(row_places(rows))
+        again = again.subset(np.flatnonzero([place in places for place in row_places(again)]))
         if not again:
             raise UserError("With this --system, no row fits in data.max_length. Shorten it.")
         if len(again) < len(rows):
@@ -76,7 +76,7 @@ class RowReader:
         return again
 
     def count_trained(self, rows: ExampleSet) -> int | None:
-        """How many of them are training rows, if that can be told."""
+        """Counts the training rows among these, if that can be told."""
         trained, warn = self._trained.training_rows, self._events.warn
         if trained is None:
             if self._target.record:
@@ -98,5 +98,5 @@ class RowReader:
         return rows
 
 
-def _places(rows: ExampleSet) -> list[tuple[int, int]]:
+def row_places(rows: ExampleSet) -> list[tuple[int, int]]:
     return list(zip(rows.column("source").tolist(), rows.column("line").tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""Figures for generated answers against the expected ones."""
+"""Metrics of generated answers against the expected ones."""
 
 import json
 import re
@@ -11,8 +11,8 @@ import numpy as np
 from sacrebleu.metrics import CHRF
 
 from tunecli.data.tokenize.responses import ToolCall
-from tunecli.evaluation import numbers
 from tunecli.evaluation.intervals import MetricStats, mean_of
+from tunecli.evaluation.numbers import are_equal, ends_in_number, final_number
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
@@ -22,7 +22,7 @@ _TOOL_MARKUP = re.compile(r"[<\[][^<>\[\]\s]*(?:tool.?call|function.?call|functi
 def text_stats(
     expected: Sequence[str], answers: Sequence[str], parsed_calls: Mapping[str, list[ToolCall]] | None = None
 ) -> list[MetricStats]:
-    """The expected answers alone decide which figures apply, and to which rows.
+    """Returns the text metrics. The expected answers alone decide which apply, and to which rows.
 
     `parsed_calls` has the calls of each text that holds some in the chat template's markup.
     """
@@ -36,13 +36,9 @@ def text_stats(
         mean_of("token_f1", [token_f1(*pair) for pair in pairs]),
         _chrf(expected, answers),
     ]
-    numeric = [
-        pair for pair in pairs if numbers.ends_in_number(pair[1]) and not (is_json(pair[1]) or calls_in(pair[1]))
-    ]
+    numeric = [pair for pair in pairs if ends_in_number(pair[1]) and not (is_json(pair[1]) or calls_in(pair[1]))]
     if 2 * len(numeric) >= len(pairs):  # a few answers end in a number by chance
-        stats.append(
-            mean_of("final_number_match", [numbers.are_equal(*map(numbers.final_number, pair)) for pair in numeric])
-        )
+        stats.append(mean_of("final_number_match", [are_equal(*map(final_number, pair)) for pair in numeric]))
     if structured := [is_json(answer) for answer, wanted in pairs if is_json(wanted)]:
         stats.append(mean_of("valid_json", structured))
     if calls := [calls_in(answer) == wanted for answer, text in pairs if (wanted := calls_in(text))]:
@@ -51,7 +47,7 @@ def text_stats(
 
 
 def token_f1(answer: str, expected: str) -> float:
-    """As SQuAD defines it: on words, without case, punctuation and articles."""
+    """Computes F1 as SQuAD does: on words, without case, punctuation and articles."""
     given, wanted = (
         Counter(_ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()) for text in (answer, expected)
     )
@@ -60,17 +56,15 @@ def token_f1(answer: str, expected: str) -> float:
 
 
 def _chrf(expected: Sequence[str], answers: Sequence[str]) -> MetricStats:
-    """Over the corpus, from 0 to 100. These are the two methods that sacrebleu's own bootstrap uses."""
+    """Computes corpus chrF, from 0 to 100, with the two private methods that sacrebleu's own bootstrap uses."""
     metric = CHRF()
     rows = np.array(metric._extract_corpus_statistics(answers, [expected]), np.float64)
-    return MetricStats(
-        rows,
-        lambda sums: {"chrf": np.array([metric._compute_score_from_stats(each).score for each in sums.tolist()])},
-    )
+    score = metric._compute_score_from_stats
+    return MetricStats(rows, lambda sums: {"chrf": np.array([score(each).score for each in sums.tolist()])})
 
 
 def is_json(text: str) -> bool:
-    """Whether it is one object or array, and nothing else."""
+    """Tells whether the text is one object or array, and nothing else."""
     try:
         return isinstance(json.loads(text, parse_constant=int), dict | list)  # int refuses NaN and Infinity
     except (ValueError, RecursionError):
@@ -78,7 +72,7 @@ def is_json(text: str) -> bool:
 
 
 def written_calls(text: str) -> list[Any]:
-    """Calls that a data set wrote into an answer's text, in a form that ignores spacing and the order of keys."""
+    """Returns the tool calls in an answer's text, in a form that ignores spacing and the order of keys."""
     pieces = list(_pieces(text))
     calls = [
         (piece["name"], _parsed(piece[key]))
@@ -94,7 +88,7 @@ def written_calls(text: str) -> list[Any]:
 
 
 def _pieces(text: str) -> Iterator[str | dict[str, Any]]:
-    """The JSON objects in a text, and what stands between them."""
+    """Yields the JSON objects in a text, and what stands between them."""
     decoder, done, start = json.JSONDecoder(), 0, text.find("{")
     while start >= 0:
         try:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,16 +16,8 @@ from tunecli.kernels.tiled_attention import BLOCK
 from tunecli.scoring.token_scorer import TokenScorer
 
 
-class Decoder(Protocol):
-    def start(self, prompts: Sequence[Tokens]) -> Tensor:
-        """[rows, vocabulary]: the logits after each prompt."""
-
-    def advance(self, rows: list[int], tokens: list[int]) -> Tensor:
-        """The logits of these rows, after one more token each. A row that is left out is finished."""
-
-
 class PlainDecoder:
-    """The model's own forward pass and cache. Its prompts are of one length: not every model can ignore padding."""
+    """Decodes with the model's own pass and cache. Prompts are of one length: not every model can ignore padding."""
 
     def __init__(self, scorer: TokenScorer) -> None:
         self._scorer = scorer
@@ -34,10 +26,12 @@ class PlainDecoder:
         self._cache: Any = None
 
     def start(self, prompts: Sequence[Tokens]) -> Tensor:
+        """Returns the logits after each prompt, as [rows, vocabulary]."""
         self._ids = self._scorer.tensor(np.stack(prompts))
         return self._forward()
 
     def advance(self, rows: list[int], tokens: list[int]) -> Tensor:
+        """Returns the logits of these rows after one more token each. A row that is left out is finished."""
         column = self._ids[:, -1:].clone()  # finished rows repeat their last token
         column[rows, 0] = column.new_tensor(tokens)
         self._ids = torch.cat([self._ids, column], dim=1)
@@ -52,8 +46,8 @@ class PlainDecoder:
 
 
 @dataclass
-class _States:
-    """One layer's keys or values."""
+class _Cache:
+    """Holds one layer's keys or values."""
 
     shared: Tensor  # [heads, tokens, width]: of the start that every row has
     own: Tensor  # [rows, heads, slots, width]: of each row's later tokens, from slot 0
@@ -65,26 +59,26 @@ class _States:
 
 
 @dataclass
-class _PromptPass:
-    """Forest attention that keeps each layer's keys and values."""
+class _Prefill:
+    """Runs forest attention on the prompts, and caches each layer's keys and values."""
 
     attend: ForestAttention
     shared: Tensor  # [tokens] and [rows, slots]: where they lie in the forest
     own: Tensor
-    layers: list[list[_States]] = field(default_factory=list)
+    layers: list[list[_Cache]] = field(default_factory=list)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
         self.layers.append([self._keep(key.to(value.dtype)), self._keep(value)])
         return self.attend(query, key, value, *options)
 
-    def _keep(self, states: Tensor) -> _States:
-        return _States(states[self.shared].transpose(0, 1).contiguous(), states[self.own].transpose(1, 2).contiguous())
+    def _keep(self, states: Tensor) -> _Cache:
+        return _Cache(states[self.shared].transpose(0, 1).contiguous(), states[self.own].transpose(1, 2).contiguous())
 
 
-class _TokenPass:
-    """Attention of one new token a row. The shared start takes one matmul for all rows, and is never copied."""
+class _DecodeStep:
+    """Attends with one new token a row. The shared prefix takes one matmul for all rows, and is never copied."""
 
-    def __init__(self, layers: list[list[_States]], positions: Tensor, shared: int, size: int) -> None:
+    def __init__(self, layers: list[list[_Cache]], positions: Tensor, shared: int, size: int) -> None:
         self._layers, self._slots, self._size = iter(layers), positions - shared, size
         self._distances = positions[:, None] - torch.arange(shared + size, device=positions.device)  # [rows, keys]
         self._masks: dict[Window, Tensor] = {}
@@ -116,7 +110,7 @@ class _TokenPass:
 
 
 class ForestDecoder:
-    """For a scorer that packs: the prompts run as one forest, so nothing is padded and a shared start is computed once.
+    """Runs the prompts as one forest, for a scorer that packs: nothing is padded, and a shared prefix runs once.
 
     The probe that turned packing on has shown that tokens meet in attention alone, which is all that this relies on.
     """
@@ -134,7 +128,7 @@ class ForestDecoder:
         for slots, path in zip(own, forest.paths, strict=True):
             slots[: len(path) - self._shared] = path[self._shared :]
         shared = scorer.tensor(forest.paths[0][: self._shared])
-        attention = _PromptPass(ForestAttention(forest, scorer.ops), shared, scorer.tensor(own))
+        attention = _Prefill(ForestAttention(forest, scorer.ops), shared, scorer.tensor(own))
         self._layers = attention.layers
         return self._logits(forest.ids, forest.positions, attention, np.array([path[-1] for path in forest.paths]))
 
@@ -152,7 +146,7 @@ class ForestDecoder:
         positions = self._lengths - 1
         # A finished row writes over its own last slot, or over the first if it has none.
         slots = self._scorer.tensor(np.maximum(positions, self._shared))
-        return self._logits(ids, positions, _TokenPass(self._layers, slots, self._shared, self._size), active)
+        return self._logits(ids, positions, _DecodeStep(self._layers, slots, self._shared, self._size), active)
 
     def _room(self) -> int:
         return ((int(self._lengths.max()) - self._shared) // BLOCK + 1) * BLOCK

@@ -1,6 +1,5 @@
-"""Answers to prompts, in batches whose make-up doesn't change them."""
+"""Generates answers to prompts. An answer doesn't depend on the others in its batch."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +10,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from tunecli.data.examples import Tokens
 from tunecli.events import Events, Progress
-from tunecli.inference.decoders import Decoder, ForestDecoder, PlainDecoder
+from tunecli.inference.decoders import ForestDecoder, PlainDecoder
 from tunecli.kernels.forest import common_prefix
 from tunecli.models.devices import free_memory
 from tunecli.models.structure import repeated_layers
@@ -26,7 +25,7 @@ Trie = dict[tuple[int, ...], list[int]]
 
 
 def build_trie(answers: Iterable[Sequence[int]]) -> Trie:
-    """Each answer ends in a stop token."""
+    """Builds the trie of the allowed answers, each of which ends in a stop token."""
     following: dict[tuple[int, ...], set[int]] = {}
     for answer in answers:
         for length, token in enumerate(answer):
@@ -59,10 +58,6 @@ class Answer:
     def stopped(self) -> bool:
         return self.stop_id is not None
 
-    @property
-    def probability(self) -> float:
-        return math.exp(self.logprob)
-
 
 def generate(
     scorer: TokenScorer, prompts: Sequence[Tokens], decoding: Decoding, events: Events, task: str = "Answering"
@@ -82,7 +77,7 @@ def generate(
 
 
 def stream(scorer: TokenScorer, prompt: Tokens, decoding: Decoding, on_token: Callable[[Answer, bool], None]) -> Answer:
-    """`on_token` gets the answer so far, and whether it is over."""
+    """Generates one answer. `on_token` gets the answer so far, and whether it is over."""
     answer = Answer()
     _decode(scorer, {0: (prompt, answer)}, decoding, on_token)
     return answer
@@ -97,7 +92,7 @@ def _decode(
 ) -> None:
     prompts, answers = zip(*batch.values(), strict=True)
     draws = [np.random.default_rng([decoding.seed, index]) for index in batch]  # a row's own, whatever its batch
-    decoder: Decoder = ForestDecoder(scorer) if scorer.packs else PlainDecoder(scorer)
+    decoder = ForestDecoder(scorer) if scorer.packs else PlainDecoder(scorer)
     rows = list(range(len(batch)))
     with scorer.autocast():
         logits = decoder.start(prompts)
@@ -139,7 +134,7 @@ def _choose(logprobs: Tensor, answers: list[Answer], draws: list[np.random.Gener
 
 
 def _batches(scorer: TokenScorer, prompts: Sequence[Tokens], decoding: Decoding) -> Iterator[list[int]]:
-    """Prompts of like length, the longest first, so that memory runs out at once or never."""
+    """Yields batches of prompts of like length, the longest first, so that memory runs out at once or never."""
     batch: list[int] = []
     shared, cached_tokens = 0, _cached_tokens(scorer)
     for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
@@ -163,7 +158,7 @@ def _batches(scorer: TokenScorer, prompts: Sequence[Tokens], decoding: Decoding)
 
 
 def _cached_tokens(scorer: TokenScorer) -> int:
-    """About how many tokens' keys and values may be held."""
+    """Estimates how many tokens fit in the key-value cache."""
     config = scorer.transformer.config.get_text_config()
     width = scorer.transformer.get_input_embeddings().weight.shape[1]
     heads, key_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))

@@ -1,4 +1,4 @@
-"""What `predict` is to answer, and those rows with the results beside them."""
+"""Reads the inputs of `predict`, and joins its results to them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -78,7 +78,7 @@ def _whole_rows(file: str, options: ReadOptions, events: Events) -> Iterator[Row
 
 
 def _checked(inputs: list[Input], events: Events) -> list[Input]:
-    """A row without a prompt keeps its place, so that the results line up with the inputs."""
+    """Warns of rows without a prompt. They keep their place, so that the results line up with the inputs."""
     if blank := [item for item in inputs if not item.prompt]:
         first = f"{blank[0].place}: {blank[0].problem}"
         if len(blank) == len(inputs):
@@ -90,7 +90,7 @@ def _checked(inputs: list[Input], events: Events) -> list[Input]:
 def joined(
     inputs: Sequence[Input], results: Sequence[Mapping[str, Any]], fields: Sequence[str], events: Events
 ) -> list[dict[str, Any]]:
-    """Each row's own columns, then these fields of its result, under names that replace none of them."""
+    """Returns each row's own columns, then these fields of its result, renamed where they would clash."""
     taken, called = {column for item in inputs for column in item.values}, {field: field for field in fields}
     for field in fields:
         while called[field] in taken:

@@ -1,4 +1,4 @@
-"""What `eval`, `predict` and `chat` are asked for, checked before torch is imported."""
+"""The options of `eval`, `predict` and `chat`, which are checked before torch is imported."""
 
 import math
 from collections.abc import Callable, Mapping

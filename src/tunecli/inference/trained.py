@@ -56,7 +56,7 @@ class TrainedModel:
         return training_rows(self.target, self.encoder)
 
     def load_scorer(self, longest: int, events: Events, *, tuned: bool) -> Scorer:
-        """`longest` is the most tokens that one sequence will have. Let go of any other scorer first."""
+        """Loads the tuned model or its start, for sequences of up to `longest` tokens. Drop any other scorer first."""
         release_memory()
         scorer = self.base.create_scorer(self._load(tuned), self.dtype)
         if self.config.train.fast:
@@ -69,8 +69,7 @@ class TrainedModel:
             whole = open_model(self.base.settings.in_folder(folder.path))
             return load_weights(whole, self.dtype, self.device).requires_grad_(False)
         target.check_base()
-        model = load_weights(self.base, self.dtype, self.device, self.config.adapter.quantized_bits).requires_grad_(
-            False
-        )
+        bits = self.config.adapter.quantized_bits
+        model = load_weights(self.base, self.dtype, self.device, bits).requires_grad_(False)
         adapter = target.adapter if tuned else folder.start if folder else None
         return load_adapter(model, adapter) if adapter else model

@@ -21,7 +21,7 @@ class Window:
 
 
 class ForestAttention:
-    """Attention within one forest, as every layer of a pass calls it."""
+    """Runs attention within one forest, for every layer of a pass."""
 
     def __init__(self, forest: Forest, ops: Ops) -> None:
         self._forest, self._ops = forest, ops
@@ -31,7 +31,7 @@ class ForestAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, window: Window, scale: float, softcap: float | None = None
     ) -> Tensor:
-        """[tokens, heads, width] in and out."""
+        """Takes and returns [tokens, heads, width]."""
         size = window.size if window.size is not None and window.size < self._longest else None
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary leaves them in fp32
         with torch.autocast(value.device.type, enabled=False):

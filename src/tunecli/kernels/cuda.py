@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,7 +28,11 @@ class CudaOps(Ops):
             plans["starts"] = None if forest.has_branches else sequence_starts(forest).to(query.device)
             plans["longest"] = int(forest.positions.max()) + 1
         if plans["starts"] is not None and softcap is None and value.dtype != torch.float32:
-            return _varlen(query, key, value, plans["starts"], plans["longest"], window, scale)
+            from torch.nn.attention.varlen import varlen_attn
+
+            starts, longest, reach = plans["starts"], plans["longest"], (-1 if window is None else window - 1, 0)
+            options: dict[str, Any] = {"scale": scale, "window_size": reach, "enable_gqa": True}
+            return cast(Tensor, varlen_attn(query, key, value, starts, starts, longest, longest, **options))
         if window not in plans:
             plans[window] = _block_mask(forest, window, query.device)
         output = _flex_kernel(query.is_cuda)(
@@ -43,21 +47,8 @@ class CudaOps(Ops):
         return output[0].transpose(0, 1)
 
 
-def _varlen(
-    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int, window: int | None, scale: float
-) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    reach = (-1 if window is None else window - 1, 0)
-    output = varlen_attn(
-        query, key, value, starts, starts, longest, longest, scale=scale, window_size=reach, enable_gqa=True
-    )
-    assert isinstance(output, Tensor)
-    return output
-
-
 def sequence_starts(forest: Forest) -> Tensor:
-    """The borders of a forest without branches, as flash attention takes them."""
+    """Returns the sequence borders of a forest without branches, as flash attention takes them."""
     return torch.from_numpy(np.r_[np.flatnonzero(forest.positions == 0), len(forest)].astype(np.int32))
 
 
@@ -82,5 +73,5 @@ def _flex_kernel(compiled: bool) -> Callable[..., Tensor]:
 
 @functools.cache
 def _compiled(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
-    """Uncompiled, FlexAttention holds every score, which serves only to test it on the CPU."""
+    """Compiles a function once. Uncompiled, FlexAttention holds every score, which serves only tests on the CPU."""
     return torch.compile(function, dynamic=True) if compiled else function

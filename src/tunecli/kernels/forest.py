@@ -22,7 +22,7 @@ class Forest:
         return len(self.ids)
 
     @classmethod
-    def of(cls, sequences: Sequence[NDArray[np.integer]], *, share: bool = True) -> "Forest":
+    def of(cls, sequences: Sequence[NDArray[np.integer]]) -> "Forest":
         # In sorted order, a sequence shares the most with the one just before it.
         order = sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index]))
         paths = [np.empty(0, np.int64)] * len(sequences)
@@ -31,7 +31,7 @@ class Forest:
         size, previous = 0, np.empty(0, np.int64)
         for index in order:
             sequence = sequences[index]
-            shared = common_prefix(ids[previous], sequence) if share else 0
+            shared = common_prefix(ids[previous], sequence)
             new = np.arange(size, size + len(sequence) - shared)
             ids[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
             size += len(new)
@@ -40,7 +40,7 @@ class Forest:
         return cls(ids[:size], positions[:size], ends[:size], paths)
 
     def padded(self, multiple: int) -> "Forest":
-        """With lone, unscored tokens added, since the CPU's matmul kernels are prepared anew for each shape."""
+        """Adds lone, unscored tokens, since the CPU's matmul kernels are prepared anew for each shape."""
         extra = -len(self) % multiple
         return Forest(
             np.pad(self.ids, (0, extra), mode="edge"),
@@ -67,6 +67,6 @@ def common_prefix(first: NDArray[np.integer], second: NDArray[np.integer]) -> in
 
 
 def forest_size(sequences: Sequence[NDArray[np.integer]]) -> int:
-    """The number of tokens in the forest of these sequences."""
+    """Counts the tokens in the forest of these sequences, without building it."""
     ordered = sorted(sequences, key=sort_key)
     return sum(map(len, ordered)) - sum(map(common_prefix, ordered, ordered[1:]))

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from tunecli.kernels.attention import ForestAttention, Window
-from tunecli.kernels.elementwise import rms_norm, rotate
 from tunecli.kernels.linear import Projection, can_fuse, project, project_gated
 from tunecli.kernels.ops import Ops
 
@@ -19,7 +19,7 @@ _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite")
 
 class FusedLayers:
     def __init__(self, model: nn.Module, ops: Ops, *, attention: bool) -> None:
-        """`attention` says that the model runs on forests, so that its attention modules may be replaced too."""
+        """Replaces the forward passes. `attention` includes attention modules, for a model that runs on forests."""
         self._ops = ops
         self._projections: dict[nn.Module, Projection] = {}
         self._replaced: list[nn.Module] = []
@@ -32,9 +32,9 @@ class FusedLayers:
         while self._replaced:
             del self._replaced.pop().forward
 
-    def forget_weights(self) -> None:
+    def clear_cache(self) -> None:
         for projection in self._projections.values():
-            projection.forget()
+            projection.clear_cache()
 
     def _fused_forward(self, module: Any, attention: bool) -> Callable[..., Any] | None:
         if isinstance(module, LoraLayer):
@@ -69,7 +69,7 @@ def _linear(ops: Ops, projections: list[Projection], x: Tensor) -> Tensor:
 
 
 def _norm(ops: Ops, module: Any, x: Tensor) -> Tensor:
-    return rms_norm(ops, x, module.weight, module.variance_epsilon)
+    return _RMSNorm.apply(ops, x, module.weight, module.variance_epsilon)
 
 
 def _mlp(ops: Ops, projections: list[Projection], x: Tensor) -> Tensor:
@@ -93,5 +93,32 @@ def _attention(
     if hasattr(module, "q_norm"):
         query, key = module.q_norm(query), module.k_norm(key)
     cos, sin = (angles.view(tokens, 1, -1) for angles in position_embeddings)
-    mixed = forest(rotate(ops, query, cos, sin), rotate(ops, key, cos, sin), value, attention_mask, module.scaling)
+    query, key = (_Rotary.apply(ops, states, cos, sin) for states in (query, key))
+    mixed = forest(query, key, value, attention_mask, module.scaling)
     return project(ops, mixed.reshape(1, tokens, -1), projections[3:])[0], None
+
+
+# These two have hand-written backward passes, which sweep over memory less often and keep less.
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ops: Ops, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        output, inverse_rms = ops.rms_norm(x, weight, epsilon)
+        ctx.ops = ops
+        ctx.save_for_backward(x, weight, inverse_rms)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.ops.rms_norm_backward(d_output, *ctx.saved_tensors), None, None
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ops: Ops, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.ops = ops
+        ctx.save_for_backward(cos, sin)
+        return ops.rotary(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.ops.rotary(d_output, *ctx.saved_tensors, -1), None, None

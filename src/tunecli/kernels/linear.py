@@ -20,7 +20,7 @@ ADAPTER = "default"
 
 
 def can_fuse(module: nn.Module) -> bool:
-    """Whether this is a frozen linear layer, bare or under one plain LoRA or DoRA adapter."""
+    """Tells whether this is a frozen linear layer, bare or under one plain LoRA or DoRA adapter."""
     if not isinstance(module, LoraLayer):
         return is_frozen_linear(module)
     variant = module.lora_variant.get(ADAPTER)
@@ -34,7 +34,7 @@ def can_fuse(module: nn.Module) -> bool:
 
 
 def dora_norms(weight: Tensor, squared_rows: Tensor, a: Tensor, scaled_b: Tensor) -> Tensor:
-    """The row norms of W + BA without forming it: |W|² + 2 B·(W Aᵀ) + B·(B A Aᵀ)."""
+    """Computes the row norms of W + BA without forming it: |W|² + 2 B·(W Aᵀ) + B·(B A Aᵀ)."""
     cross = (weight @ a.to(weight.dtype).T).float()
     squares = squared_rows + ((2 * cross + scaled_b @ (a @ a.T)) * scaled_b).sum(1)
     return squares.clamp_min(1e-24).sqrt()  # an all-zero row must not give 0 / 0
@@ -59,13 +59,13 @@ class Projection:
         self._update: _Update | None = None
         self._squared_rows: Tensor | None = None
 
-    def forget(self) -> None:
-        """Call after the adapter's weights have changed."""
+    def clear_cache(self) -> None:
+        """Drops the cast weights, after the adapter's have changed."""
         self._update = None
 
     @property
     def parameters(self) -> list[Tensor]:
-        """A, B and, for DoRA, the magnitude; nothing without an active adapter."""
+        """Returns A, B and, for DoRA, the magnitude; nothing without an active adapter."""
         if self.lora is None or self.lora.disable_adapters:
             return []
         holders = (self.lora.lora_A, self.lora.lora_B, self.lora.lora_magnitude_vector)
@@ -97,21 +97,17 @@ class Projection:
 
 
 def project(ops: Ops, x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor]:
-    """Each projection of `x`."""
     if any(projection.dropout for projection in projections):
         return [_project_with_dropout(ops, x, projection) for projection in projections]
-    return _Project.apply(_Pass(ops, projections, x.dtype), x, *_parameters(projections))
+    parameters = (parameter for projection in projections for parameter in projection.parameters)
+    return _Project.apply(_Pass(ops, projections, x.dtype), x, *parameters)
 
 
 def project_gated(ops: Ops, gate: Tensor, up: Tensor, projection: Projection) -> Tensor:
-    """The projection of `silu(gate) * up`. The product is recomputed in the backward pass instead of kept."""
+    """Projects `silu(gate) * up`. The product is recomputed in the backward pass instead of kept."""
     if projection.dropout:
         return _project_with_dropout(ops, nn.functional.silu(gate) * up, projection)
     return _ProjectGated.apply(_Pass(ops, [projection], up.dtype), gate, up, *projection.parameters)
-
-
-def _parameters(projections: Sequence[Projection]) -> list[Tensor]:
-    return [parameter for projection in projections for parameter in projection.parameters]
 
 
 def _project_with_dropout(ops: Ops, x: Tensor, projection: Projection) -> Tensor:
@@ -145,7 +141,7 @@ class _Pass:
         return torch.cat(self.downs) if len(self.downs) > 1 else self.downs[0]
 
     def forward(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs, and what the backward pass needs beside `x`."""
+        """Returns the outputs, and what the backward pass needs beside `x`."""
         lows = iter(self.ops.multiply(x, self._stacked_a().T).split(self.ranks, 1) if self.downs else ())
         outputs, kept = [], []
         for projection, update in self.layers:
@@ -163,7 +159,7 @@ class _Pass:
     def backward(
         self, d_outputs: Sequence[Tensor], kept: Sequence[Tensor], needs_input: bool
     ) -> tuple[Tensor | None, Callable[[Tensor], list[Tensor]]]:
-        """The gradient of `x`, and a function from `x`, which may yet have to be recomputed, to the parameters'."""
+        """Returns the gradient of `x`, and a function from `x`, which may need recomputing, to the parameters'."""
         multiply, saved = self.ops.multiply, iter(kept)
         d_bases, d_lows, d_others = [], [], []
         for (projection, update), d_output in zip(self.layers, d_outputs, strict=True):

@@ -19,7 +19,7 @@ _ROW_MULTIPLE = 32
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its head's output: scale it, then cap it softly."""
+    """Does what a model does to its head's output: scales it, then soft-caps it."""
 
     scale: float = 1.0
     cap: float | None = None
@@ -31,7 +31,7 @@ class LogitTransform:
 
 
 def plain_logprobs(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability, and whether it was the first choice."""
+    """Returns each target's log-probability, and whether it was the first choice."""
     logprobs = -nn.functional.cross_entropy(logits.float(), targets, reduction="none")
     return logprobs, logits.argmax(-1) == targets
 
@@ -39,7 +39,7 @@ def plain_logprobs(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 def chunked_logprobs(
     ops: Ops, hidden: Tensor, targets: Tensor, head: nn.Module, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
-    """The twin of `plain_logprobs(transform(head(hidden)), targets)`."""
+    """Computes `plain_logprobs(transform(head(hidden)), targets)` in chunks."""
     count = len(targets)
     if hidden.device.type == "cpu":  # few distinct shapes, as in Forest.padded
         extra = -count % _ROW_MULTIPLE
@@ -68,7 +68,7 @@ class _FrozenHead(torch.autograd.Function):
     """Walks the vocabulary in blocks with a running softmax.
 
     With a frozen head, a token's log-probability depends on its hidden state alone. That derivative is gathered on
-    the same walk, and the backward pass only scales it. The target is kept apart from its rivals, so that a
+    the same walk, and the backward pass only scales it. The target is kept apart from the others, so that a
     confident token's small loss and gradient aren't lost to rounding.
     """
 
@@ -81,9 +81,9 @@ class _FrozenHead(torch.autograd.Function):
         width = max(512, 1 << (budget // rows).bit_length() - 1)
         row = torch.arange(rows, device=hidden.device)[:, None]
         target_logit = hidden.new_zeros(rows, 1, dtype=torch.float32)
-        best_rival = torch.full_like(target_logit, torch.finfo(torch.float32).min)
-        rival_mass = torch.zeros_like(target_logit)  # the sum of exp(logit - best_rival)
-        rival_pull = torch.zeros_like(hidden, dtype=torch.float32)  # their weight rows, summed with those factors
+        rest_max = torch.full_like(target_logit, torch.finfo(torch.float32).min)
+        rest_sum = torch.zeros_like(target_logit)  # the sum of exp(logit - rest_max)
+        other_rows = torch.zeros_like(hidden, dtype=torch.float32)  # their weight rows, summed with those factors
         for start in range(0, len(weight), width):
             block = weight[start : start + width]
             logits, scale, slope = ops.multiply(hidden, block.T), transform.scale, None  # [rows, width]
@@ -99,19 +99,19 @@ class _FrozenHead(torch.autograd.Function):
             target_logit = torch.where(is_here, scale * found.float(), target_logit)
             logits[row, column] = found.masked_fill(is_here, -torch.inf)  # scatter_ copies bf16 blocks twice
 
-            factors, best, mass = ops.exponentiate(logits, scale, best_rival)
-            shrink, best_rival = (best_rival - best).exp_(), best
-            rival_mass.mul_(shrink).add_(mass)
+            factors, best, mass = ops.exponentiate(logits, scale, rest_max)
+            shrink, rest_max = (rest_max - best).exp_(), best
+            rest_sum.mul_(shrink).add_(mass)
             if needs_gradient:
                 factors = factors if slope is None else factors.mul_(slope)
-                rival_pull.mul_(shrink).add_(ops.multiply(factors.to(block.dtype), block))
+                other_rows.mul_(shrink).add_(ops.multiply(factors.to(block.dtype), block))
 
-        log_odds = target_logit - best_rival - rival_mass.log()
+        log_odds = target_logit - rest_max - rest_sum.log()
         if needs_gradient:
-            target_pull = weight[targets].float() * _slope(target_logit, transform)
-            ctx.save_for_backward((target_pull - rival_pull / rival_mass) * (transform.scale * (-log_odds).sigmoid()))
+            target_row = weight[targets].float() * _slope(target_logit, transform)
+            ctx.save_for_backward((target_row - other_rows / rest_sum) * (transform.scale * (-log_odds).sigmoid()))
             ctx.dtype = hidden.dtype
-        correct = (target_logit >= best_rival)[:, 0]
+        correct = (target_logit >= rest_max)[:, 0]
         ctx.mark_non_differentiable(correct)
         return nn.functional.logsigmoid(log_odds[:, 0]), correct
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tunecli.kernels.forest import Forest
 from tunecli.kernels.logprobs import LogitTransform, chunked_logprobs
-from tunecli.kernels.tiled_attention import plan_tiles, tiled_attention
+from tunecli.kernels.tiled_attention import TiledAttention, plan_tiles
 from tunecli.kernels.weights import dense_weight
 
 _LOG2_E = math.log2(math.e)
@@ -19,7 +19,7 @@ Plans = dict[Any, Any]  # what a back end works out about a forest in one layer,
 
 
 class Ops:
-    """`attend` and `logprobs` are differentiable. The others are the parts of hand-written passes."""
+    """Implements each op in torch. `attend` and `logprobs` are differentiable; the rest serve hand-written passes."""
 
     is_native = False
     cpu_logits = 2**20  # how many the head holds at once on a CPU: what stays in its cache
@@ -38,7 +38,7 @@ class Ops:
         """Runs attention over a forest, with [tokens, heads, width] in and out."""
         if window not in plans:
             plans[window] = plan_tiles(forest, window, value)
-        return tiled_attention(query, key, value, plans[window], scale, softcap)
+        return TiledAttention.apply(query, key, value, plans[window], scale, softcap)
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, head: nn.Module, transform: LogitTransform
@@ -47,7 +47,7 @@ class Ops:
         return chunked_logprobs(self, hidden, targets, head, transform)
 
     def activations(self, like: Tensor, width: int) -> Tensor:
-        """An empty tensor of `like`'s shape, but for the last side."""
+        """Returns an empty tensor of `like`'s shape, with `width` as its last dimension."""
         return like.new_empty(*like.shape[:-1], width)
 
     def weight(self, layer: nn.Module, dtype: torch.dtype) -> Tensor:
@@ -57,7 +57,7 @@ class Ops:
         return torch.mm(left, right)
 
     def add_products(self, terms: Iterable[Term]) -> Tensor:
-        """The sum of `left @ right` over pairs of matrices, with a row for each token."""
+        """Sums `left @ right` over pairs of matrices, with a row for each token."""
         terms = iter(terms)
         left, right = next(terms)
         total = torch.mm(left, right, out=self.activations(left, right.shape[1]))
@@ -65,37 +65,37 @@ class Ops:
             total.addmm_(left, right)
         return total
 
-    def normalize(self, x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        """RMS norm, and each row's inverse RMS."""
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+        """Returns the normalised rows, and each one's inverse RMS."""
         wide = x.to(torch.float32, copy=True)
         inverse_rms = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1])
         inverse_rms.add_(epsilon).rsqrt_()
         return wide.mul_(inverse_rms).to(x.dtype).mul_(weight), inverse_rms
 
-    def normalize_backward(self, d_output: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> Tensor:
+    def rms_norm_backward(self, d_output: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> Tensor:
         d_unit, wide = (d_output * weight).float(), x.float()
         along_x = torch.linalg.vecdot(d_unit, wide)[..., None].mul_(inverse_rms.square()).div_(x.shape[-1])
         return d_unit.addcmul_(wide, along_x, value=-1).mul_(inverse_rms).to(x.dtype)
 
-    def turn(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-        """Turns [tokens, heads, width] by angles of [tokens, 1, width], paired half with half; -1 turns back."""
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+        """Rotates [tokens, heads, width] by angles of [tokens, 1, width], half with half; -1 rotates back."""
         half = x.shape[-1] // 2
-        turned = x * cos
-        turned[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-direction)
-        turned[..., half:].addcmul_(x[..., :half], sin[..., half:], value=direction)
-        return turned
+        rotated = x * cos
+        rotated[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-direction)
+        rotated[..., half:].addcmul_(x[..., :half], sin[..., half:], value=direction)
+        return rotated
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return nn.functional.silu(gate).mul_(up)
 
     def swiglu_backward(self, d_product: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of `gate` and `up`, and the product once more. Overwrites `d_product`."""
+        """Returns the gradients of `gate` and `up`, and the product once more. Overwrites `d_product`."""
         activated = nn.functional.silu(gate)
         product, d_up = activated * up, activated.mul_(d_product)
         return torch.ops.aten.silu_backward(d_product.mul_(up), gate), d_up, product
 
     def exponentiate(self, logits: Tensor, scale: float, floors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`exp(scale * logits - peaks)`, the peaks, and each row's sum. Overwrites `logits`.
+        """Returns `exp(scale * logits - peaks)`, the peaks, and each row's sum. Overwrites `logits`.
 
         A row's peak is its largest scaled logit, or its floor if higher. Floors, peaks and sums are fp32 of [rows, 1].
         """

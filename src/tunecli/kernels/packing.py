@@ -16,7 +16,7 @@ _ROW = 96  # tokens; attention within a row this short costs little beside the l
 
 
 def layer_stack(backbone: nn.Module) -> nn.Module | None:
-    """The module that takes embeddings and a mask, in BERT and its kin."""
+    """Returns the module that takes embeddings and a mask, in BERT and its kin."""
     return getattr(backbone, "encoder", None) or getattr(backbone, "transformer", None)
 
 
@@ -34,9 +34,8 @@ class Packing:
             tokens = np.arange(lengths[text])
             owners[row, start + tokens], sources[row, start + tokens] = text, text * longest + tokens
             targets[text, tokens] = row * owners.shape[1] + start + tokens
-        self._owners, self._sources, self._targets = (
-            torch.tensor(each, device=device) for each in (owners, sources, targets)
-        )
+        tables = (torch.tensor(each, device=device) for each in (owners, sources, targets))
+        self._owners, self._sources, self._targets = tables
 
     @contextmanager
     def around(self, stack: nn.Module) -> Iterator[None]:

@@ -33,7 +33,7 @@ class Tile:
 
 
 def plan_tiles(forest: Forest, window: int | None, like: Tensor) -> list[Tile]:
-    """The tiles of a forest whose size is a multiple of BLOCK. Every layer with this window reuses them."""
+    """Returns the tiles of a forest whose size is a multiple of BLOCK. Every layer with this window reuses them."""
     tiles, start = [], 0
     while start < len(forest):
         stop = _tile_end(forest, start)
@@ -65,15 +65,8 @@ def _runs(blocks: Indices) -> list[slice]:
     return [slice(int(group[0]) * BLOCK, (int(group[-1]) + 1) * BLOCK) for group in groups]
 
 
-def tiled_attention(
-    query: Tensor, key: Tensor, value: Tensor, tiles: list[Tile], scale: float, softcap: float | None
-) -> Tensor:
-    """[tokens, heads, width] in and out. Keys and values may have fewer heads."""
-    return _TiledAttention.apply(query, key, value, tiles, scale, softcap)
-
-
 def _probabilities(query: Tensor, keys: Tensor, tile: Tile, softcap: float | None) -> tuple[Tensor, Tensor | None]:
-    """The tile's attention weights, and the slope of the cap at each score."""
+    """Returns the tile's attention weights, and the slope of the soft cap at each score."""
     scores = torch.bmm(query, keys.mT)  # [key heads, queries * group, keys]
     slope = None
     if softcap is not None:
@@ -86,7 +79,7 @@ def _probabilities(query: Tensor, keys: Tensor, tile: Tile, softcap: float | Non
 
 
 def _tile_rows(states: Tensor, tile: Tile) -> Tensor:
-    """[tokens, key heads, group, width] to [key heads, queries * group, width]: a key head's queries in one matmul."""
+    """Reshapes [tokens, key heads, group, width] to [key heads, queries * group, width], for one matmul a head."""
     return states[tile.queries].transpose(0, 1).flatten(1, 2)
 
 
@@ -94,7 +87,9 @@ def _put_rows(states: Tensor, tile: Tile, rows: Tensor) -> None:
     states[tile.queries] = rows.unflatten(1, (len(tile.mask), -1)).transpose(0, 1)
 
 
-class _TiledAttention(torch.autograd.Function):
+class TiledAttention(torch.autograd.Function):
+    """Takes and returns [tokens, heads, width]. Keys and values may have fewer heads."""
+
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[Tile], scale: float, softcap: float | None

@@ -8,13 +8,13 @@ from transformers.pytorch_utils import Conv1D
 
 
 def is_frozen_linear(module: nn.Module) -> bool:
-    known = type(module) in (nn.Linear, Conv1D) or _bitsandbytes_class(module) is not None
+    known = type(module) in (nn.Linear, Conv1D) or bitsandbytes_class(module) is not None
     return known and not any(parameter.requires_grad for parameter in module.parameters())
 
 
 def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
-    """[outputs, inputs]. A quantised weight is expanded on each call, and the result is the caller's to drop."""
-    kind, weight = _bitsandbytes_class(layer), layer.weight
+    """Returns [outputs, inputs]. A quantised weight is dequantised on each call, and never cached."""
+    kind, weight = bitsandbytes_class(layer), layer.weight
     if kind == "Linear4bit":
         from bitsandbytes.functional import dequantize_4bit
 
@@ -25,12 +25,8 @@ def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
     return (weight.T if isinstance(layer, Conv1D) else weight).detach().to(dtype)
 
 
-def is_4bit(layer: nn.Module) -> bool:
-    return _bitsandbytes_class(layer) == "Linear4bit"
-
-
 def block_scales(state: Any) -> Tensor:
-    """Of a 4-bit weight, in fp32. They may be quantised themselves."""
+    """Returns a 4-bit weight's block scales in fp32. They may be quantised themselves."""
     if not state.nested:
         return state.absmax.float()
     from bitsandbytes.functional import dequantize_blockwise
@@ -38,8 +34,8 @@ def block_scales(state: Any) -> Tensor:
     return dequantize_blockwise(state.absmax, state.state2).add_(state.offset).float()
 
 
-def _bitsandbytes_class(module: nn.Module) -> str | None:
-    """By name, since importing bitsandbytes takes seconds."""
+def bitsandbytes_class(module: nn.Module) -> str | None:
+    """Returns a quantised layer's class name. It goes by name, since importing bitsandbytes takes seconds."""
     kind = type(module)
     is_known = kind.__module__.startswith("bitsandbytes") and kind.__name__ in ("Linear4bit", "Linear8bitLt")
     return kind.__name__ if is_known else None

@@ -22,7 +22,7 @@ HIGHER, LOWER = 1, -1  # which way a metric is better
 
 @dataclass(frozen=True)
 class Scores:
-    """What the model makes of one sequence's trained tokens."""
+    """Holds the model's scores of one sequence's trained tokens."""
 
     logprobs: Tensor  # [trained tokens], fp32
     correct: Tensor  # [trained tokens], whether each was the model's first choice
@@ -38,7 +38,7 @@ class Scores:
 
     @property
     def log_ratio(self) -> Tensor:
-        """How much likelier the sequence has become than it was under the starting weights."""
+        """Returns how much likelier the sequence has become than it was under the starting weights."""
         if self.reference is None:
             raise TypeError("A method that uses log_ratio must set needs_reference = True.")
         return self.total - self.reference
@@ -69,7 +69,7 @@ def per_example(amount: Tensor) -> Mean:
 
 
 def logsigmoid(x: Tensor) -> Tensor:
-    """As torch's own, from tensor methods alone, so that a method's options can be checked without torch."""
+    """Computes torch's logsigmoid from tensor methods alone, so that a method can be imported without torch."""
     return -(-x).logaddexp(x.new_zeros(()))
 
 
@@ -110,7 +110,7 @@ class Method(Section):
 
     @property
     def row_kind(self) -> str | RowKind:
-        """`rows`, unless an option changes it."""
+        """Returns `rows`, unless an option changes it."""
         return self.rows
 
     @property
@@ -127,19 +127,19 @@ class Method(Section):
         return examples
 
     def prepare(self, example: Example) -> Example:
-        """The example as it is to be scored."""
+        """Returns the example as it is to be scored, in training and in evaluation."""
         return example
 
     def counts(self, example: Example) -> dict[str, int]:
-        """What a prepared example adds to the step's counts."""
+        """Returns what a prepared example adds to the step's counts."""
         return {"examples": 1, "tokens": sum(sequence.trained_count for sequence in example.sequences)}
 
     @abstractmethod
     def measure(self, example: Example, scores: Sequence[Any]) -> dict[str, Mean]:
-        """The example's "loss", and any other figures to report. There is one score for each sequence."""
+        """Returns the example's "loss", and any other metrics to report. There is one score for each sequence."""
 
     def derive(self, means: Mapping[str, float]) -> dict[str, float]:
-        """Further figures for an evaluation that follow from the means, such as perplexity."""
+        """Returns further metrics for an evaluation that follow from the means, such as perplexity."""
         return {}
 
 
@@ -148,7 +148,7 @@ class CoupledMethod(Method):
 
     @abstractmethod
     def measure_together(self, examples: Sequence[Example], scores: Sequence[Sequence[Any]]) -> list[dict[str, Mean]]:
-        """As `measure`, for each example of a whole step, whatever micro-batches and processes scored them."""
+        """Measures each example of a whole step, whatever micro-batches and processes scored them."""
 
     def measure(self, example: Example, scores: Sequence[Any]) -> dict[str, Mean]:
         return self.measure_together([example], [scores])[0]

@@ -36,8 +36,8 @@ class Embed(CoupledMethod):
         places = [(row, 1) for row in rows] + [(row, place) for row in rows for place in range(2, len(scores[row]))]
         anchors = torch.nn.functional.normalize(torch.stack([vectors[0] for vectors in scores]))
         candidates = torch.nn.functional.normalize(torch.stack([scores[row][place] for row, place in places]))
-        is_spared = torch.tensor(_false_negatives(examples, places), device=anchors.device).fill_diagonal_(False)
-        logits = (self.scale * anchors @ candidates.T).masked_fill(is_spared, -torch.inf)
+        is_masked = torch.tensor(_false_negatives(examples, places), device=anchors.device).fill_diagonal_(False)
+        logits = (self.scale * anchors @ candidates.T).masked_fill(is_masked, -torch.inf)
         losses, hits = -logits.log_softmax(1).diagonal(), logits.argmax(1) == torch.arange(len(rows)).to(logits.device)
         return [
             {"loss": per_example(loss), "in_batch_accuracy": per_example(hit)}
@@ -46,18 +46,18 @@ class Embed(CoupledMethod):
 
 
 def _false_negatives(examples: Sequence[Example], places: Sequence[tuple[int, int]]) -> list[list[bool]]:
-    """[anchors, candidates]: the anchor's own text, and what any row with that anchor or its group calls a positive."""
+    """Marks, as [anchors, candidates], the anchor's own text and the positives of rows with its anchor or group."""
 
-    def spellings(example: Example, place: int) -> set[Hashable]:
+    def identities(example: Example, place: int) -> set[Hashable]:
         return {example.texts[place], example.sequences[place].ids.tobytes()}
 
-    def kin(example: Example) -> set[Hashable]:
-        return spellings(example, 0) | ({example.label} - {None})
+    def group_keys(example: Example) -> set[Hashable]:
+        return identities(example, 0) | ({example.label} - {None})
 
     positives: dict[Hashable, set[Hashable]] = defaultdict(set)
     for example in examples:
-        for key in kin(example):
-            positives[key] |= spellings(example, 1)
-    candidates = [spellings(examples[row], place) for row, place in places]
-    matches = (spellings(example, 0).union(*(positives[key] for key in kin(example))) for example in examples)
+        for key in group_keys(example):
+            positives[key] |= identities(example, 1)
+    candidates = [identities(examples[row], place) for row, place in places]
+    matches = (identities(example, 0).union(*(positives[key] for key in group_keys(example))) for example in examples)
     return [[not match.isdisjoint(candidate) for candidate in candidates] for match in matches]

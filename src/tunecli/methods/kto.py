@@ -43,9 +43,9 @@ class KTO(CoupledMethod):
         # How far the model has drifted in general, judged on answers to other prompts.
         first, *rest = (mismatched.log_ratio.detach() for _, mismatched in scores)
         baseline = (sum(rest, first) / len(scores)).clamp(min=0)
-        return [self._judge(example, own, baseline) for example, (own, _) in zip(examples, scores, strict=True)]
+        return [self._measure(example, own, baseline) for example, (own, _) in zip(examples, scores, strict=True)]
 
-    def _judge(self, example: Example, answer: Scores, baseline: Tensor) -> dict[str, Mean]:
+    def _measure(self, example: Example, answer: Scores, baseline: Tensor) -> dict[str, Mean]:
         sign, weight = (1, self.desirable_weight) if example.label else (-1, self.undesirable_weight)
         margin = sign * self.beta * (answer.log_ratio - baseline)
         return {

@@ -36,11 +36,11 @@ class ORPO(Method):
         return replace(example, sequences=(*example.sequences, example.sequences[0].with_context_trained()))
 
     def counts(self, example: Example) -> dict[str, int]:
-        return {"examples": 1, "tokens": example.sequences[self._imitated].trained_count}
+        return {"examples": 1, "tokens": example.sequences[self._nll_index].trained_count}
 
     def measure(self, example: Example, scores: Sequence[Scores]) -> dict[str, Mean]:
         chosen, rejected = scores[:2]
-        nll = per_token(-scores[self._imitated].total)
+        nll = per_token(-scores[self._nll_index].total)
         log_odds_ratio = log_odds(chosen.mean) - log_odds(rejected.mean)
         return {
             "loss": nll + per_example(-self.beta * logsigmoid(log_odds_ratio)),
@@ -51,7 +51,7 @@ class ORPO(Method):
         }
 
     @property
-    def _imitated(self) -> int:
+    def _nll_index(self) -> int:
         return 2 if self.nll_on_prompt else 0
 
 

@@ -27,7 +27,7 @@ class MicroBatch:
 
 @dataclass
 class MicroBatcher:
-    """Every process is handed all the examples, and computes its own shard."""
+    """Runs examples in micro-batches. Every process is handed all of them, and computes its own shard."""
 
     scorer: Scorer
     max_tokens: int
@@ -49,9 +49,8 @@ class MicroBatcher:
             for example, outputs in zip(batch.examples, batch.outputs, strict=True):
                 own[places[id(example)]] = [detached_copy(output, "cpu") for output in outputs]
         found = {place: outputs for shard in self.processes.gather_or_stop(own) for place, outputs in shard.items()}
-        return [
-            [detached_copy(each, self.scorer.device) for each in found[places[id(example)]]] for example in examples
-        ]
+        ordered = (found[places[id(example)]] for example in examples)
+        return [[detached_copy(each, self.scorer.device) for each in outputs] for outputs in ordered]
 
     def fits_one_pass(self, examples: Sequence[Example]) -> bool:
         return self.processes.size == 1 and len(self._split(examples)) == 1

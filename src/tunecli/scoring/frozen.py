@@ -17,10 +17,7 @@ from tunecli.scoring.batcher import MicroBatcher
 
 
 class FrozenModel:
-    """Serves one set of examples. This base class stands in where a method needs none."""
-
-    def __init__(self, method: Method, examples: int) -> None:
-        self.method = method
+    """Scores one set of examples beside the trained model. This base class does nothing, for methods without one."""
 
     def attach(self, example: Example, outputs: list[Any]) -> list[Any]:
         """Adds its scores to those of the trained model."""
@@ -31,7 +28,7 @@ class FrozenModel:
         return iter(())
 
     def finish(self, processes: Processes) -> None:
-        """Is called before the trained weights change."""
+        """Ends the recording of scores, before the trained weights change."""
 
     def state(self, processes: Processes) -> Tensor | None:
         """Returns what a checkpoint must keep. Every process calls this."""
@@ -42,18 +39,18 @@ class FrozenModel:
 
 
 class Reference(FrozenModel):
-    """Each sequence's total log-probability under the starting weights, computed once instead of by a second model.
+    """Caches each sequence's total log-probability under the starting weights, which spares a second model.
 
     Until `finish`, the trained weights are the starting ones, so scoring an example also records its reference.
     """
 
     def __init__(self, method: Method, examples: int) -> None:
-        super().__init__(method, examples)
+        self._method = method
         self._totals = np.full((examples, 0), np.nan, np.float32)  # [examples, sequences]
         self._is_finished = False
 
     def attach(self, example: Example, outputs: list[Scores]) -> list[Scores]:
-        self._totals = _widened(self._totals, len(outputs))
+        self._totals = _padded(self._totals, len(outputs))
         row = self._totals[example.index, : len(outputs)]
         if not self._is_finished:
             row[:] = torch.stack([scores.total.detach() for scores in outputs]).tolist()
@@ -63,7 +60,7 @@ class Reference(FrozenModel):
     def precompute(self, batcher: MicroBatcher, batches: Iterable[list[Example]], count: int) -> Iterator[Progress]:
         for done, examples in enumerate(batches, start=1):
             if not np.isfinite(self._totals[[example.index for example in examples]]).any(axis=1).all():
-                batcher.forward_all(list(map(self.method.prepare, examples)), self.attach)
+                batcher.forward_all(list(map(self._method.prepare, examples)), self.attach)
             yield Progress("Reference scores", done, count)
 
     def finish(self, processes: Processes) -> None:
@@ -82,13 +79,13 @@ class Reference(FrozenModel):
         """Gives every process the scores that any of them has recorded."""
         if not self._is_finished:
             tables = processes.gather(self._totals)
-            self._totals = np.fmax.reduce([_widened(each, max(each.shape[1] for each in tables)) for each in tables])
+            self._totals = np.fmax.reduce([_padded(each, max(each.shape[1] for each in tables)) for each in tables])
 
 
 def create_frozen_model(method: Method, examples: int) -> FrozenModel:
-    return {None: FrozenModel, "reference": Reference}[method.frozen_model](method, examples)
+    return {"reference": Reference}[method.frozen_model](method, examples) if method.frozen_model else FrozenModel()
 
 
-def _widened(table: NDArray[np.float32], columns: int) -> NDArray[np.float32]:
+def _padded(table: NDArray[np.float32], columns: int) -> NDArray[np.float32]:
     missing = columns - table.shape[1]
     return np.pad(table, ((0, 0), (0, missing)), constant_values=np.nan) if missing > 0 else table

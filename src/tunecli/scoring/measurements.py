@@ -1,4 +1,4 @@
-"""A method's metrics for each example, as tensors and as plain numbers."""
+"""Computes a method's metrics for each example, and averages them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tunecli.methods import CoupledMethod, Mean, Method
 
 @dataclass(frozen=True)
 class Measurement:
-    """One example's metrics as plain numbers."""
+    """Holds one example's metrics as plain numbers."""
 
     index: int
     counts: dict[str, int]

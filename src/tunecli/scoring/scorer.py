@@ -33,7 +33,7 @@ def differentiable(output: Output) -> Tensor:
 
 
 def detached_copy(output: Output, device: torch.device | str) -> Output:
-    """A copy that is cut off from the model, and from the rest of the micro-batch that it is a view of."""
+    """Returns a copy that is cut off from the graph, and from the micro-batch that it is a view of."""
 
     def move(tensor: Tensor) -> Tensor:
         return tensor.detach().to(device, copy=True)
@@ -45,7 +45,7 @@ def detached_copy(output: Output, device: torch.device | str) -> Output:
 
 
 class Scorer(nn.Module):
-    """It starts on the plain path: the model's own forward pass, one sequence at a time."""
+    """Runs a model on sequences. It starts on the plain path: the model's own forward pass, one at a time."""
 
     filler: TokenSequence  # for a process that has nothing to score
     keeps_only_class = False  # of a classifier's logits, which would take memory for rows times labels
@@ -88,12 +88,12 @@ class Scorer(nn.Module):
 
     @property
     def is_rounded(self) -> bool:
-        """Whether two paths may differ by more than fp32's rounding."""
+        """Tells whether two paths may differ by more than fp32's rounding."""
         return self.dtype != torch.float32 or (self.device.type != "cpu" and hasattr(self.model, "hf_quantizer"))
 
     @property
     def batches(self) -> bool:
-        """Whether one call of the model takes all the sequences."""
+        """Tells whether one call of the model takes all the sequences."""
         return self.packs
 
     def enable_fast_paths(self, longest: int, events: Events, backends: Sequence[Ops] = ()) -> None:
@@ -105,9 +105,8 @@ class Scorer(nn.Module):
         if is_on_cpu and self.is_causal:
             self.ops = checked_ops(self.dtype, cache_root() / "kernels", events.say)
         backends = backends or ([CudaOps(), self.ops] if self.device.type == "cuda" else [self.ops])
-        self.probe(
-            [] if _rotary_follows_length(self.transformer.config.get_text_config(), longest) else backends, events
-        )
+        must_run_alone = _rotary_follows_length(self.transformer.config.get_text_config(), longest)
+        self.probe([] if must_run_alone else backends, events)
         if is_on_cpu:
             keep_freed_memory()
 
@@ -124,7 +123,7 @@ class Scorer(nn.Module):
         self._fused = FusedLayers(self.transformer, self.ops, attention=self.packs) if fused else None
 
     def fusions(self) -> tuple[bool, ...]:
-        """The values of `fused` to try. Autocast would reach into the fused functions, which choose their own types."""
+        """Returns the values of `fused` to try. Autocast would override the fused functions' own dtypes."""
         return (False,) if self.autocasts else (True, False)
 
     def checkpoint_activations(self) -> None:
@@ -139,7 +138,7 @@ class Scorer(nn.Module):
 
     def weights_changed(self) -> None:
         if self._fused:
-            self._fused.forget_weights()
+            self._fused.clear_cache()
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype if self.autocasts else None, enabled=self.autocasts)
@@ -153,7 +152,7 @@ class Scorer(nn.Module):
         return torch.stack(self([sequence]))
 
     def hidden_states(self, sequences: Sequence[TokenSequence], positions: Sequence[Any]) -> Tensor:
-        """[all positions, width]: what the head reads at these positions of each sequence."""
+        """Returns what the head reads at these positions of each sequence, as [all positions, width]."""
         backbone = self.transformer.base_model
         if not self.packs:
             self.computed_tokens += sum(map(len, sequences))

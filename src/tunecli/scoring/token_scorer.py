@@ -20,6 +20,7 @@ from tunecli.methods.base import Scores
 from tunecli.scoring.scorer import Scorer
 
 _TRIAL_LOGITS = [2.0**-10, 2.0**20, -60.0, -9.0, -1.0, 0.0, 2.0, 17.0, 45.0]
+_ROTARY_REASON = "its rotary scaling follows the longest sequence of a batch"
 
 
 class _Mismatch(Exception):
@@ -30,6 +31,7 @@ class TokenScorer(Scorer):
     """Gives the `Scores` of each sequence's trained tokens."""
 
     filler = TokenSequence(np.zeros(2, np.int32), np.array([False, True]))
+    is_causal = True
     transform: LogitTransform | None = None  # when known, the head runs in chunks on trained tokens only
 
     @property
@@ -39,10 +41,6 @@ class TokenScorer(Scorer):
     @property
     def has_native_kernels(self) -> bool:
         return self.ops.is_native and bool(self.fast_paths)
-
-    @property
-    def is_causal(self) -> bool:
-        return True
 
     def forward(self, sequences: Sequence[TokenSequence]) -> list[Any]:
         positions = [np.flatnonzero(sequence.trained) for sequence in sequences]
@@ -89,9 +87,7 @@ class TokenScorer(Scorer):
                 continue
             self.transform, self.computed_tokens = transform, 0
             if ops is None:
-                reason = (
-                    reasons[backends[-1]] if backends else "its rotary scaling follows the longest sequence of a batch"
-                )
+                reason = reasons[backends[-1]] if backends else _ROTARY_REASON
                 events.say(f"Packing is off for this model, so sequences run one at a time: {reason}.")
             elif ops is not backends[0]:
                 events.say(f"CUDA's attention kernels are off, and a slower one runs instead: {reasons[backends[0]]}.")
@@ -104,7 +100,7 @@ class TokenScorer(Scorer):
 
 
 def _trial_sequences(vocabulary: int) -> list[TokenSequence]:
-    """A lone sequence, then two with a common start. The last is the one compared, and lies last in the forest."""
+    """Returns a lone sequence and two with a common prefix. The last is compared, and lies last in the forest."""
     lone, start, first, second = np.random.default_rng(0).integers(0, vocabulary, (4, 7), dtype=np.int32)
     lone[0], start[0], first[0], second[0] = (vocabulary // 4 + offset for offset in range(4))
     sequences = [lone, np.r_[start, first], np.r_[start, second]]
@@ -113,7 +109,7 @@ def _trial_sequences(vocabulary: int) -> list[TokenSequence]:
 
 @torch.no_grad()
 def _observe_plain_pass(scorer: TokenScorer, sequence: TokenSequence) -> tuple[Tensor, LogitTransform]:
-    """What the model's head reads, and what the model does to the head's output, seen by swapping in known values."""
+    """Returns the head's input, and the model's transform of its output, found by swapping in known logits."""
     head, seen = scorer.transformer.get_output_embeddings(), []
     if head is None:
         raise _Mismatch("the model has no separate output head")

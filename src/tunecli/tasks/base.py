@@ -33,10 +33,16 @@ if TYPE_CHECKING:
     from tunecli.inference.trained import TrainedModel
     from tunecli.runs.targets import Target
 
+SAMPLE_TEXTS = (
+    "What is the capital of France?",
+    "My card hasn't arrived yet. When should I expect it?",
+    "Write a Python function that adds two numbers.",
+)
+
 
 @dataclass(frozen=True)
 class Usage:
-    """What the model card says about using the result."""
+    """Holds what the model card says about using the result."""
 
     pipeline_tag: str  # the Hub's name for the task
     example: str  # an argument for `predict`
@@ -47,7 +53,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Predictions:
-    """What a model made of some rows, beside the method's own metrics."""
+    """Holds a model's answers for some rows, and the task's metrics of them."""
 
     answers: dict[int, Any] = field(default_factory=dict)  # by the row's index
     stats: list[MetricStats] = field(default_factory=list)
@@ -64,16 +70,14 @@ class Evaluator:
 
     def texts(self, index: int) -> dict[str, Any]:
         """Returns a row's `input` and `expected` answer."""
-        return {
-            "input": "\n".join(self.examples[index].texts),
-            "expected": self.examples.store.label(self.examples.rows[index]),
-        }
+        examples = self.examples
+        return {"input": "\n".join(examples[index].texts), "expected": examples.store.label(examples.rows[index])}
 
     def deciding_metric(self, names: Sequence[str]) -> str:
         return "loss"
 
     def evaluate_outputs(self, measurements: Sequence[Measurement]) -> Predictions:
-        """Judges the outputs that scoring gave. Training's evaluations do only this."""
+        """Computes the metrics of the scorer's outputs. Training's evaluations do only this."""
         return Predictions()
 
     def evaluate(self, scorer: Any, measurements: Sequence[Measurement], who: str) -> Predictions:
@@ -94,7 +98,7 @@ class TaskModel(BaseModel):
 
     @classmethod
     def open(cls, settings: ModelSettings, config: Any, task: Task, own_task: Task, trained_in: Path | None) -> Self:
-        """`trained_in` is a run or adapter folder, whose files go before the base's own."""
+        """Opens all but the weights. `trained_in` is a run or adapter folder, whose files override the base's."""
         tokenizer, added_ids = open_tokenizer(settings, config, trained_in)
         return cls(settings, config, tokenizer, task, own_task, added_ids)
 
@@ -146,16 +150,16 @@ class TaskModel(BaseModel):
 
     @property
     def features(self) -> set[str]:
-        """The options of `eval` and `predict` that it takes, of `generation`, `prompt_name` and `top_labels`."""
+        """Lists the options of `eval` and `predict` that it takes: `generation`, `prompt_name` or `top_labels`."""
         return set()
 
     @property
     def default_method(self) -> MethodSettings:
-        """The method that measures a model which has no run."""
+        """Names the method that measures a model which has no run."""
         return MethodSettings(name=self.task.name)
 
     def dummy_output(self, sequence: TokenSequence) -> Output:
-        """Returns something of the shape that the scorer gives."""
+        """Returns a placeholder with the shape of the scorer's output."""
         raise NotImplementedError
 
     def output_evaluator(self, examples: ExampleSet) -> Evaluator:
@@ -169,7 +173,7 @@ class TaskModel(BaseModel):
 
     @property
     def input_kind(self) -> RowKind:
-        """The kind of row that `predict` reads."""
+        """Gives the kind of row that `predict` reads."""
         raise NotImplementedError
 
     def predict(
@@ -189,7 +193,7 @@ class TaskModel(BaseModel):
 
     @property
     def gives_logits(self) -> bool:
-        """Whether its outputs are compared as probabilities."""
+        """Tells whether its outputs are compared as probabilities."""
         return False
 
     def sample_inputs(self, encoder: Any, max_length: int) -> list[TokenSequence]:
@@ -209,10 +213,3 @@ class TaskModel(BaseModel):
     def save_companions(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
         super().save_companions(folder, origins, read)
         write_task(self.task, folder)
-
-
-SAMPLE_TEXTS = (
-    "What is the capital of France?",
-    "My card hasn't arrived yet. When should I expect it?",
-    "Write a Python function that adds two numbers.",
-)

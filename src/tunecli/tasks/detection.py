@@ -20,7 +20,7 @@ from tunecli.tasks.registry import Task
 
 
 def method_for_data(data: str, options: ReadOptions) -> str | None:
-    """For data that suits nothing but one of these methods."""
+    """Returns the only method that suits this data, or None if several could."""
     if Path(data).is_dir() and sum(map(has_pictures, Path(data).iterdir())) > 1:
         return "classify-image"
     sources = resolve_files([data])
@@ -32,11 +32,14 @@ def method_for_data(data: str, options: ReadOptions) -> str | None:
         return "kto"
     if answers.name:
         return None
-    return "embed" if FileLayout(rows, {}, Anchors()).name else "classify-image" if _names_pictures(rows) else None
+    if FileLayout(rows, {}, Anchors()).name:
+        return "embed"
+    column = FileLayout(rows, {}, LabelledPictures()).columns.get("image")
+    return "classify-image" if column is not None and is_picture(Path(str(rows[0].values.get(column)))) else None
 
 
 def _are_pairs(rows: list[Row]) -> bool:
-    """A column `rejected` of true and false is a moderator's flag."""
+    """Tells whether the rows are preference pairs. A column `rejected` of true and false is only a flag."""
     if "chosen" in FileLayout(rows, {}, ANSWERS).columns:
         return True
     column = FileLayout(rows, {}, PAIRS).columns.get("rejected")
@@ -47,13 +50,8 @@ def _are_pairs(rows: list[Row]) -> bool:
 
 
 def method_for_model(model: str | None) -> str | None:
-    """An encoder can't answer, so its rows' answers are taken for labels."""
+    """Returns `classify` for an encoder: it can't generate, so its rows' answers are taken for labels."""
     with suppress(UserError):
         if model and is_encoder(open_model(ModelSettings(name=model), task=Task("classify")).config):
             return "classify"
     return None
-
-
-def _names_pictures(rows: list[Row]) -> bool:
-    column = FileLayout(rows, {}, LabelledPictures()).columns.get("image")
-    return column is not None and is_picture(Path(str(rows[0].values.get(column))))

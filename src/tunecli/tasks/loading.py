@@ -23,7 +23,7 @@ _LAST_LAYER = re.compile(r"base_model\.model\.(classifier(\.out_proj)?|score)\.w
 
 
 def open_model(settings: ModelSettings, trained_in: Path | None = None, task: Task | None = None) -> TaskModel:
-    """`trained_in` is a run or adapter folder; its tokenizer, stop tokens and labels go before the base's own."""
+    """Opens a model. The tokenizer, stop tokens and labels in `trained_in`, a run or adapter, override the base's."""
     if settings.revision and Path(settings.name).is_dir():
         raise UserError(f"model.revision has no effect, since {settings.name} is a folder; remove it.")
     with explain_hub_errors(settings.name, "model"):
@@ -71,7 +71,7 @@ def _saved_task(model: ModelSettings) -> Task | None:
 
 
 def _trained_task(folder: Path, own: Task, config: Any) -> Task:
-    """Another tool's adapter says what it is for by its task type and the size of its head."""
+    """Returns a folder's task. That of another tool's adapter follows from its task type and its head's size."""
     if saved := _saved_task(ModelSettings(name=str(folder))):
         return saved
     if not RunFolder(folder).has_adapter:

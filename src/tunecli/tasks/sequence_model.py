@@ -1,4 +1,4 @@
-"""What the tasks have in common that read an input whole, and give one tensor for it."""
+"""Base classes for the tasks that map a whole input to one tensor: classification and embedding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -40,6 +40,8 @@ _TOKENS_AT_ONCE = 2048
 
 @dataclass(frozen=True)
 class SequenceModel(TaskModel):
+    pooling: Pooling | None = None  # of a text model, as sentence-transformers' files have it
+
     export_format = "onnx"
     output_name: ClassVar[str] = "logits"  # in an exported graph
 
@@ -55,9 +57,8 @@ class SequenceModel(TaskModel):
                 raise UserError(f"{item.place}: {error}.") from error
         sequences = dict(zip(passages, encoder.tokenize(list(passages.values())), strict=True))
         if not self.input_kind.has_pictures and (long := [key for key in sequences if len(sequences[key]) > limit]):
-            events.warn(
-                f"{plural(len(long), 'text')} had to be cut to {limit:,} tokens. The first is {inputs[long[0]].place}."
-            )
+            first = inputs[long[0]].place
+            events.warn(f"{plural(len(long), 'text')} had to be cut to {limit:,} tokens. The first is {first}.")
             sequences |= {index: encoder.shorten(passages[index], sequences[index], limit) for index in long}
 
         batcher = MicroBatcher(trained.load_scorer(limit, events, tuned=options.tuned), _TOKENS_AT_ONCE)
@@ -79,8 +80,6 @@ class SequenceModel(TaskModel):
 @dataclass(frozen=True)
 class TextModel(SequenceModel):
     """Reads texts, and gives its pooled vector unless a subclass puts a head on it."""
-
-    pooling: Pooling | None = None  # as sentence-transformers' files have it
 
     suitable_models = "a text encoder or decoder, such as BERT or Llama"
 

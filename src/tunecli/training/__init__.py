@@ -1,1 +1,1 @@
-"""The loop, and what it is made of."""
+"""Plans and runs training. `run` is the entry point, `loop` the loop, and `step` one optimizer step."""

@@ -1,37 +1,33 @@
-"""`check`: what `train` would do, up to the point where it loads weights."""
+"""`check`: does what `train` would, up to the point where it loads weights."""
 
 from datetime import date
 from os.path import commonprefix
+from types import SimpleNamespace
 from typing import Any
 
 from tunecli.config import Config
 from tunecli.data.dataset.statistics import describe, place
 from tunecli.data.examples import TokenSequence
 from tunecli.data.row_kind import RowEncoder
-from tunecli.events import Callback, Events, Notice, Progress
+from tunecli.events import Events, Notice
 from tunecli.methods import Method
 from tunecli.models.devices import free_memory
 from tunecli.training.plan import plan_run
 
 
-class _AllButWarnings(Callback):
-    """Warnings are part of the result, so they would be on the screen twice."""
-
-    def __init__(self, events: Events) -> None:
-        self._events = events
-
-    def on_notice(self, event: Notice) -> None:
-        if not event.warning:
-            self._events.emit(event)
-
-    def on_progress(self, event: Progress) -> None:
-        self._events.emit(event)
-
-
 def run_check(config: Config, method: Method, show: int, screen: Events) -> dict[str, Any]:
-    events = Events([_AllButWarnings(screen)])
+    def on_notice(notice: Notice) -> None:
+        if not notice.warning:  # warnings are part of the result, so they would be on the screen twice
+            screen.emit(notice)
+
+    events = Events([SimpleNamespace(on_notice=on_notice, on_progress=screen.emit)])
     plan = plan_run(config, method, date.today(), events)
     store, config = plan.splits.train.store, plan.config
+    examples = []
+    for row in range(min(show, len(store.rows))):
+        sequences = [_decoded(sequence, plan.encoder, store.kind.has_targets) for sequence in store.sequences(row)]
+        label = {} if store.label(row) is None else {"label": store.label(row)}
+        examples.append({**place(store, row), "sequences": sequences, **label})
     return {
         **describe(plan.splits),
         "kind": plan.splits.kind.name,
@@ -48,16 +44,7 @@ def run_check(config: Config, method: Method, show: int, screen: Events) -> dict
             "activation_checkpointing": plan.memory.checkpointing,
         },
         "warnings": events.warnings,
-        "examples": [
-            place(store, row)
-            | {
-                "sequences": [
-                    _decoded(sequence, plan.encoder, store.kind.has_targets) for sequence in store.sequences(row)
-                ]
-            }
-            | ({} if store.label(row) is None else {"label": store.label(row)})
-            for row in range(min(show, len(store.rows)))
-        ],
+        "examples": examples,
     }
 
 

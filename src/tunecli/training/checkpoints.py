@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from tunecli import files
+from tunecli.distributed.processes import buckets
 from tunecli.distributed.sharding import distribute_like, full_tensor, is_dtensor
 from tunecli.events import Events, Save
 from tunecli.methods.base import LOWER, metric_direction
@@ -65,8 +66,8 @@ class CheckpointManager:
         checkpoints, step = self.folder.checkpoints, saved.record.steps
         files.sync(self.folder.metrics)
         with checkpoints.writing(saved) as draft:
-            for number, group in enumerate(_grouped(tensors), start=1):
-                save_file(group, draft.tensor_file(number))
+            for number, group in enumerate(buckets(tensors, _FILE_BYTES, lambda item: item[1].nbytes), start=1):
+                save_file(dict(group), draft.tensor_file(number))
             if self.add_result:
                 self.add_result(draft.path)
         steps = checkpoints.steps()
@@ -75,11 +76,8 @@ class CheckpointManager:
         self.folder.write_record(saved.record)
         self.events.emit(Save(step, checkpoints.at(step).path))
 
-    def damage(self, step: int) -> str | None:
-        return self.state.batcher.processes.run_on_main(self.folder.checkpoints.at(step).damage)
-
     def load(self, step: int, *, weights_only: bool = False) -> None:
-        """The main process reads and passes on, so the others need no access to the run folder."""
+        """Loads a checkpoint. The main process broadcasts it, so the others need no access to the run folder."""
         on_main = self.state.batcher.processes.run_on_main
         for path in on_main(self.folder.checkpoints.at(step).tensor_files):
             tensors = on_main(partial(load_file, path))
@@ -87,7 +85,7 @@ class CheckpointManager:
         self.state.batcher.scorer.weights_changed()
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields them unsharded, so that any number of processes can take them up."""
+        """Yields the weights and optimizer state unsharded, so that any number of processes can resume."""
         for name, parameter in self._parameters.items():
             yield f"weight/{name}", full_tensor(parameter)
             for key, value in self.state.optimizer.state.get(parameter, {}).items():
@@ -112,15 +110,3 @@ class CheckpointManager:
                     optimizer.state[parameters[name]][key] = tensor.item()
                 case ["references", name]:
                     self.state.frozen[name].load_state(tensor)
-
-
-def _grouped(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    group: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if size > _FILE_BYTES:
-            yield group
-            group, size = {}, 0
-        group[name] = tensor
-        size += tensor.nbytes
-    yield group

@@ -15,7 +15,7 @@ _ADVICE = "Lower train.learning_rate; in fp16, also try train.precision: bf16 or
 
 @dataclass
 class DivergenceMonitor:
-    """Its fields are saved with each checkpoint."""
+    """Watches the loss and the gradient. Its fields are saved with each checkpoint."""
 
     first_loss: float | None = None
     recent_losses: list[float] = field(default_factory=list)
@@ -35,7 +35,7 @@ class DivergenceMonitor:
                 raise self._diverged(record)
 
     def check_result(self, record: RunRecord) -> None:
-        """A short run can end before it has had enough faults in a row."""
+        """Fails a run that ends diverged, since a short one can end before it has had enough faults in a row."""
         if self.faults_in_a_row > 1:
             raise self._diverged(record)
         if record.steps and record.skipped_steps == record.steps:

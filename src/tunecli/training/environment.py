@@ -1,8 +1,9 @@
-"""`env`: what this machine offers, as tunecli finds it."""
+"""`env`: describes this machine's devices, fast paths and library versions."""
 
 import platform
 from importlib.metadata import distributions
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tunecli.config.schema import AdapterSettings
 from tunecli.errors import first_line
-from tunecli.events import Callback, Events, Notice
+from tunecli.events import Events
 from tunecli.models.adapters import add_adapter
 from tunecli.models.devices import DTYPES, device_kinds, fastest_precision, free_memory
 from tunecli.scoring.token_scorer import TokenScorer
@@ -60,21 +61,13 @@ def _processor() -> str:
     return next(names, platform.processor() or platform.machine())
 
 
-class _Notes(Callback):
-    def __init__(self) -> None:
-        self.messages: list[str] = []
-
-    def on_notice(self, event: Notice) -> None:
-        self.messages.append(event.message)
-
-
 def _try_fast_paths(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """By the probe that training runs, on a tiny random Llama."""
-    notes = _Notes()
+    """Runs training's probe on a tiny random Llama, and returns the fast paths that pass."""
+    notes: list[str] = []
     try:
         model = AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=1, **_TRIAL_SHAPE), dtype=dtype)
         scorer = TokenScorer(add_adapter(model.to(device), AdapterSettings(), "CAUSAL_LM"), dtype)
-        scorer.enable_fast_paths(1, Events([notes]))
+        scorer.enable_fast_paths(1, Events([SimpleNamespace(on_notice=lambda notice: notes.append(notice.message))]))
     except RuntimeError as error:  # a broken device is what a bug report should show
         return {"fast_paths": [], "native_kernels": False, "notes": [first_line(error)]}
-    return {"fast_paths": scorer.fast_paths, "native_kernels": scorer.has_native_kernels, "notes": notes.messages}
+    return {"fast_paths": scorer.fast_paths, "native_kernels": scorer.has_native_kernels, "notes": notes}

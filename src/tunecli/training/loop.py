@@ -17,7 +17,7 @@ from tunecli.training.step import TrainState, train_step
 
 
 class Trainer:
-    """Every process runs one, in step with the others."""
+    """Runs the training loop. Every process has one, in lockstep with the others."""
 
     def __init__(self, state: TrainState, record: RunRecord, checkpoints: CheckpointManager, events: Events) -> None:
         self.state, self.record, self.checkpoints, self.events = state, record, checkpoints, events
@@ -27,7 +27,7 @@ class Trainer:
         self._saved_step: int | None = None
 
     def restore(self, saved: SavedState, *, rows_changed: bool) -> None:
-        """With `rows_changed`, a frozen model's saved scores are of other tokens, so they are computed again."""
+        """Resumes from a checkpoint. With `rows_changed`, a frozen model's saved scores are computed again."""
         state = self.state
         for frozen, rows in zip(state.frozen.values(), state.plan.splits.sets if rows_changed else (), strict=False):
             starts, size = range(0, len(rows), self.config.train.batch_size), self.config.train.batch_size
@@ -57,9 +57,8 @@ class Trainer:
 
     def evaluation_event(self, step: int) -> Evaluation:
         metrics = self.evaluations[step]
-        return Evaluation(
-            step, metrics, [name for name in metrics if metric_direction(self.state.method, name) == LOWER]
-        )
+        lower_is_better = [name for name in metrics if metric_direction(self.state.method, name) == LOWER]
+        return Evaluation(step, metrics, lower_is_better)
 
     def _train(self) -> None:
         steps, record = self.steps, self.record
@@ -178,7 +177,7 @@ class Trainer:
     def _return_to_best(self) -> None:
         record, best = self.record, self.checkpoints.best_step(self.evaluations)
         if best is not None and best != record.steps:
-            if damage := self.checkpoints.damage(best):
+            if damage := self.processes.run_on_main(self.checkpoints.folder.checkpoints.at(best).damage):
                 self.events.warn(f"The best checkpoint, of step {best}, is damaged ({damage}); the last weights stay.")
                 return
             self.checkpoints.load(best, weights_only=True)

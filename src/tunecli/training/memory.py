@@ -21,7 +21,7 @@ _SAMPLED_STEPS = 8
 
 @dataclass(frozen=True)
 class Footprint:
-    """A model's needs, from its shape."""
+    """Estimates a model's memory from its shape."""
 
     linear_weights: int  # those that can be quantised
     other_weights: int
@@ -38,7 +38,7 @@ class Footprint:
 
     @classmethod
     def of(cls, skeleton: Any, adapter: AdapterSettings, dtype: torch.dtype, *, fast: bool) -> "Footprint":
-        """`skeleton` is the adapted model without weights."""
+        """Measures `skeleton`, the adapted model without weights."""
         config, head = skeleton.config.get_text_config(), skeleton.get_output_embeddings()
         linear = [
             module.weight
@@ -73,7 +73,7 @@ class Footprint:
 
     @property
     def fixed_bytes(self) -> int:
-        """Frozen weights, and trained ones in fp32 with their gradients and two moments."""
+        """Counts the frozen weights, and the trained ones in fp32 with their gradients and two moments."""
         per_linear = {4: 0.52, 8: 1.0, None: self.bytes_per_number}[self.bits]
         held = min(1, 1 / self.shards + 2 / self.layers)  # its own part, the running layer and the next
         frozen = self.linear_weights * per_linear * held + self.other_weights * self.bytes_per_number
@@ -107,7 +107,7 @@ def plan_memory(
     *,
     is_coupled: bool,
 ) -> MemoryPlan:
-    """`is_coupled` says that a step which is cut up costs a second forward pass."""
+    """Chooses the micro-batch size and checkpointing. With `is_coupled`, cutting a step up costs a second pass."""
     largest = int(steps.examples.column("tokens").max())
     whole_step = largest * settings.batch_size
     asked = None if settings.micro_batch_tokens == "auto" else settings.micro_batch_tokens
@@ -126,7 +126,7 @@ def plan_memory(
 
 
 def _smallest_that_keeps_sharing(steps: StepSampler, most: int) -> int:
-    """On a CPU, a larger micro-batch is faster only in so far as it computes a shared prefix fewer times."""
+    """Returns a CPU's micro-batch size. A larger one is faster only if it computes shared prefixes less often."""
     sample = [steps.batch(step + 1) for step in range(min(steps.total_steps, _SAMPLED_STEPS))]
 
     def work(budget: int) -> int:

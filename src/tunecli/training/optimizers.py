@@ -13,6 +13,9 @@ from tunecli.config.optimizers import OptimizerOptions
 from tunecli.config.schema import TrainSettings
 from tunecli.distributed.sharding import is_dtensor
 
+_INITIAL_SCALE = 65536.0
+_GOOD_STEPS_TO_DOUBLE = 2000
+
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -21,7 +24,7 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 def create_optimizer(
     model: nn.Module, options: OptimizerOptions, weight_decay: float, peak_rate: Callable[[str], float]
 ) -> torch.optim.Optimizer:
-    """`peak_rate` gives the learning rate of a parameter, by its name."""
+    """Groups the trained parameters by weight decay and rate. `peak_rate` maps a name to its learning rate."""
     members: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for name, parameter in trained_parameters(model).items():
         is_matrix = parameter.ndim > 1 and not name.endswith("bias") and "magnitude" not in name
@@ -30,14 +33,12 @@ def create_optimizer(
         members.setdefault((decay, peak_rate(name), is_dtensor(parameter)), []).append(parameter)
     groups = [{"params": params, "weight_decay": key[0], "peak_rate": key[1]} for key, params in members.items()]
     kind = pkgutil.resolve_name(options.implementation)
-    fused = (
-        {"fused": True} if "fused" in inspect.signature(kind).parameters and issubclass(kind, torch.optim.Adam) else {}
-    )
-    return kind(groups, **options.given(), **fused)
+    can_fuse = "fused" in inspect.signature(kind).parameters and issubclass(kind, torch.optim.Adam)
+    return kind(groups, **options.given(), **({"fused": True} if can_fuse else {}))
 
 
 def rate_factor(step: int, total_steps: int, settings: TrainSettings) -> float:
-    """The share of the peak rate at a step, counted from 1. No step is spent at a rate of zero."""
+    """Returns the share of the peak rate at a step, counted from 1. No step is spent at a rate of zero."""
     warmup = math.ceil(round(settings.warmup * total_steps, 9)) if settings.warmup < 1 else int(settings.warmup)
     if step <= warmup:
         return step / warmup
@@ -56,10 +57,6 @@ def rate_factor(step: int, total_steps: int, settings: TrainSettings) -> float:
             return settings.schedule_factor**period
 
 
-_START = 65536.0
-_GOOD_STEPS_TO_DOUBLE = 2000
-
-
 @dataclass
 class LossScale:
     value: float = 1.0
@@ -70,7 +67,7 @@ class LossScale:
     def of(cls, settings: TrainSettings) -> "LossScale":
         if settings.precision != "fp16" or settings.loss_scale == "off":
             return cls()
-        return cls(_START, is_dynamic=True) if settings.loss_scale == "dynamic" else cls(settings.loss_scale)
+        return cls(_INITIAL_SCALE, is_dynamic=True) if settings.loss_scale == "dynamic" else cls(settings.loss_scale)
 
     @property
     def can_shrink(self) -> bool:

@@ -105,8 +105,8 @@ def plan_run(
             **base.learning_rates(config, method),
         }
     )
-    trained = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
-    return RunPlan(resolved, replace(base, settings=resolved.model), encoder, splits, steps, device, memory, trained)
+    base = replace(base, settings=resolved.model)
+    return RunPlan(resolved, base, encoder, splits, steps, device, memory, footprint.trained_weights)
 
 
 def _check_sharding(config: Config, processes: Processes, events: Events) -> None:

@@ -1,4 +1,4 @@
-"""`--resume`: the checkpoint to go on from, and whether the config still describes the same run."""
+"""`--resume`: finds the checkpoint to go on from, and checks that the config still describes the same run."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -25,8 +25,6 @@ _DATA_PATHS = {"data.train", "data.eval", "model.tokenizer", "model.chat_templat
 
 @dataclass(frozen=True)
 class PreviousRun:
-    """The run that the folder holds."""
-
     record: RunRecord
     config: Mapping[str, Any]
     state: SavedState | None  # None if it has finished
@@ -66,7 +64,7 @@ def resolved_before(config: Config, previous: PreviousRun) -> dict[str, Any]:
 
 
 def check_same_run(config: Config, splits: Splits, previous: PreviousRun) -> None:
-    """`config` is resolved."""
+    """Refuses to resume if the resolved `config`, the data or the base differ from the previous run's."""
     # Through the schema, so that a key from after that run was written has its default.
     stored = Config.model_validate(previous.config)
     if stored.method.name == config.method.name:

@@ -74,7 +74,7 @@ def run_training(config: Config, method: Method, events: Events, *, resume: bool
         stack.enter_context(deferred_signals(processes))
         if not was_there:
             processes.run_on_main(lambda: stack.enter_context(folder.claimed(may_hold_run=False)))
-        with _status_kept(folder, record, processes, events):
+        with _record_status(folder, record, processes, events):
             if processes.is_main:
                 events.callbacks.insert(0, MetricsFile(folder))
             if processes.is_main and previous:
@@ -91,7 +91,7 @@ def _train_and_save(trainer: Trainer, folder: RunFolder, events: Events) -> None
     events.emit(RunStart(folder.path, plan.config.to_dict(), record.steps, record.total_steps, plan.trained, history))
     trainer.run()
     model = trainer.state.batcher.scorer.model
-    model = unshard(model, processes) if _trains_shards(trainer.state) else model
+    model = unshard(model, processes) if plan.config.adapter.type == "full" else model
     if processes.is_main:
         with folder.adding(record) as stage:
             save_model(model, plan.base, stage)
@@ -102,12 +102,8 @@ def _train_and_save(trainer: Trainer, folder: RunFolder, events: Events) -> None
         events.say(f"To use it outside tunecli, run `tunecli merge-adapter`. {advice}")
 
 
-def _trains_shards(state: TrainState) -> bool:
-    return state.plan.config.adapter.type == "full" and is_sharded(state.batcher.scorer)
-
-
 @contextmanager
-def _status_kept(folder: RunFolder, record: RunRecord, processes: Processes, events: Events) -> Iterator[None]:
+def _record_status(folder: RunFolder, record: RunRecord, processes: Processes, events: Events) -> Iterator[None]:
     failure: BaseException | None = None
     try:
         yield
@@ -192,10 +188,10 @@ def build_trainer(plan: RunPlan, method: Method, record: RunRecord, processes: P
     state = TrainState(plan, method, batcher, optimizer, LossScale.of(settings), frozen)
     watched = config.early_stopping.options.get("metric", "loss") if config.early_stopping else "loss"
     # Sharded weights can be gathered only once, at the end.
-    add_result = None if _trains_shards(state) else partial(save_model, model, plan.base)
-    return Trainer(
-        state, record, CheckpointManager(RunFolder(config.output), state, events, watched, add_result), events
-    )
+    trains_shards = config.adapter.type == "full" and is_sharded(model)
+    add_result = None if trains_shards else partial(save_model, model, plan.base)
+    checkpoints = CheckpointManager(RunFolder(config.output), state, events, watched, add_result)
+    return Trainer(state, record, checkpoints, events)
 
 
 def _peak_rate(config: Config, model: Any, name: str) -> float:

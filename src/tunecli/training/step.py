@@ -29,7 +29,7 @@ from tunecli.training.plan import RunPlan
 
 @dataclass
 class TrainState:
-    """Everything that a step reads or changes."""
+    """Holds everything that a step reads or changes."""
 
     plan: RunPlan
     method: Method
@@ -52,13 +52,13 @@ class StepResult:
 
 
 def train_step(state: TrainState, step: int, rate_factor: float, events: Events) -> StepResult:
-    """Every process runs this on the same examples. A signal abandons it before it has changed any weight."""
+    """Runs one step, on the same examples in every process. A signal abandons it before any weight changes."""
     method, optimizer, scale = state.method, state.optimizer, state.loss_scale
     scorer, processes = state.batcher.scorer, state.batcher.processes
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
     # Collect: the seed and the step pick the rows, and the method turns them into what is scored.
-    collected = method.collect(state.plan.steps.batch(step), _Context(state, step))
+    collected = method.collect(state.plan.steps.batch(step), _StepContext(state, step))
     if not (examples := [method.prepare(example) for example in collected]):
         raise TunecliError(f"The method's `collect` left no example in step {step}.")
 
@@ -67,12 +67,8 @@ def train_step(state: TrainState, step: int, rate_factor: float, events: Events)
     measurements = _backward_within_memory(state, examples, step, events)
 
     # Reduce: the processes pool their metrics and gradients.
-    own = (
-        measurements,
-        [each.grad is not None for each in parameters],
-        scorer.computed_tokens,
-        peak_memory(scorer.device),
-    )
+    has_gradient = [each.grad is not None for each in parameters]
+    own = measurements, has_gradient, scorer.computed_tokens, peak_memory(scorer.device)
     measured, has_gradients, computed, memory = zip(*processes.gather_or_stop(own), strict=True)
     metrics = means(list(chain.from_iterable(measured)))
     if scale.value != 1 or scale.is_dynamic:
@@ -103,7 +99,7 @@ def train_step(state: TrainState, step: int, rate_factor: float, events: Events)
 
 
 def _backward_within_memory(state: TrainState, examples: list[Example], step: int, events: Events) -> list[Measurement]:
-    """Out of memory, starts the step again in smaller pieces, which gives the same gradient."""
+    """Runs `_backward`, and retries in smaller micro-batches if memory runs out. The gradient is the same."""
     while True:
         # Dropout's draws follow from the step, so there is no random state to carry from one to the next.
         torch.manual_seed(_seed(state, step, state.batcher.processes.rank))
@@ -120,16 +116,15 @@ def _backward_within_memory(state: TrainState, examples: list[Example], step: in
 
 
 def _backward(state: TrainState, examples: list[Example]) -> list[Measurement]:
-    """Each loss term is divided by a count of the whole step, so the micro-batches' gradients simply add up."""
+    """Accumulates the gradient. Each loss term is divided by a count of the whole step, so micro-batches add up."""
     method, batcher, attach = state.method, state.batcher, state.frozen["train"].attach
     counts = sum_counts(map(method.counts, examples))
 
     def backpropagate(scored: list[Example], outputs: list[list[Output]], zeros: list[Tensor]) -> list[Measurement]:
         metrics = measure_all(method, scored, outputs)
         parts = (part for each in metrics for part in each["loss"].parts.items())
-        torch.stack(
-            [amount * (state.loss_scale.value / counts[count]) for count, amount in parts] + zeros
-        ).sum().backward()
+        terms = [amount * (state.loss_scale.value / counts[count]) for count, amount in parts]
+        torch.stack(terms + zeros).sum().backward()
         return to_measurements(method, scored, metrics)
 
     if not isinstance(method, CoupledMethod) or batcher.fits_one_pass(examples):
@@ -170,7 +165,7 @@ def _seed(state: TrainState, *entropy: int) -> int:
     return int(np.random.SeedSequence([state.plan.config.train.seed, *entropy]).generate_state(1)[0])
 
 
-class _Context:
+class _StepContext:
     """The `StepContext` of one step. Its draws follow from the step, so a resumed run samples the same."""
 
     def __init__(self, state: TrainState, step: int) -> None:
@@ -180,9 +175,8 @@ class _Context:
         plan, scorer = self._state.plan, self._state.batcher.scorer
         scorer.set_dropout(False)
         seed, stop_ids = _seed(self._state, self.step, 0, next(self._calls)), plan.base.stop_ids
-        return plan.base.sample(
-            scorer, prompts, Decoding(stop_ids, max_new_tokens, plan.config.data.max_length, temperature, seed=seed)
-        )
+        decoding = Decoding(stop_ids, max_new_tokens, plan.config.data.max_length, temperature, seed=seed)
+        return plan.base.sample(scorer, prompts, decoding)
 
     def decode(self, sequence: TokenSequence) -> str:
         return self._state.plan.encoder.decode(sequence)

@@ -7,7 +7,7 @@
 constexpr Size MOST_WIDTH = 256;
 constexpr Size ROOM = BLOCK * MOST_WIDTH;
 
-// `tunecli.fast.native.attention` has the same fields. Tokens and width are multiples of BLOCK.
+// `tunecli.kernels.cpu.attention` has the same fields. Tokens and width are multiples of BLOCK.
 struct Attention {
     Size tokens, heads, key_heads, width, window;
     float scale;

@@ -8,31 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tunecli.kernels.cpu.buffers import Buffers
-from tunecli.kernels.cpu.library import Library, address
-from tunecli.kernels.forest import Forest
+from tunecli.kernels.cpu.library import address
 from tunecli.kernels.tiled_attention import BLOCK
 
 MOST_WIDTH = 256
 _MOST_SHARES = 8  # each has its own sums for all keys and values
-
-
-def native_attention(
-    library: Library,
-    buffers: Buffers,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    forest: Forest,
-    window: int | None,
-    scale: float,
-) -> Tensor:
-    """[tokens, heads, width] in and out, for a forest whose size is a multiple of BLOCK."""
-    tokens, heads, width = query.shape
-    assert tokens == len(forest) and tokens % BLOCK == 0 and width <= MOST_WIDTH and heads % key.shape[1] == 0
-    assert key.shape == value.shape == (tokens, key.shape[1], width)
-    shape = torch.from_numpy(np.stack([forest.positions, forest.subtree_ends]).astype(np.int32))
-    return _NativeAttention.apply(query, key, value, library, buffers, shape, min(window or tokens, tokens), scale)
 
 
 class _Attention(ctypes.Structure):
@@ -45,29 +25,34 @@ class _Attention(ctypes.Structure):
 
 def _run(ctx: Any, kernel: str, states: list[Tensor], *arguments: Tensor | int) -> None:
     query, key, value = states
-    library, _, shape, window, scale = ctx.settings
+    library, tree, window, scale = ctx.settings
     packed = key.new_empty(3, *key.shape, dtype=torch.float32 if library.target.multiplier == "fp32" else key.dtype)
-    tensors = map(address, (*shape, query, key, value, packed))
+    tensors = map(address, (*tree, query, key, value, packed))
     library.call(kernel, _Attention(*query.shape[:2], *key.shape[1:], window, scale, *tensors), *arguments)
 
 
 def _shares(key_heads: int) -> int:
-    """Into how many tasks each key head's backward pass is cut: enough to keep the threads evenly busy."""
+    """Returns into how many tasks each key head's backward pass is cut, to keep the threads evenly busy."""
     threads = torch.get_num_threads()
     return min(threads // math.gcd(threads, key_heads), math.ceil(2 * threads / key_heads), _MOST_SHARES)
 
 
-def _widened(states: Tensor) -> Tensor:
+def _padded(states: Tensor) -> Tensor:
     extra = -states.shape[-1] % BLOCK
     return (nn.functional.pad(states, (0, extra)) if extra else states).contiguous()
 
 
-class _NativeAttention(torch.autograd.Function):
+class NativeAttention(torch.autograd.Function):
+    """Takes and returns [tokens, heads, width], for a forest whose size is a multiple of BLOCK."""
+
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
-        ctx.settings, (tokens, heads, width) = settings, query.shape
-        states = [_widened(each) for each in (query, key, value)]
-        buffers = settings[1]
+        (library, buffers, forest, window, scale), (tokens, heads, width) = settings, query.shape
+        assert tokens == len(forest) and tokens % BLOCK == 0 and width <= MOST_WIDTH and heads % key.shape[1] == 0
+        assert key.shape == value.shape == (tokens, key.shape[1], width)
+        tree = torch.from_numpy(np.stack([forest.positions, forest.subtree_ends]).astype(np.int32))
+        ctx.settings = library, tree, min(window or tokens, tokens), scale
+        states = [_padded(each) for each in (query, key, value)]
         output = buffers.empty(states[0].shape, query.dtype, states[0][0].numel())
         log_masses = query.new_empty(heads, tokens, dtype=torch.float32)
         _run(ctx, "attend", states, output, log_masses)
@@ -78,9 +63,9 @@ class _NativeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, output, log_masses = ctx.saved_tensors
-        states = [_widened(each) for each in inputs]
+        states = [_padded(each) for each in inputs]
         key, gradients = states[1], [torch.empty_like(each) for each in states]
         shares = _shares(key.shape[1])
         sums = key.new_empty(shares, 2, *key.shape, dtype=torch.float32)
-        _run(ctx, "attend_backward", states, _widened(output), log_masses, _widened(d_output), shares, sums, *gradients)
-        return *(each[..., : output.shape[-1]].contiguous() for each in gradients), *(None for _ in ctx.settings)
+        _run(ctx, "attend_backward", states, _padded(output), log_masses, _padded(d_output), shares, sums, *gradients)
+        return *(each[..., : output.shape[-1]].contiguous() for each in gradients), None, None, None, None, None

@@ -14,16 +14,19 @@ import torch
 from torch import Tensor
 
 _FEWEST_BYTES = 2**16
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_KEPT_BLOCK = 32 * 2**20  # the most that every glibc accepts
+_MOST_KEPT = 2**31 - 1
 
 
 class Buffers:
-    """A buffer serves one width, and grows to the most tokens that it has held."""
+    """Pools memory maps. Each serves one width, and grows to the most tokens that it has held."""
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, width: int) -> Tensor:
-        """`width` counts one token's numbers. The buffer is free again once no tensor shares it."""
+        """Lends a buffer until no tensor shares it. `width` counts one token's numbers."""
         size = math.prod(shape) * dtype.itemsize
         if size < _FEWEST_BYTES:
             return torch.empty(shape, dtype=dtype)
@@ -40,13 +43,8 @@ class Buffers:
         return torch.frombuffer(lent, dtype=dtype).view(shape).detach()  # not a view, which may not change in place
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_KEPT_BLOCK = 32 * 2**20  # the most that every glibc accepts
-_MOST_KEPT = 2**31 - 1
-
-
 def keep_freed_memory() -> None:
-    """By default each large tensor is mapped anew, and each of its pages then costs a fault on first use.
+    """Makes glibc keep freed memory. By default it maps each large tensor anew, at the cost of a fault a page.
 
     The setting holds for the whole process. Peak memory stays the same, since what is kept is what was in use.
     """

@@ -1,4 +1,4 @@
-"""Builds the kernels for a target, keeps the result, and calls into it."""
+"""Builds the kernels for this CPU's instructions, caches the library, and calls into it."""
 
 import contextlib
 import ctypes
@@ -7,18 +7,59 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from tunecli.kernels.cpu.target import Target
-
 _SOURCES = Path(__file__).parent
 _OPTIONS = ["-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_AVX512 = ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
+
+
+@dataclass(frozen=True)
+class Target:
+    dtype: torch.dtype
+    has_avx512: bool
+    multiplier: Literal["fp32", "bf16", "amx"]  # the last two are for bf16 tensors
+
+    @property
+    def options(self) -> list[str]:
+        return [
+            "-mavx2",
+            "-mfma",
+            *(f"-m{name.replace('_', '')}" for name in _AVX512 if self.has_avx512),
+            f"-DNUMBERS_{'BF16' if self.dtype == torch.bfloat16 else 'FP32'}",
+            f"-DMULTIPLIER_{self.multiplier.upper()}",
+        ]
+
+
+def usable_instructions() -> dict[str, Any]:
+    """Returns the CPU's instruction sets, less those that ATEN_CPU_CAPABILITY keeps torch from."""
+    barred = {"AVX512": (), "AVX2": ("avx512", "amx")}.get(torch.backends.cpu.get_cpu_capability(), ("avx", "amx"))
+    return {name: has for name, has in torch.cpu.get_capabilities().items() if not name.startswith(barred)}
+
+
+def targets(dtype: torch.dtype, capabilities: Mapping[str, Any]) -> list[Target]:
+    """Returns the targets that suit this CPU, the fastest first."""
+    has = capabilities.get
+    if sys.platform != "linux" or dtype not in (torch.float32, torch.bfloat16) or not (has("avx2") and has("fma3")):
+        return []
+    found = []
+    if all(map(has, _AVX512)):
+        # Linux lets a process use AMX only once it has asked, which `_init_amx` does.
+        if dtype == torch.bfloat16 and has("amx_bf16") and torch.cpu._init_amx():
+            found.append(Target(dtype, True, "amx"))
+        elif dtype == torch.bfloat16 and has("avx512_bf16"):  # not beside AMX, where oneDNN's products are faster
+            found.append(Target(dtype, True, "bf16"))
+        found.append(Target(dtype, True, "fp32"))
+    return [*found, Target(dtype, False, "fp32")]
 
 
 class Unavailable(Exception):
@@ -43,7 +84,7 @@ class Library:
         ctypes.c_void_p.in_dll(self._library, "run_on_threads").value = threads.value
 
     def call(self, name: str, *arguments: Tensor | float | bytes | ctypes.Structure) -> None:
-        """An int goes as 64 bits, a float as 32, and anything else by its address."""
+        """Calls a kernel. An int goes as 64 bits, a float as 32, and anything else by its address."""
         getattr(self._library, name)(*map(_as_c, arguments))
 
 
@@ -78,7 +119,7 @@ def _load(options: list[str], cache: Path) -> ctypes.CDLL:
 
 
 def _is_whole(built: Path) -> bool:
-    """By the digest at its end, since loading a truncated library kills the process."""
+    """Checks the digest at a library's end, since loading a truncated one kills the process."""
     with contextlib.suppress(FileNotFoundError):
         content = built.read_bytes()
         return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]

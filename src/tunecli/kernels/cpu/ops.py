@@ -1,23 +1,23 @@
 """`Ops` on the native kernels. Tensors of another type than the library's go to torch."""
 
 import math
-from collections.abc import Iterable
+import struct
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tunecli.kernels.cpu.attention import MOST_WIDTH, native_attention
+from tunecli.kernels.cpu.attention import MOST_WIDTH, NativeAttention
 from tunecli.kernels.cpu.buffers import Buffers
-from tunecli.kernels.cpu.library import Library
-from tunecli.kernels.cpu.products import is_native_term, native_products
-from tunecli.kernels.cpu.target import Target
+from tunecli.kernels.cpu.library import Library, Target
 from tunecli.kernels.forest import Forest
 from tunecli.kernels.ops import Ops, Plans, Term
-from tunecli.kernels.weights import block_scales, is_4bit
+from tunecli.kernels.weights import bitsandbytes_class, block_scales
 
 _QUANTISED_BLOCK = 64  # as in rows.cpp
+_SIDE_MULTIPLE, _TERM = 16, struct.Struct("PPqqq")  # as in products.cpp
 
 
 class NativeOps(Ops):
@@ -42,8 +42,8 @@ class NativeOps(Ops):
         return self._buffers.empty((*like.shape[:-1], width), like.dtype, width)
 
     def weight(self, layer: Any, dtype: torch.dtype) -> Tensor:
-        """bitsandbytes would expand each weight into new memory on the heap, which soon holds the whole model."""
-        state: Any = layer.weight.quant_state if is_4bit(layer) else None
+        """Dequantises into a buffer. bitsandbytes would use new heap memory, which soon holds the whole model."""
+        state: Any = layer.weight.quant_state if bitsandbytes_class(layer) == "Linear4bit" else None
         is_usual = state is not None and state.blocksize == _QUANTISED_BLOCK and not state.shape[1] % _QUANTISED_BLOCK
         if not (is_usual and state.dtype == dtype == self.dtype):
             return super().weight(layer, dtype)
@@ -52,9 +52,9 @@ class NativeOps(Ops):
         return weight
 
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        if self._library.target.multiplier != "bf16" or not is_native_term(left, right):
+        if self._library.target.multiplier != "bf16" or not _is_native_term(left, right):
             return super().multiply(left, right)
-        return native_products(self._library, [(left, right)], left.new_empty(len(left), right.shape[1]))
+        return _native_products(self._library, [(left, right)], left.new_empty(len(left), right.shape[1]))
 
     def add_products(self, terms: Iterable[Term]) -> Tensor:
         if self._library.target.multiplier != "bf16":
@@ -62,33 +62,33 @@ class NativeOps(Ops):
         ours: list[Term] = []
         others: list[Term] = []  # such as an adapter's, at a rank of 8
         for term in terms:
-            (ours if is_native_term(*term) else others).append(term)
+            (ours if _is_native_term(*term) else others).append(term)
         if not ours:
             return super().add_products(others)
-        total = native_products(self._library, ours, self.activations(ours[0][0], ours[0][1].shape[1]))
+        total = _native_products(self._library, ours, self.activations(ours[0][0], ours[0][1].shape[1]))
         for left, right in others:
             total.addmm_(left, right)
         return total
 
-    def normalize(self, x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
         if not (self._takes(x, weight) and weight.shape == x.shape[-1:]):
-            return super().normalize(x, weight, epsilon)
+            return super().rms_norm(x, weight, epsilon)
         output, inverse_rms = self._like(x), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
-        self._over_rows("normalize", x, x, weight, float(epsilon), output, inverse_rms)
+        self._over_rows("rms_norm", x, x, weight, float(epsilon), output, inverse_rms)
         return output, inverse_rms
 
-    def normalize_backward(self, d_output: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> Tensor:
+    def rms_norm_backward(self, d_output: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> Tensor:
         if not (self._takes(d_output, x, weight) and weight.shape == x.shape[-1:]):
-            return super().normalize_backward(d_output, x, weight, inverse_rms)
+            return super().rms_norm_backward(d_output, x, weight, inverse_rms)
         d_x = self._like(x)
-        self._over_rows("normalize_backward", x, d_output, x, weight, inverse_rms.contiguous(), d_x)
+        self._over_rows("rms_norm_backward", x, d_output, x, weight, inverse_rms.contiguous(), d_x)
         return d_x
 
-    def turn(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
         if not (self._takes(x, cos, sin) and cos.shape == sin.shape == (len(x), 1, x.shape[2])):
-            return super().turn(x, cos, sin, direction)
+            return super().rotary(x, cos, sin, direction)
         output = self._buffers.empty(x.shape, x.dtype, x[0].numel())
-        self._library.call("turn", *x.shape, x, cos, sin, float(direction), output)
+        self._library.call("rotary", *x.shape, x, cos, sin, float(direction), output)
         return output
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -125,5 +125,26 @@ class NativeOps(Ops):
         softcap: float | None,
     ) -> Tensor:
         if softcap is None and value.dtype == self.dtype and key.shape == value.shape and query.shape[-1] <= MOST_WIDTH:
-            return native_attention(self._library, self._buffers, query, key, value, forest, window, scale)
+            return NativeAttention.apply(query, key, value, self._library, self._buffers, forest, window, scale)
         return super().attend(query, key, value, forest, plans, window, scale, softcap)
+
+
+def _is_native_term(left: Tensor, right: Tensor) -> bool:
+    return (
+        left.dtype == right.dtype == torch.bfloat16
+        and not any(side % _SIDE_MULTIPLE or not side for side in (*left.shape, *right.shape))
+        and (right.is_contiguous() or right.T.is_contiguous())
+    )
+
+
+def _native_products(library: Library, terms: Sequence[Term], output: Tensor) -> Tensor:
+    """oneDNN multiplies as fast, but generates and keeps code for each new shape, and a forest's size is often new."""
+    rows, columns = output.shape
+    lefts = [left if left.stride(1) == 1 else left.contiguous() for left, _ in terms]
+    table = b""
+    for left, (_, right) in zip(lefts, terms, strict=True):
+        height, depth = left.shape
+        assert (height, *right.shape) == (rows, depth, columns)
+        table += _TERM.pack(left.data_ptr(), right.data_ptr(), depth, left.stride(0), not right.is_contiguous())
+    library.call("add_products", rows, columns, torch.get_num_threads(), len(terms), table, output)
+    return output

@@ -1,8 +1,8 @@
-// Kernels that go over each row of a matrix once or twice. `tunecli.fast.ops.Ops` says what each computes.
+// Kernels that go over each row of a matrix once or twice. `tunecli.kernels.ops.Ops` says what each computes.
 #include "threads.h"
 
-extern "C" void normalize(Size rows, Size width, const Number* x, const Number* weight, float epsilon, Number* output,
-                          float* inverse_rms) {
+extern "C" void rms_norm(Size rows, Size width, const Number* x, const Number* weight, float epsilon, Number* output,
+                         float* inverse_rms) {
     for_each_row(rows, width, [=](Size row) {
         const Number* own = x + row * width;
         Floats squares = {};
@@ -14,8 +14,8 @@ extern "C" void normalize(Size rows, Size width, const Number* x, const Number* 
     });
 }
 
-extern "C" void normalize_backward(Size rows, Size width, const Number* d_output, const Number* x, const Number* weight,
-                                   const float* inverse_rms, Number* d_x) {
+extern "C" void rms_norm_backward(Size rows, Size width, const Number* d_output, const Number* x, const Number* weight,
+                                  const float* inverse_rms, Number* d_x) {
     for_each_row(rows, width, [=](Size row) {
         const Number *own = x + row * width, *d_own = d_output + row * width;
         auto d_unit = [=](Size at, Size count) { return load(d_own + at, count) * load(weight + at, count); };
@@ -28,8 +28,8 @@ extern "C" void normalize_backward(Size rows, Size width, const Number* d_output
     });
 }
 
-extern "C" void turn(Size tokens, Size heads, Size width, const Number* x, const Number* cos, const Number* sin,
-                     float direction, Number* output) {
+extern "C" void rotary(Size tokens, Size heads, Size width, const Number* x, const Number* cos, const Number* sin,
+                       float direction, Number* output) {
     for_each_row(tokens, heads * width, [=](Size token) {
         along(width / 2, [=](Size at, Size count) {
             Size low = token * width + at, high = low + width / 2;

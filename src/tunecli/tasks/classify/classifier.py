@@ -1,4 +1,4 @@
-"""What text and image classifiers have in common: their labels, their head, and how they are judged."""
+"""The base class of text and image classifiers, with their labels, head and metrics."""
 
 import copy
 from collections.abc import Collection, ItemsView, Iterator, Mapping, Sequence
@@ -33,11 +33,10 @@ from tunecli.tasks.sequence_model import SequenceModel
 class Classifier(SequenceModel):
     @property
     def own_labels(self) -> tuple[str, ...] | None:
-        """Those of the head that its weights have, if that is of the task's kind. Regression has none."""
+        """Returns the labels of the pretrained head, or None if that is of another kind. Regression has no labels."""
         own, task = self.own_task, self.task
-        return (
-            own.labels if (own.name, own.regression, own.pooled) == (task.name, task.regression, task.pooled) else None
-        )
+        is_same_kind = (own.name, own.regression, own.pooled) == (task.name, task.regression, task.pooled)
+        return own.labels if is_same_kind else None
 
     @property
     def keeps_head(self) -> bool:
@@ -54,7 +53,7 @@ class Classifier(SequenceModel):
         return super().load_options | _head_settings(self.task) | {"ignore_mismatched_sizes": True}
 
     def init_head(self, model: Any, missing: Collection[str] = ()) -> None:
-        init_head(model, self, None, self.keeps_head, missing)
+        init_head(model, self, self.pooling, self.keeps_head, missing)
 
     def check_examples(self, examples: ExampleSet, events: Events) -> None:
         if self.task.has_labels:
@@ -78,7 +77,7 @@ class Classifier(SequenceModel):
     def _choose_labels(
         self, train: ExampleSet, exact: bool, resumed: RunRecord | None, events: Events
     ) -> Sequence[str]:
-        """A resumed run and a continued adapter keep their labels. So does a base whose head has all of the data's."""
+        """Keeps the labels of a resumed run, a continued adapter, or a head that covers the data, if any."""
         labels = self.task.labels
         if labels and (new := unknown_labels(train.with_classes(labels))):
             raise UserError(
@@ -87,11 +86,8 @@ class Classifier(SequenceModel):
             )
         if resumed and resumed.labels and not unknown_labels(train.with_classes(resumed.labels)):
             return resumed.labels
-        return (
-            labels
-            or respelled(self.own_labels or (), train, exact=exact)
-            or training_labels(train, events, exact=exact)
-        )
+        known = labels or respelled(self.own_labels or (), train, exact=exact)
+        return known or training_labels(train, events, exact=exact)
 
     def learning_rates(self, config: Config, method: Method) -> dict[str, Any]:
         rates, train, is_pooled = super().learning_rates(config, method), config.train, self.task.pooled
@@ -131,10 +127,10 @@ class Classifier(SequenceModel):
     def format_output(self, output: Tensor, options: InferenceOptions) -> dict[str, Any]:
         if self.task.regression:
             return {"output": output.item()}
-        chances, labels = output.softmax(0), self.task.labels
-        order = chances.argsort(descending=True, stable=True)[: options.top_labels]
-        probabilities = _Probabilities(labels, order.int().numpy(), chances[order].numpy())
-        return {"output": labels[order[0]], "confidence": chances[order[0]].item(), "probabilities": probabilities}
+        probabilities, labels = output.softmax(0), self.task.labels
+        order = probabilities.argsort(descending=True, stable=True)[: options.top_labels]
+        ranked = _Probabilities(labels, order.int().numpy(), probabilities[order].numpy())
+        return {"output": labels[order[0]], "confidence": probabilities[order[0]].item(), "probabilities": ranked}
 
 
 class ClassifierEvaluator(Evaluator):
@@ -157,10 +153,10 @@ class ClassifierEvaluator(Evaluator):
 
 
 class _Probabilities(Mapping[str, float]):
-    """Each label's probability, the likeliest first, in two small arrays."""
+    """Maps each label to its probability, the likeliest first. Two small arrays take less memory than a dict."""
 
-    def __init__(self, labels: Sequence[str], order: NDArray[Any], chances: NDArray[Any]) -> None:
-        self._labels, self._order, self._chances = labels, order, chances
+    def __init__(self, labels: Sequence[str], order: NDArray[Any], probabilities: NDArray[Any]) -> None:
+        self._labels, self._order, self._probabilities = labels, order, probabilities
 
     def __len__(self) -> int:
         return len(self._order)
@@ -172,7 +168,7 @@ class _Probabilities(Mapping[str, float]):
         return dict(self.items())[label]
 
     def items(self) -> ItemsView[str, float]:
-        return dict(zip(self, self._chances.tolist(), strict=True)).items()
+        return dict(zip(self, self._probabilities.tolist(), strict=True)).items()
 
 
 def _head_settings(task: Task) -> dict[str, Any]:

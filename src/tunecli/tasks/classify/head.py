@@ -1,4 +1,4 @@
-"""A classifier's head: which modules it is, and how it starts."""
+"""Finds the modules of a classifier's head, and initialises them."""
 
 from collections.abc import Collection
 from typing import Any
@@ -16,7 +16,7 @@ _START_SEED, _START_SPREAD = 0, 0.02
 
 
 def init_head(model: Any, base: BaseModel, pooling: Pooling | None, is_kept: bool, missing: Collection[str]) -> None:
-    """With a `pooling`, the head is one new layer on that. `is_kept` says that the base's own head has these labels."""
+    """Initialises the head, which is one new layer if there is a `pooling`. `is_kept` keeps the base's weights."""
     if pooling:
         width = base.text_config.hidden_size * len(pooling.modes)
         model.add_module(POOLED_HEAD, nn.Linear(width, base.config.num_labels, device=model.device))
@@ -53,5 +53,5 @@ def _set(layer: nn.Linear, weight: Tensor, bias: Tensor | None) -> None:
 
 
 def _in_own_type(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """The head is in fp32 on a base of any type."""
+    """Casts the head's input, since the head is in fp32 on a base of any dtype."""
     return (inputs[0].to(next(head.parameters()).dtype), *inputs[1:])

@@ -1,4 +1,4 @@
-"""The labels that a classifier is to have, and the rows that have others."""
+"""Chooses a classifier's labels, and finds the rows that have others."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _FEWEST_TO_JUDGE = 20  # labels; below that, even one row for each may be meant
 
 
 def training_labels(examples: ExampleSet, events: Events, *, exact: bool = False) -> list[str]:
-    """In order: numbers by their value, and names by the alphabet. Unless `exact`, a label's spellings are one."""
+    """Returns the labels, sorted by value or by alphabet. Unless `exact`, a label's spellings are merged."""
     counts, source = examples.label_counts(), ", ".join(examples.store.report.sources)
     if len(counts) < 2:
         raise UserError(f"{source}: every training row has the label {list_names(counts)}. A classifier needs two.")
@@ -35,7 +35,7 @@ def training_labels(examples: ExampleSet, events: Events, *, exact: bool = False
 
 
 def respelled(labels: Sequence[str], examples: ExampleSet, *, exact: bool) -> list[str] | None:
-    """A head's labels as the rows spell them, or None if the rows have others too."""
+    """Returns a head's labels as the rows spell them, or None if the rows have others too."""
     if examples.label_counts().keys() <= set(labels):
         return list(labels)
     keys, usual = list(map(label_key, labels)), _usual_spellings(examples)
@@ -50,7 +50,7 @@ def _usual_spellings(examples: ExampleSet) -> dict[str, str]:
 
 
 def unknown_labels(examples: ExampleSet) -> dict[str, int]:
-    """Those that the set's classes lack, each with its number of rows."""
+    """Returns the labels that have no class, each with its number of rows."""
     classes = dict(zip(examples.store.report.labels, examples.classes or (), strict=True))
     return {label: rows for label, rows in examples.label_counts().items() if classes[label] is None}
 

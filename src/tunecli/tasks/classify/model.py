@@ -1,6 +1,6 @@
 """A text classifier: transformers' own, or a head on a sentence-embedding model's pooling."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -25,7 +25,7 @@ from tunecli.scoring.scorer import Scorer
 from tunecli.scoring.sequence_scorer import TextScorer
 from tunecli.tasks.base import Usage
 from tunecli.tasks.classify.classifier import Classifier
-from tunecli.tasks.classify.head import POOLED_HEAD, init_head
+from tunecli.tasks.classify.head import POOLED_HEAD
 from tunecli.tasks.classify.rows import SingleTexts, Texts
 from tunecli.tasks.registry import Task
 from tunecli.tasks.sequence_model import TextModel
@@ -58,9 +58,6 @@ class TextClassifier(TextModel, Classifier):
     @property
     def load_options(self) -> dict[str, Any]:
         return super().load_options | {"pad_token_id": self.text_config.pad_token_id}
-
-    def init_head(self, model: Any, missing: Collection[str] = ()) -> None:
-        init_head(model, self, self.pooling, self.keeps_head, missing)
 
     def create_scorer(self, model: Any, dtype: torch.dtype) -> Scorer:
         # Unnormalised, since vectors of length 1 would keep the logits small.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -73,9 +74,7 @@ class Labels(RowKind):
         return [encoder.passage(*(sample.text for sample in samples))]
 
     def label_counts(self, examples: ExampleSet) -> dict[str, int] | None:
-        return (
-            None if self.task.regression else dict(sorted(examples.label_counts().items(), key=lambda item: -item[1]))
-        )
+        return None if self.task.regression else dict(Counter(examples.label_counts()).most_common())
 
 
 class Numbers(Labels):
@@ -96,6 +95,6 @@ class Texts(RowKind):
 
 
 class SingleTexts(Texts):
-    """For a model that reads one text, whatever stands beside it."""
+    """Reads one text from a row, and ignores any second one."""
 
     layouts = tuple(replace(layout, takes={}) for layout in Texts.layouts[-2:])

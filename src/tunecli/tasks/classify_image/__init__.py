@@ -15,11 +15,9 @@ from tunecli.tasks.classify.rows import Labels, read_class
 from tunecli.tasks.registry import CHAT_KEYS, Task, TaskSpec
 
 if TYPE_CHECKING:
-    from tunecli.data.dataset.store import ExampleSet as ExampleSet
     from tunecli.data.examples import Tokens, TokenSequence
     from tunecli.data.layouts.cells import Cells
     from tunecli.data.tokenize.pictures import PictureEncoder
-    from tunecli.data.tokenize.text_encoder import TextEncoder as TextEncoder
     from tunecli.data.tokenize.vocabulary import Passage
 
 

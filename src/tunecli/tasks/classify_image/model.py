@@ -16,7 +16,6 @@ from transformers import AutoImageProcessor
 from tunecli.config.schema import Config, ModelSettings
 from tunecli.data.examples import Picture, TokenSequence
 from tunecli.data.records import Prompt
-from tunecli.data.row_kind import RowKind
 from tunecli.data.tokenize.pictures import PictureEncoder, drawn
 from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.errors import UserError
@@ -36,29 +35,23 @@ _USUAL_PATCH = 16  # pixels; it stands in where a model has no patches, since on
 @dataclass(frozen=True)
 class ImageClassifier(Classifier):
     suitable_models = "an image model, such as ViT or DINOv2"
+    auto_class = transformers.AutoModelForImageClassification
+    max_length = None
+    input_kind = Pictures()
+    usage = Usage("image-classification", "picture.jpg", "`AutoModelForImageClassification`")
 
     @classmethod
     def open(cls, settings: ModelSettings, config: Any, task: Task, own_task: Task, trained_in: Path | None) -> Self:
         processor = _open_processor(settings, trained_in, task.image_size)
         return cls(settings, config, processor, task, own_task).with_labels(task.labels)
 
-    @property
-    def auto_class(self) -> Any:
-        return transformers.AutoModelForImageClassification
-
-    @property
-    def max_length(self) -> None:
-        return None
-
     def create_encoder(self, config: Config, today: date) -> PictureEncoder:
-        height, width = self.tokenizer(images=Image.new("RGB", (32, 32)), return_tensors="pt")["pixel_values"].shape[
-            -2:
-        ]
+        pixels = self.tokenizer(images=Image.new("RGB", (32, 32)), return_tensors="pt")["pixel_values"]
+        height, width = pixels.shape[-2:]
         own, size = self.config, self.task.image_size
         patch = own.patch_size if isinstance(getattr(own, "patch_size", None), int) else _USUAL_PATCH
-        if size and (
-            size < patch or (not own.model_type.startswith("dino") and size != getattr(own, "image_size", size))
-        ):
+        is_fixed = not own.model_type.startswith("dino")
+        if size and (size < patch or (is_fixed and size != getattr(own, "image_size", size))):
             sizes = f"at least {patch}" if size < patch else f"only {own.image_size}"
             raise UserError(f"method.image_size can't be {size}: {self.settings.name} takes {sizes} pixels a side.")
         return PictureEncoder((height // patch) * (width // patch) + 1)
@@ -68,16 +61,8 @@ class ImageClassifier(Classifier):
         scorer.keeps_only_class = self.task.has_labels
         return scorer
 
-    @property
-    def input_kind(self) -> RowKind:
-        return Pictures()
-
     def render_input(self, encoder: PictureEncoder, prompt: Prompt, options: InferenceOptions) -> Passage:
         return encoder.passage(str(Path(str(prompt.input)).expanduser()))
-
-    @property
-    def usage(self) -> Usage:
-        return Usage("image-classification", "picture.jpg", "`AutoModelForImageClassification`")
 
     def sample_inputs(self, encoder: PictureEncoder, max_length: int) -> list[TokenSequence]:
         return list(map(_noise, range(3)))
@@ -108,11 +93,9 @@ def _noise(seed: int) -> Picture:
 
 def _open_processor(settings: ModelSettings, trained_in: Path | None, size: int | None) -> Any:
     is_saved = trained_in is not None and (trained_in / "preprocessor_config.json").exists()
+    source, options = (trained_in, {}) if is_saved else (settings.name, hub_options(settings))
     with explain_hub_errors(settings.name, "image processor"):
-        if is_saved:
-            processor = AutoImageProcessor.from_pretrained(trained_in, backend="pil")
-        else:
-            processor = AutoImageProcessor.from_pretrained(settings.name, backend="pil", **hub_options(settings))
+        processor = AutoImageProcessor.from_pretrained(source, backend="pil", **options)
     if size:
         square = {"height": size, "width": size}
         return type(processor).from_dict(processor.to_dict() | {"size": square, "crop_size": square})

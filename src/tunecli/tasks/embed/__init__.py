@@ -14,10 +14,6 @@ from tunecli.data.row_kind import RowKind
 from tunecli.tasks.registry import CHAT_KEYS, Task, TaskSpec
 
 if TYPE_CHECKING:
-    from tunecli.data.dataset.store import ExampleSet as ExampleSet
-    from tunecli.data.examples import Tokens as Tokens
-    from tunecli.data.examples import TokenSequence as TokenSequence
-    from tunecli.data.tokenize.pictures import PictureEncoder as PictureEncoder
     from tunecli.data.tokenize.text_encoder import TextEncoder
     from tunecli.data.tokenize.vocabulary import Passage
 

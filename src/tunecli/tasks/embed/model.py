@@ -1,4 +1,4 @@
-"""An embedding model, and how it is judged: by searching the set's texts with each anchor."""
+"""An embedding model, and its retrieval metrics."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +32,8 @@ _SCORES_AT_ONCE = 2**24
 @dataclass(frozen=True)
 class EmbeddingModel(TextModel):
     output_name = "sentence_embedding"
+    features = {"prompt_name"}
+    usage = Usage("sentence-similarity", '"Your text"', "sentence-transformers")
 
     @classmethod
     def open(cls, settings: ModelSettings, config: Any, task: Task, own_task: Task, trained_in: Path | None) -> Self:
@@ -47,19 +49,11 @@ class EmbeddingModel(TextModel):
             )
         return super().fit_data(config, method, splits, resumed, events)
 
-    @property
-    def features(self) -> set[str]:
-        return {"prompt_name"}
-
     def dummy_output(self, sequence: TokenSequence) -> Tensor:
         return torch.ones(self.text_config.hidden_size)
 
     def output_evaluator(self, examples: ExampleSet) -> Evaluator:
         return RetrievalEvaluator(self.task, examples)
-
-    @property
-    def usage(self) -> Usage:
-        return Usage("sentence-similarity", '"Your text"', "sentence-transformers")
 
 
 class RetrievalEvaluator(Evaluator):
@@ -70,7 +64,7 @@ class RetrievalEvaluator(Evaluator):
         return "mrr"
 
     def evaluate_outputs(self, measurements: Sequence[Measurement]) -> Predictions:
-        """Each anchor searches all the distinct positives and negatives, other than its own text."""
+        """Ranks all the distinct positives and negatives for each anchor, leaving out its own text."""
         examples = [self.examples[each.index] for each in measurements]
         documents = {
             text: vector

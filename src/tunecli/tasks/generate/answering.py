@@ -1,5 +1,6 @@
 """Generates answers in the trained prompt format and parses them, for `eval`, `predict` and `chat` alike."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, cast
@@ -28,14 +29,19 @@ class Responder:
     def __init__(
         self, trained: TrainedPrompts, options: InferenceOptions, default_tokens: int, stop_ids: Iterable[int] = ()
     ) -> None:
-        self.trained, encoder = trained, trained.encoder
-        self._encoder = encoder
+        self._trained, encoder = trained, trained.encoder
+        self._encoder, self._without_system = encoder, encoder.with_system(None)
         self._system = trained.model.target.description.system if options.system is None else options.system
         # Without markup, what all training prompts opened with can't be told from a system prompt.
         self._may_have_system = options.system is None and not trained.model.config.data.system
-        self._labels = trained.required_labels() if options.only_labels else []
+        if options.only_labels and trained.labels is None:
+            raise UserError(
+                "--only-labels needs a run whose training answers are a closed set of labels, and none is known for "
+                f"{trained.model.target.name}. Leave it out."
+            )
+        self._labels = (trained.labels or []) if options.only_labels else []
         base = cast(Any, trained.model.base)
-        self.decoding = self._free = Decoding(
+        self.decoding = self._unconstrained = Decoding(
             {*base.stop_ids, *encoder.end_of_turn_ids, *stop_ids},
             options.max_new_tokens or default_tokens,
             base.max_length,
@@ -48,16 +54,16 @@ class Responder:
         if self._labels and not self._reasons_first:
             spaces = [""] if encoder.wraps_prompts else ["", " "]  # without a template, a label may follow a space
             spellings = [space + label for label in self._labels for space in spaces]
-            self.decoding = self._among([answer_tokens(encoder, text) for text in spellings])
+            self.decoding = self._constrained_to([answer_tokens(encoder, text) for text in spellings])
 
     def tokens(self, prompt: Prompt) -> Tokens:
         given, system = prompt.input, prompt.system or self._system
         first = given if isinstance(given, str) else given[0]["content"]
         if self._may_have_system and not prompt.system and first.startswith(f"{system}\n\n"):
             system = None
-        if isinstance(given, str) and self.trained.format.takes_turns:
+        if isinstance(given, str) and self._trained.format.takes_turns:
             given = [{"role": "user", "content": given}]
-        return self._encoder.with_system(None).prompt(given, system=system, tools=prompt.tools).ids
+        return self._without_system.prompt(given, system=system, tools=prompt.tools).ids
 
     def too_long(self, tokens: Tokens) -> str:
         return f"it has {len(tokens):,} tokens, which leaves no room in the model's {self.decoding.max_length:,}"
@@ -76,11 +82,11 @@ class Responder:
     def _end_in_labels(
         self, scorer: TokenScorer, prompts: Sequence[Tokens], answers: list[Answer], events: Events
     ) -> None:
-        """The reasoning is free. An answer that is no label is generated again after it, among the labels."""
+        """Replaces each answer that is no label: it keeps the reasoning, and then decodes among the labels."""
         encoder = self._encoder
         spelled = [answer_tokens(encoder, label, _TRIAL_REASONING) for label in self._labels]
         shared = min(common_prefix(np.array(spelled[0][:-1]), np.array(each)) for each in spelled)
-        decoding = self._among([each[shared:] for each in spelled])
+        decoding = self._constrained_to([each[shared:] for each in spelled])
         starts: dict[int, list[int]] = {}
         for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
             response = parse_answer(encoder, prompt, answer.ids)
@@ -97,13 +103,13 @@ class Responder:
         for (index, start), label in zip(starts.items(), labels, strict=True):
             answers[index] = replace(label, ids=start + label.ids)
 
-    def _among(self, allowed: list[list[int]]) -> Decoding:
-        """Each of `allowed` ends in a stop token."""
+    def _constrained_to(self, allowed: list[list[int]]) -> Decoding:
+        """Returns a decoding that gives only the `allowed` answers, each of which ends in a stop token."""
         longest = max(map(len, allowed))
         return replace(
-            self._free,
-            stop_ids={*self._free.stop_ids, *(each[-1] for each in allowed)},
-            max_new_tokens=longest if self._reasons_first else max(longest, self._free.max_new_tokens),
+            self._unconstrained,
+            stop_ids={*self._unconstrained.stop_ids, *(each[-1] for each in allowed)},
+            max_new_tokens=longest if self._reasons_first else max(longest, self._unconstrained.max_new_tokens),
             allowed=build_trie(allowed),
         )
 
@@ -135,5 +141,5 @@ def answer_inputs(
         result: dict[str, Any] = {"output": response.answer if options.only_labels else response.output}
         result |= {"reasoning": response.reasoning, "answer": response.answer} if reasons else {}
         result |= {"tool_calls": [asdict(call) for call in response.calls]} if has_calls else {}
-        results[index] = result | {"confidence": answer.probability, "stopped": answer.stopped}
+        results[index] = result | {"confidence": math.exp(answer.logprob), "stopped": answer.stopped}
     return results

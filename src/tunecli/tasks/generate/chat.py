@@ -20,7 +20,7 @@ _CHAT_TOKENS = 1024
 
 
 class Chat:
-    """One conversation, which the tuned model and its base can take turns in. One of them is loaded at a time."""
+    """Holds one conversation, in which the tuned model and its base can take turns. One is loaded at a time."""
 
     def __init__(self, trained: TrainedPrompts, options: InferenceOptions, events: Events) -> None:
         self._trained, self._responder, self._events = trained, Responder(trained, options, _CHAT_TOKENS), events
@@ -29,27 +29,27 @@ class Chat:
         self.turns: list[Message] = []
         if not self._trained.format.takes_turns:
             events.say("This model takes plain prompts, not conversations, so each message stands alone.")
-        self._loaded()
+        self._load()
 
     def switch(self, *, tuned: bool) -> None:
         if self._trained.model.target.folder is None:
             raise UserError("This is a plain model, so there is no other to switch to.")
         if tuned != self.is_tuned:
             self._scorer, self.is_tuned = None, tuned
-            self._loaded()
+            self._load()
 
     def retry(self, write: Callable[[str], None]) -> None:
-        """Replace the last answer."""
+        """Replaces the last answer."""
         if not self.turns:
             raise UserError("There is no message to answer again.")
         self._answer(self.turns[:-1], write)
 
     def reply(self, text: str, write: Callable[[str], None]) -> None:
-        """`write` gets the answer piece by piece. If it is interrupted, the conversation stays as it was."""
+        """Streams the answer to `write`. If it is interrupted, the conversation stays as it was."""
         self._answer([*self.turns, {"role": "user", "content": text}], write)
 
     def _answer(self, turns: list[Message], write: Callable[[str], None]) -> None:
-        turns, tokens = self._fitted(turns)
+        turns, tokens = self._fit_context(turns)
         encoder, written = self._trained.encoder, ""
 
         def on_token(answer: Answer, is_last: bool) -> None:
@@ -63,14 +63,14 @@ class Chat:
                 written = text
 
         decoding = replace(self._responder.decoding, seed=random.getrandbits(32))
-        answer = stream(self._loaded(), tokens, decoding, on_token)
+        answer = stream(self._load(), tokens, decoding, on_token)
         self.turns = [*turns, parse_answer(encoder, tokens, answer.ids).message]
         write("\n")
         if not answer.stopped:
             self._events.say(f"(The answer was cut off after {len(answer.ids):,} tokens; see --max-new-tokens.)")
 
-    def _fitted(self, turns: list[Message]) -> tuple[list[Message], Tokens]:
-        """The latest turns that leave room for an answer, and their tokens."""
+    def _fit_context(self, turns: list[Message]) -> tuple[list[Message], Tokens]:
+        """Returns the latest turns that leave room for an answer, and their tokens."""
         responder, decoding = self._responder, self._responder.decoding
         wanted = min(decoding.max_new_tokens, (decoding.max_length or 0) // 4)
         kept = turns if self._trained.format.takes_turns else turns[-1:]
@@ -86,7 +86,7 @@ class Chat:
             self._events.say("(The oldest turns are forgotten, since the model's context is full.)")
         return kept, tokens
 
-    def _loaded(self) -> TokenScorer:
+    def _load(self) -> TokenScorer:
         if self._scorer is None:
             model = self._trained.model
             longest = model.base.max_length or model.config.data.max_length

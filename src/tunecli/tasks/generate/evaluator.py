@@ -1,7 +1,7 @@
 """`eval --generate`: asks a model the rows' questions, and computes metrics of its answers."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tunecli.data.dataset.store import ExampleSet
@@ -25,16 +25,14 @@ Responses = dict[int, tuple[Answer, Response]]  # by the row's index
 
 
 class AnswerEvaluator(Evaluator):
-    """Asks as `predict` would."""
+    """Generates each row's answer as `predict` would, and compares it with the expected one."""
 
     def __init__(self, trained: TrainedPrompts, examples: ExampleSet, options: EvalOptions, events: Events) -> None:
         super().__init__(trained.model.base.task, examples)
         self._trained, self._options, self._events, encoder = trained, options, events, trained.encoder
         self._decode, self._markup = encoder.vocabulary.decode, PromptMarkup.of(examples, encoder)
-        found = {
-            index: find_question(examples, index, first_only=examples.store.kind.has_sides)
-            for index in range(len(examples))
-        }
+        first_only = examples.store.kind.has_sides
+        found = {index: find_question(examples, index, first_only=first_only) for index in range(len(examples))}
         self.questions = {index: question for index, question in found.items() if question}
         self._responses = {index: question.response(encoder) for index, question in self.questions.items()}
         self._expected = [response.answer for response in self._responses.values()]
@@ -63,28 +61,28 @@ class AnswerEvaluator(Evaluator):
             events.warn(f"In {longer:,} of the rows the expected answer is over --max-new-tokens ({limit}).")
 
     def deciding_metric(self, names: Sequence[str]) -> str:
-        """Returns the user's own, or exact match for labels, or the loss."""
+        """Returns the user's first metric, or else exact match for labels, or else the loss."""
         return next(iter(self._options.metrics), "exact_match" if "invalid_labels" in names else "loss")
 
     def evaluate(self, scorer: TokenScorer, measurements: Sequence[Measurement], who: str) -> Predictions:
         if not self._options.generate:
             return Predictions()
         answers, labels = self._ask(scorer, list(self.questions), who), self.labels
-        confused = confusions(self._expected, self._finals(answers), labels) if labels else None
-        return Predictions(self._shown(answers), self._stats(answers, self._options.metrics), confused)
+        finals = [response.answer for _, response in answers.values()]
+        confused = confusions(self._expected, finals, labels) if labels else None
+        return Predictions(_outputs(answers), self._stats(answers, finals, labels), confused)
 
     def answer_later(self, indices: Iterable[int], load: Callable[[], Any], who: str) -> Predictions | None:
         asked = [] if self._options.generate else sorted(self.questions.keys() & set(indices))
-        return Predictions(self._shown(self._ask(load(), asked, who))) if asked else None
+        return Predictions(_outputs(self._ask(load(), asked, who))) if asked else None
 
     def _ask(self, scorer: TokenScorer, asked: list[int], who: str) -> Responses:
         prompts = [self._prompts[index] for index in asked]
-        return dict(
-            zip(asked, self._responder.respond(scorer, prompts, self._events, f"Answers of {who}"), strict=True)
-        )
+        responses = self._responder.respond(scorer, prompts, self._events, f"Answers of {who}")
+        return dict(zip(asked, responses, strict=True))
 
     def texts(self, index: int) -> dict[str, str | None]:
-        """The row's input, without the markup and system prompt around it, and its expected answer."""
+        """Returns the row's input, without markup and system prompt, and its expected answer."""
         if index in self.questions:
             prompt, expected = self._prompts[index], self._responses[index].output
         else:
@@ -93,32 +91,25 @@ class AnswerEvaluator(Evaluator):
             prompt, expected = sequence.ids[: start if start > 1 else None], None
         return {"input": self._markup.split(self._decode(prompt))[1], "expected": expected}
 
-    def _shown(self, answers: Responses) -> dict[int, str]:
-        return {index: response.output for index, (_, response) in answers.items()}
-
     @property
     def labels(self) -> list[str] | None:
-        """The training labels if these rows mostly have them, or else the rows' own if those are a closed set."""
+        """Returns the training labels if these rows mostly have them, or else the rows' own, if a closed set."""
         trained = set(self._trained.labels or ())
         if 2 * sum(answer in trained for answer in self._expected) > len(self._expected):
             return sorted(trained.union(self._expected))
         return closed_set(self._expected)
 
-    def _stats(self, answers: Responses, own_metrics: Mapping[str, OwnMetric]) -> list[MetricStats]:
-        finals = self._finals(answers)
+    def _stats(self, answers: Responses, finals: list[str], labels: list[str] | None) -> list[MetricStats]:
         responses = [*self._responses.values(), *(response for _, response in answers.values())]
         stats = text_stats(self._expected, finals, {each.answer: each.calls for each in responses})
-        if labels := self.labels:
+        if labels:
             stats[1:1] = [macro_f1(self._expected, finals, labels), invalid_labels(finals, labels)]
         stats.append(mean_of("stopped", [answer.stopped for answer, _ in answers.values()]))
-        for name, metric in own_metrics.items():
+        for name, metric in self._options.metrics.items():
             rows = zip(answers, finals, self._expected, strict=True)
             direction = LOWER if lower_is_better(name) or name.startswith("invalid_") else HIGHER
             stats.append(mean_of(name, [self._own_score(name, metric, *row) for row in rows], direction))
         return stats
-
-    def _finals(self, answers: Responses) -> list[str]:
-        return [response.answer for _, response in answers.values()]
 
     def _own_score(self, name: str, metric: OwnMetric, index: int, answer: str, expected: str) -> float:
         try:
@@ -131,3 +122,7 @@ class AnswerEvaluator(Evaluator):
                 f"{answer[:80]!r} ({type(error).__name__}: {first_line(error)}). It must give a number for any answer."
             ) from error
         return float(score)
+
+
+def _outputs(answers: Responses) -> dict[int, str]:
+    return {index: response.output for index, (_, response) in answers.items()}

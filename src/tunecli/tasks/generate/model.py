@@ -1,4 +1,4 @@
-"""A causal language model: its stop tokens, and the way to its prompts, answers and metrics."""
+"""The task hooks of a causal language model."""
 
 import copy
 import json
@@ -18,7 +18,7 @@ from tunecli.config.schema import Config, DataSettings, MethodSettings, ModelSet
 from tunecli.data.dataset.splits import Splits
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.examples import Tokens, TokenSequence
-from tunecli.data.row_kind import RowEncoder, RowKind
+from tunecli.data.row_kind import RowEncoder
 from tunecli.data.tokenize.encoder import ChatEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events
@@ -61,6 +61,13 @@ class CausalLM(TaskModel):
 
     suitable_models = "a causal language model"
     export_format = "gguf"
+    auto_class = transformers.AutoModelForCausalLM
+    peft_task_type = "CAUSAL_LM"
+    features = {"generation"}
+    default_method = MethodSettings()
+    input_kind = PROMPTS
+    usage = USAGE
+    gives_logits = True
 
     @classmethod
     def open(cls, settings: ModelSettings, config: Any, task: Task, own_task: Task, trained_in: Path | None) -> Self:
@@ -78,14 +85,6 @@ class CausalLM(TaskModel):
         except OSError:
             generation = GenerationConfig.from_model_config(config)
         return replace(base, generation=generation)
-
-    @property
-    def auto_class(self) -> Any:
-        return transformers.AutoModelForCausalLM
-
-    @property
-    def peft_task_type(self) -> str:
-        return "CAUSAL_LM"
 
     @property
     def stop_ids(self) -> list[int]:
@@ -109,7 +108,7 @@ class CausalLM(TaskModel):
         return TokenScorer(model, dtype)
 
     def restore(self, target: Target) -> tuple[Self, RowEncoder]:
-        """A run has saved its stop tokens. For anything else, the template's end of turn joins those of the base."""
+        """Restores the prompt format. Without a run's saved stop tokens, it adds the template's end of turn."""
         encoder = self.create_encoder(target.config, target.today)
         restore_prompts(target, encoder)
         end_of_turn = [] if target.record else encoder.end_of_turn_ids
@@ -121,7 +120,7 @@ class CausalLM(TaskModel):
         return replace(self, trained_stop_ids=tuple(splits.train.store.report.stop_ids)), splits
 
     def adapter_warnings(self, skeleton: Any) -> Iterator[str]:
-        """A base model's row for a token that it never produced is often all but blank."""
+        """Warns of frozen stop tokens that the base never produced, whose embeddings are often untrained."""
         own = _ids(self.generation.eos_token_id)
         if not (own and self.settings.tokenizer):  # another tokenizer's EOS says nothing about these weights
             own += _ids(self.tokenizer.eos_token_id)
@@ -144,14 +143,6 @@ class CausalLM(TaskModel):
             sequences.append(TokenSequence(ids, np.arange(len(ids)) >= len(prompt)))
         return sequences
 
-    @property
-    def features(self) -> set[str]:
-        return {"generation"}
-
-    @property
-    def default_method(self) -> MethodSettings:
-        return MethodSettings()
-
     def dummy_output(self, sequence: TokenSequence) -> Scores:
         logprobs = -torch.ones(sequence.trained_count)
         return Scores(logprobs, logprobs < 0, logprobs.sum())
@@ -161,10 +152,6 @@ class CausalLM(TaskModel):
     ) -> Evaluator:
         return AnswerEvaluator(TrainedPrompts(trained), examples, options, events)
 
-    @property
-    def input_kind(self) -> RowKind:
-        return PROMPTS
-
     def predict(
         self, trained: TrainedModel, inputs: Sequence[Input], options: InferenceOptions, events: Events
     ) -> dict[int, dict[str, Any]]:
@@ -172,14 +159,6 @@ class CausalLM(TaskModel):
 
     def start_chat(self, trained: TrainedModel, options: InferenceOptions, events: Events) -> Chat:
         return Chat(TrainedPrompts(trained), options, events)
-
-    @property
-    def usage(self) -> Usage:
-        return USAGE
-
-    @property
-    def gives_logits(self) -> bool:
-        return True
 
     def sample_inputs(self, encoder: ChatEncoder, max_length: int) -> list[TokenSequence]:
         return [encoder.prompt(text).truncated(max_length) for text in SAMPLE_TEXTS]

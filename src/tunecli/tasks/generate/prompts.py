@@ -8,7 +8,6 @@ import numpy as np
 
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.tokenize.encoder import TRANSCRIBED, ChatEncoder
-from tunecli.errors import UserError
 from tunecli.inference.trained import TrainedModel
 from tunecli.runs.record import PromptFormat
 from tunecli.runs.rows import training_rows
@@ -21,7 +20,7 @@ _RELEASED_TRANSCRIPTS, _RELEASED_OTHER_PROMPT = "turns are written as", "generat
 
 
 def describe_prompts(train: ExampleSet, encoder: ChatEncoder, tokenizer: Any) -> dict[str, Any]:
-    """Those fields of a `ModelDescription`. It also gives the encoder's `tokenizer` the template to be saved."""
+    """Returns the prompt fields of a `ModelDescription`, and gives `tokenizer` the template to be saved."""
     prompts = _prompt_format(train, encoder)
     apply_prompts(prompts, encoder)
     tokenizer.chat_template = encoder.saved_template
@@ -41,7 +40,7 @@ def apply_prompts(prompts: PromptFormat | None, encoder: ChatEncoder) -> None:
 
 
 def restore_prompts(target: Target, encoder: ChatEncoder) -> None:
-    """`apply_prompts` for a target. A run of the first release has its rows read only if they decide the prompt."""
+    """Applies a target's prompt format. A first-release run has its rows read only if they decide the prompt."""
     prompts = target.description.prompts
     if not prompts and target.record and encoder.wraps_prompts:
         depends = encoder.has_usable_template and PromptEndings(encoder).depend_on_reasoning
@@ -50,7 +49,7 @@ def restore_prompts(target: Target, encoder: ChatEncoder) -> None:
 
 
 def inferred_prompts(target: Target, encoder: ChatEncoder, rows: ExampleSet | None) -> PromptFormat:
-    """For a model that has no record of them."""
+    """Infers the prompt format of a model that has no record of it."""
     if rows is not None:
         return _prompt_format(rows, encoder)
     warnings = " ".join(target.record.warnings) if target.record else ""
@@ -81,16 +80,15 @@ def _prompt_format(train: ExampleSet, encoder: ChatEncoder) -> PromptFormat:
 
 
 class TrainedPrompts:
-    """A trained model with its prompt format and labels, from its record where it can, since its data may be gone."""
+    """Gives a trained model's prompt format and labels, from its record if possible, since its data may be gone."""
 
     def __init__(self, model: TrainedModel) -> None:
         self.model, self.encoder, self._target = model, cast(ChatEncoder, model.encoder), model.target
 
     @cached_property
     def format(self) -> PromptFormat:
-        return self._target.description.prompts or inferred_prompts(
-            self._target, self.encoder, self.model.training_rows
-        )
+        target = self._target
+        return target.description.prompts or inferred_prompts(target, self.encoder, self.model.training_rows)
 
     @cached_property
     def labels(self) -> list[str] | None:
@@ -101,11 +99,3 @@ class TrainedPrompts:
         if self.model.training_rows is not None:
             return closed_labels(self.model.training_rows, encoder)
         return sorted({encoder.parser.parse(label).answer for label in description.labels or ()}) or None
-
-    def required_labels(self) -> list[str]:
-        if self.labels is None:
-            raise UserError(
-                f"--only-labels needs a run whose training answers are a closed set of labels, and none is known for "
-                f"{self._target.name}. Leave it out."
-            )
-        return self.labels

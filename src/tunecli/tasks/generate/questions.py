@@ -1,4 +1,4 @@
-"""What stored examples ask and answer, read back from their tokens."""
+"""Reads the prompts and answers of stored examples back from their tokens."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def parse_answer(
 
 
 def find_question(examples: ExampleSet, index: int, *, first_only: bool) -> Question | None:
-    """A row's last whole answer (of a pair, the chosen one) and all before it. Bare text has none."""
+    """Returns a row's last whole answer (of a pair, the chosen one) and its prompt. Bare text has none."""
     if not examples.store.kind.has_expected_answer(examples.store.label(examples.rows[index])):
         return None
     sequences = examples.store.sequences(examples.rows[index])
@@ -52,14 +52,14 @@ def find_question(examples: ExampleSet, index: int, *, first_only: bool) -> Ques
 
 
 def closed_labels(examples: ExampleSet, encoder: ChatEncoder) -> list[str] | None:
-    """The answers of these rows, if they are a closed set of labels."""
+    """Returns the answers of these rows, if they are a closed set of labels."""
     # A row's first sequence has a wanted answer, in a pair as in a chat.
     questions = (find_question(examples, index, first_only=True) for index in range(len(examples)))
     return closed_set(question.response(encoder).answer for question in questions if question)
 
 
 def answer_tokens(encoder: ChatEncoder, text: str, reasoning: str = "") -> list[int]:
-    """An answer as training would have it after the model's prompt, with its stop token."""
+    """Tokenizes an answer as training would after the model's prompt, with its stop token."""
     if not encoder.wraps_prompts:
         (sequence,) = encoder.tokenize(encoder.passages(Completion("Hello\n", text), set()))
         return sequence.ids[sequence.spans()[-1]].tolist()
@@ -70,7 +70,7 @@ def answer_tokens(encoder: ChatEncoder, text: str, reasoning: str = "") -> list[
 
 
 class PromptEndings:
-    """The tokens that end a chat template's context, before an answer with reasoning and before one without."""
+    """Finds the tokens that end a chat template's prompt, before an answer with reasoning and before one without."""
 
     def __init__(self, encoder: ChatEncoder) -> None:
         chat = encoder.chat
@@ -95,7 +95,7 @@ class PromptEndings:
         return self._endings.get(self._ending(context))
 
     def as_asked(self, context: NDArray[np.int32]) -> NDArray[np.int32]:
-        """A row's context with the ending of the model's prompt, so that it tells nothing of the row's own answer."""
+        """Gives a row's context the ending of the model's prompt, so that it leaks nothing of the row's answer."""
         ending = self._ending(context)
         return np.array([*context[: -len(ending)], *self._asked], np.int32) if ending else context
 
@@ -105,7 +105,7 @@ class PromptEndings:
 
 @dataclass(frozen=True)
 class PromptMarkup:
-    """What the prompt format writes around a system prompt and a user's text."""
+    """Holds what the prompt format writes around a system prompt and a user's text."""
 
     opening: str  # before the user's text, when there is no system prompt
     before_system: str
@@ -128,7 +128,7 @@ class PromptMarkup:
         return cls(opening, before_system, between, closing)
 
     def split(self, prompt: str) -> tuple[str | None, str]:
-        """The system prompt, where markup sets one apart, and the rest."""
+        """Returns the system prompt, where markup sets one apart, and the rest."""
         prompt = prompt.removesuffix(self.closing)
         has_default = len(self.opening) > len(self.before_system) and prompt.startswith(self.opening)
         if self.between.strip() and prompt.startswith(self.before_system) and not has_default:
@@ -139,7 +139,7 @@ class PromptMarkup:
 
 
 def shared_system(examples: ExampleSet, encoder: ChatEncoder) -> str | None:
-    """The system prompt that all these rows have, other than the template's own."""
+    """Returns the system prompt that all these rows have, other than the template's own."""
     decode, markup = encoder.vocabulary.decode, PromptMarkup.of(examples, encoder)
     first = examples[0].sequences[0]
     prompt = first.ids[: first.trained.argmax()]

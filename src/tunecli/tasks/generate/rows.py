@@ -27,11 +27,7 @@ if TYPE_CHECKING:
 
 _NEARLY_ALWAYS = 0.85
 _FEWEST_PAIRS = 8  # fewer can all lean one way by chance
-
-
 _CHAT: Names = {"system": names.SYSTEM, "tools": names.TOOLS}
-
-
 _CONTEXT: Names = {"input": (), "history": names.HISTORY, **_CHAT}
 
 
@@ -46,11 +42,7 @@ def _question(prompt: tuple[str, ...]) -> Layout:
 
 # Beside an instruction, a "prompt" tends to be a rendering of the whole row, answer and all.
 _INSTRUCTION_FIRST = ("instruction", *names.PROMPT)
-
-
 _MESSAGES = Layout("messages", readers.read_messages, {"messages": names.MESSAGES}, _CHAT, trains_answer=True)
-
-
 _PREFERENCE = Layout(
     "preference",
     readers.read_pair,
@@ -58,17 +50,11 @@ _PREFERENCE = Layout(
     {"prompt": (*names.PROMPT, *names.MESSAGES, "context"), **_CONTEXT},
     has_sides=True,
 )
-
-
 # Tried last, since rows with these names may hold a plain answer too.
 _NAMED_SIDES = replace(_PREFERENCE, needs={"chosen": names.ANY_CHOSEN, "rejected": names.ANY_REJECTED})
-
-
 _ANSWER_AND_REJECTED = replace(
     _PREFERENCE, needs={"chosen": (*names.COMPLETION, *names.MESSAGES), "rejected": names.ANY_REJECTED}
 )
-
-
 _CHATS_AND_COMPLETIONS = (
     replace(_PREFERENCE, unless=("completion",)),
     replace(_completion(names.MESSAGES, names.COMPLETION), suits=readers.awaits_answer),
@@ -78,11 +64,7 @@ _CHATS_AND_COMPLETIONS = (
     _completion(_INSTRUCTION_FIRST, names.COMPLETION),
     *(_completion(prompt, completion) for prompt, completion in names.COUPLES),
 )
-
-
 _INPUT_READERS = {"preference": readers.read_shared_prompt, "messages": readers.read_open_chat}
-
-
 _GOOD, _BAD = ("yes", "good", "up", "desirable", "positive"), ("no", "bad", "down", "undesirable", "negative", "-1")
 
 
@@ -94,7 +76,7 @@ def read_verdict(cells: Cells) -> Label:
 
 
 def _as_prompt(layout: Layout) -> Layout:
-    """A row that has its answer gives the prompt that training would give it."""
+    """Returns a layout that reads only the prompt of a training row, as training would write it."""
     read = _INPUT_READERS.get(layout.name, readers.read_question)
     return replace(layout, read=read, has_sides=False, trains_answer=False)
 
@@ -105,7 +87,7 @@ class _ChatRows(RowKind):
 
     @property
     def roles(self) -> list[str]:
-        """Those of all these kinds, so that one data section serves SFT, the preference methods and `predict`."""
+        """Lists the roles of every chat kind, so that one data section serves SFT, preferences and `predict`."""
         layouts = (*ANSWERS.layouts, *PAIRS.layouts, *PROMPTS.layouts)
         return list(dict.fromkeys(role for layout in layouts for role in (*layout.needs, *layout.takes)))
 
@@ -190,11 +172,8 @@ class Pairs(_ChatRows):
 
     def warnings(self, splits: Splits) -> Iterator[str]:
         bias = length_bias(splits)
-        if (
-            bias
-            and bias["pairs"] >= _FEWEST_PAIRS
-            and (share := bias["chosen_longer"] / bias["pairs"]) >= _NEARLY_ALWAYS
-        ):
+        share = bias["chosen_longer"] / bias["pairs"] if bias and bias["pairs"] >= _FEWEST_PAIRS else 0
+        if share >= _NEARLY_ALWAYS:
             yield (
                 f"The chosen answer is the longer one in {share:.0%} of the pairs, so the model may learn length "
                 "rather than quality. Add pairs in which the shorter answer is chosen."
