@@ -102,7 +102,7 @@ def test_no_build_is_chosen_that_the_machine_cannot_run(monkeypatch):
 @pytest.mark.parametrize(("limit", "expected"), [("avx2", "[False]"), ("default", "[]")])
 def test_the_kernels_keep_to_the_instructions_that_torch_is_held_to(limit, expected):
     code = (
-        "import torch; from tunecli.fast.native.target import targets, usable_instructions;"
+        "import torch; from tunecli.kernels.cpu.library import targets, usable_instructions;"
         "print([target.has_avx512 for target in targets(torch.bfloat16, usable_instructions())])"
     )
     held = os.environ | {"ATEN_CPU_CAPABILITY": limit}
