@@ -2,7 +2,7 @@ import pytest
 
 from tests import taught, tiny
 from tunecli import terminal
-from tunecli.cli.app import chat
+from tunecli.commands.chat import open_chat
 from tunecli.commands.predict import predict
 
 command, sounds = taught.command, taught.sounds
@@ -22,7 +22,7 @@ def test_answers_stream_and_see_the_conversation(sounds, tmp_path):
         raise KeyboardInterrupt
 
     pieces = []
-    with chat(sounds, base=True, temperature=0, max_new_tokens=12) as session:
+    with open_chat(sounds, base=True, temperature=0, max_new_tokens=12) as session:
         session.reply("the 15 cat", len)
         with pytest.raises(KeyboardInterrupt):
             session.reply("never mind", interrupt)
