@@ -1,4 +1,4 @@
-"""Which encoding a file's bytes are in."""
+"""Detects which encoding a file's bytes are in."""
 
 import codecs
 import io

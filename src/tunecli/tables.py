@@ -1,4 +1,4 @@
-"""Rows of results as a file, in the format that its extension names."""
+"""Writes rows of results to a file, in the format that its extension names."""
 
 import csv
 import json
@@ -54,7 +54,7 @@ def _write_delimited(file: IO[str], delimiter: str, rows: Sequence[Mapping[str, 
 
 
 def _cell(value: Any) -> str:
-    """A leading apostrophe makes a spreadsheet take for text what it would otherwise run."""
+    """Formats a cell. A leading apostrophe makes a spreadsheet take for text what it would otherwise run."""
     if _finite(value) is None:
         return ""
     text = _json(value) if isinstance(value, Mapping | list | bool) else str(value)

@@ -17,7 +17,7 @@ from tunecli.callbacks import BUILT_IN as CALLBACKS
 from tunecli.callbacks import import_dotted
 from tunecli.callbacks.trackers import Tracker
 from tunecli.config import Config
-from tunecli.config.loading import section_at
+from tunecli.config.loading import schema_at
 from tunecli.config.optimizers import OPTIMIZERS
 from tunecli.methods import BUILT_IN as METHODS
 from tunecli.methods import find_method
@@ -182,7 +182,7 @@ class Model(LlamaForCausalLM):
 
 def accepted_keys():
     for name in Config.model_fields:
-        section = section_at(name)
+        section = schema_at(Config, (name,))
         yield from [f"{name}.{key}" for key in section.keys()] if section else [name]  # noqa: SIM118
     choices = [
         *(("method", name, find_method(name)) for name in METHODS),

@@ -1,4 +1,4 @@
-"""The config: its schema, and loading with errors that name the line."""
+"""Defines the config's schema, and loads a config with errors that name the line."""
 
 from tunecli.config.loading import ConfigSource, load_config, validate_section
 from tunecli.config.schema import Config, Section

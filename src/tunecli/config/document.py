@@ -1,6 +1,7 @@
-"""YAML text to plain values, remembering where each key was written."""
+"""Reads YAML as plain values, and remembers where each key was written."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ class Bare(str):
 
 @dataclass
 class Origins:
-    """Where each key came from, for messages."""
+    """Records where each key came from, for messages."""
 
     source: str = "config"
     places: dict[KeyPath, str] = field(default_factory=dict)
@@ -58,18 +59,18 @@ def read_document(path: Path, encoding: str | None = None) -> tuple[Any, Origins
             f"{path} is not UTF-8, and was read as {charset.name}: {charset.example()}. If that is wrong, save it as "
             "UTF-8, or name its encoding in data.encoding, which holds for the data too."
         )
-    return _Reader(origins, (), f"{path}, line {{line}}").read(_as_typed(text)), origins
+    return _Reader(origins, f"{path}, line {{line}}").read(_as_typed(text)), origins
 
 
 def read_override(text: str, path: KeyPath, origins: Origins, place: str) -> Any:
-    """The value in KEY=VALUE: YAML if it opens like a list, a mapping or a quotation, else the text itself."""
+    """Returns the value in KEY=VALUE: YAML if it opens like a list, a mapping or a quotation, else the text itself."""
     if text.lstrip()[:1] in ("[", "{", '"', "'"):
-        return _Reader(origins, path, place.replace("{", "{{").replace("}", "}}")).read(text)
+        return _Reader(origins, place.replace("{", "{{").replace("}", "}}")).read(text, path)
     return None if text in ("", "null", "~") else Bare(text)
 
 
 def guess_types(value: Any) -> Any:
-    """Give unquoted scalars their evident type, for options that have no schema of ours."""
+    """Gives unquoted scalars their evident type, for options that have no schema of ours."""
     if isinstance(value, dict):
         return {key: guess_types(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -80,10 +81,8 @@ def guess_types(value: Any) -> Any:
         return value.lower() == "true"
     if any(character.isdigit() for character in value):
         for number in (int, float):
-            try:
+            with suppress(ValueError):
                 return number(value)
-            except ValueError:
-                continue
     return str(value)
 
 
@@ -119,14 +118,14 @@ def _plain_spaces(match: re.Match[str]) -> str:
     return match[0].replace("\xa0", " ")
 
 
+@dataclass
 class _Reader:
-    def __init__(self, origins: Origins, root: KeyPath, place: str) -> None:
-        self.origins = origins
-        self.root = root
-        self.place = place
-        self.values = self.characters = 0
+    origins: Origins
+    place: str  # with a {line} to fill in
+    values: int = 0
+    characters: int = 0
 
-    def read(self, text: str) -> Any:
+    def read(self, text: str, root: KeyPath = ()) -> Any:
         try:
             nodes = [node for node in yaml.compose_all(text, Loader=yaml.SafeLoader) if node.value != ""]
         except yaml.MarkedYAMLError as error:
@@ -146,7 +145,7 @@ class _Reader:
             raise UserError(f"{self.origins.source}: an escape such as \\U names no character.") from None
         if len(nodes) > 1:
             raise UserError(f"{self._where(nodes[1])}: a second config starts here. Remove the '---' above it.")
-        return self._value(nodes[0], self.root, len(self.root)) if nodes else None
+        return self._value(nodes[0], root, len(root)) if nodes else None
 
     def _where(self, node: yaml.Node) -> str:
         return self.place.format(line=node.start_mark.line + 1)

@@ -77,7 +77,7 @@ _CHOICES = {"model": "name", "method": "name", "adapter": "type", "data": "train
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = (), encoding: str | None = None) -> Config:
-    """Read and check a config. Inputs that exist on disk come back as absolute paths.
+    """Reads and checks a config. Inputs that exist on disk come back as absolute paths.
 
     A file that is not in Unicode is read in `encoding`, or else in its own data.encoding, or else in a guessed one.
     """
@@ -105,7 +105,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), encoding: s
 
 
 def validate_section(schema: type[SectionT], values: Mapping[str, Any], config: Config, *path: str | int) -> SectionT:
-    """Check the options that stand at `path` against a schema that the config itself doesn't know."""
+    """Checks the options that stand at `path` against a schema that the config itself doesn't know."""
     return _validate(schema, dict(values), path, config._origins)
 
 
@@ -126,10 +126,10 @@ def _plain(value: Any) -> Any:
 
 
 def _first_key(path: KeyPath) -> str | None:
-    """The key that a section written in short stands for."""
+    """Returns the key that a section written in short stands for."""
     if path == ("train", "optimizer"):
         return "name"
-    section = section_at(str(path[0])) if len(path) == 1 else None
+    section = schema_at(Config, path) if len(path) == 1 else None
     return section.keys()[0] if section and issubclass(section, Shorthand) else None
 
 
@@ -167,14 +167,14 @@ def _validate(schema: type[SectionT], values: dict[str, Any], root: KeyPath, ori
         # A misspelt key is also a missing one, and the misspelling is the news.
         misspelt = {key[:-1] for key, details in by_key.items() if details[0]["type"] == "extra_forbidden"}
         problems = [
-            f"{origins.of(root + key)}: {_explain(details, root + key, _schema_at(schema, key[:-1]))}"
+            f"{origins.of(root + key)}: {_explain(details, root + key, schema_at(schema, key[:-1]))}"
             for key, details in by_key.items()
             if details[0]["type"] != "missing" or key[:-1] not in misspelt
         ]
         raise UserError("\n".join(problems)) from None
 
 
-def _schema_at(schema: type[Section], path: KeyPath) -> type[Section] | None:
+def schema_at(schema: type[Section], path: KeyPath) -> type[Section] | None:
     for key in path:
         field = schema.model_fields.get(str(key))
         if not (field and isinstance(field.annotation, type) and issubclass(field.annotation, Section)):
@@ -184,10 +184,10 @@ def _schema_at(schema: type[Section], path: KeyPath) -> type[Section] | None:
 
 
 def _key_of(detail: ErrorDetails, schema: type[Section]) -> KeyPath:
-    """The error's location, without the labels that pydantic adds for the branches of a union."""
+    """Returns the error's location, without the labels that pydantic adds for the branches of a union."""
     location = detail["loc"]
     length = 0
-    while length < len(location) and (_schema_at(schema, location[:length]) or isinstance(location[length], int)):
+    while length < len(location) and (schema_at(schema, location[:length]) or isinstance(location[length], int)):
         length += 1
     return location[:length]
 
@@ -195,7 +195,7 @@ def _key_of(detail: ErrorDetails, schema: type[Section]) -> KeyPath:
 def _explain(details: list[ErrorDetails], key: KeyPath, section: type[Section] | None) -> str:
     dotted, first = ".".join(map(str, key)), details[0]
     if first["type"] == "extra_forbidden":
-        return f"unknown key '{dotted}'. {advise(str(key[-1]), section.keys() if section else [], dotted)}"
+        return f"unknown key '{dotted}'. {_advise_key(str(key[-1]), section.keys() if section else [], dotted)}"
     if first["type"] == "missing":
         return f"'{dotted}' is required."
     if first["type"] == "value_error":
@@ -222,7 +222,7 @@ def _located_inputs(config: Config, folder: Path) -> dict[str, Any]:
 
 
 def _locate(name: str, folder: Path) -> str | None:
-    """In the working directory, or else beside the config; with Windows' backslashes too."""
+    """Finds a path in the working directory, or else beside the config; with Windows' backslashes too."""
     for spelling in (name, name.replace("\\", "/")):
         for candidate in (os.path.expanduser(spelling), folder / spelling):  # noqa: PTH111 (never raises)
             if os.path.exists(candidate):  # noqa: PTH110 (never raises)
@@ -231,7 +231,7 @@ def _locate(name: str, folder: Path) -> str | None:
 
 
 def _locate_data(source: str, folder: Path) -> str:
-    """A source may also be a glob, or end in the name of a part, as in `book.xlsx@March`."""
+    """Finds a data source, which may also be a glob, or end in the name of a part, as in `book.xlsx@March`."""
     ends = [len(source), *(mark.start() for mark in re.finditer(r"(?<=..)[@:]", source))]
     for end in ends[:10]:
         if found := _locate(source[:end], folder):
@@ -245,37 +245,30 @@ def _locate_data(source: str, folder: Path) -> str:
     return source
 
 
-def section_at(key: str) -> type[Section] | None:
-    """The schema of a top-level section."""
-    field = Config.model_fields.get(key)
-    schema = field.annotation if field else None
-    return schema if isinstance(schema, type) and issubclass(schema, Section) else None
-
-
-def _homes() -> dict[str, str]:
-    """Each key's full name."""
-    homes = {"beta": "method.beta"}
-    homes |= {key: f"train.optimizer.{key}" for options in OPTIMIZERS.values() for key in options.model_fields}
+def _full_names() -> dict[str, str]:
+    """Returns each key's full name."""
+    full_names = {"beta": "method.beta"}
+    full_names |= {key: f"train.optimizer.{key}" for options in OPTIMIZERS.values() for key in options.model_fields}
     for name in Config.model_fields:
-        if section := section_at(name):
-            homes |= {key: f"{name}.{key}" for key in section.keys() if key not in homes}  # noqa: SIM118
-    return homes | {name: f"{name}, at the top level" for name in Config.model_fields}
+        if section := schema_at(Config, (name,)):
+            full_names |= {key: f"{name}.{key}" for key in section.keys() if key not in full_names}  # noqa: SIM118
+    return full_names | {name: f"{name}, at the top level" for name in Config.model_fields}
 
 
-def advise(key: str, siblings: list[str], dotted: str) -> str:
-    """What to write instead of the unknown `key`, whose full name is `dotted`."""
-    homes = {name: home for name, home in _homes().items() if home != dotted}
+def _advise_key(key: str, siblings: list[str], dotted: str) -> str:
+    """Returns what to write instead of the unknown `key`, whose full name is `dotted`."""
+    full_names = {name: full_name for name, full_name in _full_names().items() if full_name != dotted}
     section = dotted.removesuffix(f".{key}")
     if key in _WHICH and section in _CHOICES:
         ours = "adapter.from" if dotted == "adapter.path" else f"{section}.{_CHOICES[section]}"
         return f"In tunecli that is {ours}."
     if key in _OUR_NAME:
         return f"In tunecli that is {_OUR_NAME[key]}."
-    if key in homes:
-        return f"It belongs elsewhere: write it as {homes[key]}."
+    if key in full_names:
+        return f"It belongs elsewhere: write it as {full_names[key]}."
     if "." in key:
         section, _, rest = key.partition(".")
         return f"In the file, write '{rest}' indented under '{section}:'."
-    if not nearest(key, siblings) and (match := nearest(key, [*homes, *_OUR_NAME])):
-        return f"Did you mean {(_OUR_NAME | homes)[match]}?"
+    if not nearest(key, siblings) and (match := nearest(key, [*full_names, *_OUR_NAME])):
+        return f"Did you mean {(_OUR_NAME | full_names)[match]}?"
     return suggest(key, siblings)

@@ -1,4 +1,4 @@
-"""Every config key, with its type, default and meaning. docs/config.md is generated from this file."""
+"""Defines every config key, with its type, default and meaning. docs/config.md is generated from this file."""
 
 import io
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
-from tunecli.config.document import KeyPath, Origins, guess_types
+from tunecli.config.document import Origins, guess_types
 
 # docs/files.md states these.
 MAX_RANK = 16_384  # the width of the widest models
@@ -31,7 +31,7 @@ def _sources(value: Any) -> Any:
 
 
 def _source(value: Any) -> Any:
-    """A Hub data set may be spelled out by its parts."""
+    """Joins the parts of a Hub data set that is written as a mapping."""
     if not isinstance(value, dict):
         return value
     if "name" not in value or not value.keys() <= {"name", "config", "split"}:
@@ -170,7 +170,7 @@ class AdapterSettings(Shorthand):
 
     @property
     def unused_keys(self) -> set[str]:
-        """The keys that mean nothing for this type."""
+        """Returns the keys that mean nothing for this type."""
         if self.type in ("head", "full"):
             return set(AdapterSettings.model_fields) - {"type", *(["start"] if self.type == "head" else [])}
         return set() if self.quantized_bits else {"bits"}
@@ -305,7 +305,7 @@ class Config(Section):
 
     @property
     def warnings(self) -> list[str]:
-        """What the user should hear about how the config's file was read."""
+        """Returns what the user should hear about how the config's file was read."""
         return self._origins.warnings
 
     @property
@@ -322,12 +322,11 @@ class Config(Section):
         return config
 
     def where(self, *path: str | int) -> str:
-        """The file and line, or the override, that set this key."""
-        key: KeyPath = path
-        return self._origins.of(key)
+        """Returns the file and line, or the override, that set this key."""
+        return self._origins.of(path)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values that load back to the same settings."""
+        """Returns plain values that load back to the same settings."""
         values = self.model_dump(mode="json", by_alias=True, exclude={"adapter": self.adapter.unused_keys})
         values["callbacks"] = [{"name": entry.name, **guess_types(entry.options)} for entry in self.callbacks]
         return values

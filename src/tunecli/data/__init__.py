@@ -1,1 +1,1 @@
-"""Files to rows, rows to records, records to tokens; steps and micro-batches."""
+"""Reads files as rows, rows as records and records as tokens, and groups the examples into steps and micro-batches."""

@@ -1,4 +1,4 @@
-"""Tokenised examples: what the loop and the methods see."""
+"""Defines the tokenised examples that the loop and the methods see."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,16 +24,16 @@ class TokenSequence:
 
     @property
     def inputs(self) -> NDArray[np.int32]:
-        """The tokens that must be computed: those before the last target."""
+        """Returns the tokens that must be computed: those before the last target."""
         return self.ids[: np.flatnonzero(self.trained)[-1]]
 
     @property
     def context(self) -> NDArray[np.int32]:
-        """What the model is given: the tokens before the first target."""
+        """Returns what the model is given: the tokens before the first target."""
         return self.ids[: self.trained.argmax()]
 
     def spans(self) -> list[slice]:
-        """Each unbroken run of trained tokens."""
+        """Returns each unbroken run of trained tokens."""
         mask, spans, stop = self.trained.tobytes() + b"\0", [], 0
         while (start := mask.find(1, stop)) >= 0:
             stop = mask.find(0, start)
@@ -65,7 +65,7 @@ class InputSequence(TokenSequence):
 
 @dataclass(frozen=True, slots=True)
 class Picture(InputSequence):
-    """It has an id for each patch. They spell a hash of the file, so budgets and duplicates work as for text."""
+    """A picture has an id for each patch. They spell its file's hash, so budgets and duplicates work as for text."""
 
     path: str = ""  # without one, it is noise
     augment: tuple[str, ...] = ()
@@ -74,7 +74,7 @@ class Picture(InputSequence):
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """One row. A pair has two sequences, chosen first; a chat has several if its template rewrites earlier turns."""
+    """Holds one row's sequences: two for a pair, chosen first; several for a chat whose template rewrites turns."""
 
     sequences: tuple[TokenSequence, ...]
     index: int = 0  # its place in its set

@@ -1,4 +1,4 @@
-"""What a row means, whatever shape it was written in."""
+"""Defines what a row means, whatever layout it was written in."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -46,7 +46,7 @@ class Record:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """What to answer, classify or embed."""
+    """Holds an input to answer, classify or embed."""
 
     input: str | list[Message]  # turns hold their own system prompt
     system: str | None = None

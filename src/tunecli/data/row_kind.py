@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class RowKind:
-    """Each task's folder has its kinds, which set these attributes and override what they must."""
+    """Says what a method needs of a row. Each task's kinds set these attributes and override what they must."""
 
     name = ""
     task: Task
@@ -40,7 +40,7 @@ class RowKind:
 
     @property
     def roles(self) -> list[str]:
-        """The roles that data.columns may name."""
+        """Returns the roles that data.columns may name."""
         return list(dict.fromkeys(role for layout in self.layouts for role in (*layout.needs, *layout.takes)))
 
     def check_layout(self, rows: Sequence[Row], layout: FileLayout, columns: Mapping[str, str]) -> None:
@@ -100,11 +100,11 @@ class RowEncoder(ABC):
 
     @abstractmethod
     def tokenize(self, passages: Sequence[Passage]) -> list[TokenSequence]:
-        """At any length. It may run in a thread of its own."""
+        """Tokenises passages without truncating them. It may run in a thread of its own."""
 
     def shorten(self, passage: Passage, sequence: TokenSequence, limit: int) -> TokenSequence:
         return sequence.truncated(limit)
 
     @abstractmethod
     def decode(self, sequence: TokenSequence) -> str:
-        """What the model sees, for a person to read."""
+        """Returns what the model sees, for a person to read."""

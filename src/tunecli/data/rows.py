@@ -1,4 +1,4 @@
-"""Rows that know where they came from, and the reasons why one is not trained."""
+"""Defines rows, which know where they came from, and the reasons why one is not trained."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Formatted(str):
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """Why a row isn't trained."""
+    """Says why a row isn't trained."""
 
     source: str
     line: int

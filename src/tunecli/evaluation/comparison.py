@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tunecli.data.dataset.splits import draw
+from tunecli.data.dataset.splits import subsample
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.distributed.processes import Processes
 from tunecli.errors import UserError, suggest
@@ -74,14 +74,16 @@ class _Evaluation:
         self.method, self.general_method = create_method(config), find_method("sft")()
 
         reader = RowReader(trained, find_row_kind(self.method.row_kind), events)
-        self.examples = draw(reader.given(options.data) if options.data else reader.held_out(), options.limit, seed)
+        self.examples = subsample(
+            reader.given(options.data) if options.data else reader.held_out(), options.limit, seed
+        )
         self.trained_rows = reader.count_trained(self.examples)
         if options.answers.system is not None:
             held_out = config.data.eval if isinstance(config.data.eval, list) else config.data.train
             sources = [options.data] if options.data else held_out
             self.examples = reader.under_system(self.examples, sources, options.answers.system)
         general = options.general and reader.general(options.general, find_row_kind(self.general_method.row_kind))
-        self.general = draw(general, options.limit, seed) if general else None
+        self.general = subsample(general, options.limit, seed) if general else None
         self.frozen = create_frozen_model(self.method, len(self.examples))
         self.evaluator = trained.base.create_evaluator(trained, self.examples, options, events)
         self.examples = self.evaluator.examples

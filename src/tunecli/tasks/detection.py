@@ -7,7 +7,7 @@ from tunecli.config.schema import ModelSettings
 from tunecli.data.formats import read_first_rows
 from tunecli.data.formats.file import ReadOptions
 from tunecli.data.formats.sources import has_pictures, is_picture, resolve_files
-from tunecli.data.layouts.cells import as_verdict, is_empty
+from tunecli.data.layouts.cells import as_bool, is_empty
 from tunecli.data.layouts.layout import FileLayout
 from tunecli.data.rows import Row
 from tunecli.errors import UserError
@@ -43,9 +43,7 @@ def _are_pairs(rows: list[Row]) -> bool:
     if "chosen" in FileLayout(rows, {}, ANSWERS).columns:
         return True
     column = FileLayout(rows, {}, PAIRS).columns.get("rejected")
-    answers = [
-        row for row in rows if column and not is_empty(cell := row.values.get(column)) and as_verdict(cell) is None
-    ]
+    answers = [row for row in rows if column and not is_empty(cell := row.values.get(column)) and as_bool(cell) is None]
     return 2 * len(answers) > len(rows)
 
 

@@ -17,7 +17,7 @@ from tunecli.data.dataset.splits import load_splits
 from tunecli.data.dataset.statistics import store_warnings
 from tunecli.data.dataset.store import DataReport, ExampleSet, TokenStore
 from tunecli.data.tokenize.encoder import ChatEncoder
-from tunecli.data.tokenize.vocabulary import Passage, Vocabulary, WordMemo
+from tunecli.data.tokenize.vocabulary import Passage, Vocabulary, WordCache
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.tasks.generate.rows import ANSWERS
@@ -73,7 +73,7 @@ def test_the_memo_of_words_gives_the_tokenizers_own_ids_and_spans(pattern, suits
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=["<|im_end|>"], initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(["one of the", *(one + two for one in PIECES[:-3] for two in PIECES[:-3])], trainer)
-    assert WordMemo(backend).suits() == suits
+    assert WordCache(backend).suits() == suits
     vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend))
     texts = st.lists(st.sampled_from(PIECES), min_size=1, max_size=8).map("".join)
 

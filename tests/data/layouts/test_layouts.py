@@ -333,7 +333,7 @@ def test_the_prompt_of_a_row_with_or_without_its_answer(row, columns, prompt):
 
 
 def test_the_manuals_rows_train_what_it_says():
-    page = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "data.md").read_text(encoding="utf-8")
     names = set()
     for source, said in re.findall(r"```json\n(.*?)```\n\nTrained: ([^\n]*)", page, re.DOTALL):
         row = json.loads(source)

@@ -237,7 +237,7 @@ def test_a_broken_or_endless_template_gets_a_quick_refusal(source, message):
 
 
 def test_a_template_with_few_but_slow_steps_runs_out_of_time(monkeypatch):
-    monkeypatch.setattr("tunecli.data.tokenize.sandbox.MOST_SECONDS", 0.1)
+    monkeypatch.setattr("tunecli.data.tokenize.sandbox.MAX_SECONDS", 0.1)
     source = "{% set s = 'a' * 10 ** 7 %}{% for _ in range(99999) %}{{ 'ab' in s }}{% endfor %}"
     with pytest.raises(UserError, match="seconds for one conversation"):
         encoder_for(source).prompt("why")

@@ -1,1 +1,1 @@
-"""Tokenised rows are cached on disk, split, and drawn into steps."""
+"""Caches tokenised rows on disk, splits them, and samples each step's examples."""

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -52,13 +53,14 @@ class StoreBuilder:
         self.events = events
         self.report = DataReport(settings.max_length)
         self.options = ReadOptions.of(settings, is_own=is_own)
-        self.remarks: list[str] = []  # the guesses that reading took
+        self.warnings: list[str] = []  # the guesses that reading took
         self._errors: list[Problem] = []
         self._has_bad_rows = False
         self._stop_ids: set[int] = set()
 
     def write(self, sources: Sequence[str], folder: Path) -> None:
-        with StoreWriter(folder) as writer:
+        with ExitStack() as stack:
+            writer = StoreWriter(folder, stack)
             for source in sources:
                 self._write_source(source, writer)
             self.events.emit(Progress("Reading rows", self.report.rows, self.report.rows))
@@ -89,31 +91,30 @@ class StoreBuilder:
             raise UserError(f"{source} has no rows.")
 
     def _rendered(self, source: str) -> Iterator[_Rendered]:
-        items = read_rows(source, self.options, self.remarks.append)
-        shape = None
-        while not shape and len(self._errors) <= _ERRORS_SHOWN and (first := first_rows(items)):
+        items = read_rows(source, self.options, self.warnings.append)
+        layout = None
+        while not layout and len(self._errors) <= _ERRORS_SHOWN and (first := first_rows(items)):
             rows = [row for row in first if isinstance(row, Row)]
-            shape = self._recognise(rows) if rows else None
-            for item in itertools.chain(first, items if shape else ()):
+            layout = self._recognise(rows) if rows else None
+            for item in itertools.chain(first, items if layout else ()):
                 self.report.rows += 1
                 if isinstance(item, Problem):
                     self._reject(item)
-                elif shape and (ready := self._render(item, shape)):
+                elif layout and (ready := self._render(item, layout)):
                     yield ready
                 if len(self._errors) > _ERRORS_SHOWN:
                     return
 
     def _recognise(self, rows: list[Row]) -> FileLayout:
-        shape = recognise(rows, self.settings.columns, self.kind)
-        self.report.shapes.append(
-            {"source": rows[0].source, "name": shape.name, "columns": shape.columns, "unused": shape.unused}
-        )
-        return shape
+        layout = recognise(rows, self.settings.columns, self.kind)
+        entry = {"source": rows[0].source, "name": layout.name, "columns": layout.columns, "unused": layout.unused}
+        self.report.layouts.append(entry)
+        return layout
 
-    def _render(self, row: Row, shape: FileLayout) -> _Rendered | None:
+    def _render(self, row: Row, layout: FileLayout) -> _Rendered | None:
         notes = set(row.notes)
         try:
-            record = shape.read(row.values)
+            record = layout.read(row.values)
             notes.update(record.notes)
             samples = record.samples
             passages = self.kind.render(self.encoder, samples, notes)
@@ -166,7 +167,7 @@ class StoreBuilder:
 
     @cached_property
     def _opening(self) -> NDArray[np.int32]:
-        """What the tokenizer puts before a text, such as BOS."""
+        """Returns what the tokenizer puts before a text, such as BOS."""
         return self.encoder.tokenize([Passage("", [], templated=False)])[0].ids
 
     def _count(self, note: str, source: str, line: int) -> None:
@@ -193,7 +194,7 @@ class StoreBuilder:
 
     def _reject(self, problem: Problem) -> None:
         self._has_bad_rows = self.settings.bad_rows != "skip"
-        (self.report.dropped if self.settings.bad_rows == "skip" else self._errors).append(problem)
+        (self._errors if self._has_bad_rows else self.report.dropped).append(problem)
 
     def _raise_errors(self) -> None:
         if not self._errors:
@@ -208,7 +209,7 @@ class StoreBuilder:
 
 
 def _own_texts(passages: list[Passage]) -> list[str]:
-    """Without the model's prompts."""
+    """Returns the passages' texts without the model's prompts."""
     return [text for each in passages for text in (each.text[each.spans[0][0] :], each.second) if text is not None]
 
 

@@ -1,4 +1,4 @@
-"""The token cache: one store for each combination of data, tokenizer, template and settings."""
+"""Caches one token store for each combination of data, tokenizer, template and settings."""
 
 import hashlib
 import inspect
@@ -17,7 +17,7 @@ from tunecli.data.dataset.builder import StoreBuilder
 from tunecli.data.dataset.store import TokenStore
 from tunecli.data.formats import read_rows
 from tunecli.data.formats.file import ReadOptions, split_part
-from tunecli.data.formats.sources import beside, resolve_files
+from tunecli.data.formats.sources import resolve_files, resolve_path
 from tunecli.data.row_kind import RowEncoder, RowKind
 from tunecli.data.rows import Row
 from tunecli.errors import UserError
@@ -34,18 +34,20 @@ def cache_folder() -> Path:
 def load_tokens(
     sources: Sequence[str], encoder: RowEncoder, settings: DataSettings, kind: RowKind, events: Events
 ) -> TokenStore:
-    """Any sources but `settings.train` are for evaluation, which decides the split of those that have several."""
+    """Returns the sources' token store, built if need be. All but `settings.train` are read as held-out data."""
     held_out = sources is settings.eval or list(sources) != settings.train
     files = resolve_files(sources, held_out=held_out, pictures=kind.has_pictures, warn=events.warn)
     builder = StoreBuilder(encoder, settings, kind, events, is_own=list(sources) in (settings.train, settings.eval))
     content = _content(files, builder)
     folder = cache_folder() / _key(content, builder)
     try:
-        if (guesses := _remarks_if_whole(folder)) is None:
+        if (guesses := _cached_warnings(folder)) is None:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            _sweep(folder.parent)
+            for partial in folder.parent.glob("*.partial"):  # what killed runs were building
+                with suppress(OSError), FileLock(partial.with_suffix(".lock"), timeout=0):  # Timeout is an OSError
+                    shutil.rmtree(partial)
             with _wait_for(folder, events):
-                if (guesses := _remarks_if_whole(folder)) is None:
+                if (guesses := _cached_warnings(folder)) is None:
                     guesses = _build(folder, content, builder)
         store = TokenStore(folder, kind)
     except OSError as error:
@@ -58,7 +60,7 @@ def load_tokens(
 
 
 def _wait_for(folder: Path, events: Events) -> AbstractContextManager[object]:
-    """The system frees the lock of a process that is killed."""
+    """Locks a store, waiting for any other run that builds it. The system frees the lock of a killed process."""
     lock = FileLock(folder.with_suffix(".lock"))
     try:
         return lock.acquire(timeout=1)
@@ -74,34 +76,26 @@ def _build(folder: Path, content: list[tuple[str, str]], builder: StoreBuilder) 
     partial.mkdir()
     try:
         builder.write(files, partial)
-        guesses = builder.remarks
         # Otherwise the new content's tokens would be kept under the old content's key.
         if changed := set(content) - set(_content(files, builder)):
             raise UserError(f"{min(changed)[0]} changed while it was being read. Run again once it is written.")
         sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
-        (partial / _MANIFEST).write_text(json.dumps({"sizes": sizes, "remarks": guesses}), encoding="utf-8")
+        (partial / _MANIFEST).write_text(json.dumps({"sizes": sizes, "warnings": builder.warnings}), encoding="utf-8")
         for path in partial.iterdir():
             sync(path)
         partial.rename(folder)  # so a store is whole or absent
-        return guesses
+        return builder.warnings
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _remarks_if_whole(folder: Path) -> list[str] | None:
-    """None if the store is absent, or has lost a part to a cleaner of old files."""
+def _cached_warnings(folder: Path) -> list[str] | None:
+    """Returns a store's warnings, or None if it is absent or has lost a part to a cleaner of old files."""
     with suppress(OSError, ValueError, KeyError):
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         if all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items()):
-            return manifest["remarks"]
+            return manifest["warnings"]
     return None
-
-
-def _sweep(root: Path) -> None:
-    """Removes what killed runs were building."""
-    for partial in root.glob("*.partial"):
-        with suppress(OSError), FileLock(partial.with_suffix(".lock"), timeout=0):  # Timeout is an OSError
-            shutil.rmtree(partial)
 
 
 def _key(content: list[tuple[str, str]], builder: StoreBuilder) -> str:
@@ -123,12 +117,12 @@ def _content(files: Sequence[str], builder: StoreBuilder) -> list[tuple[str, str
 
 
 def _named_files(source: str, options: ReadOptions) -> str:
-    """A digest of the size and date of every file that a cell names. Reading them all would take as long as a build."""
+    """Hashes the size and date of every file that a cell names. Reading them all would take as long as a build."""
     digest = hashlib.sha256()
     for row in read_rows(source, options):
         for cell in row.values.values() if isinstance(row, Row) else ():
             with suppress(OSError, ValueError):
-                if (path := Path(beside(source, str(cell)))).is_file():
+                if (path := Path(resolve_path(source, str(cell)))).is_file():
                     digest.update(json.dumps([str(path), path.stat().st_size, path.stat().st_mtime_ns]).encode())
     return digest.hexdigest()
 

@@ -1,4 +1,4 @@
-"""The training and held-out sets."""
+"""Splits the data into the training and held-out sets."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from tunecli.data.row_kind import RowEncoder, RowKind
 from tunecli.errors import UserError
 from tunecli.events import Events
 
-_AUTO_SHARE, _AUTO_MOST, _AUTO_FROM = 0.05, 500, 100
+_AUTO_SHARE, _AUTO_MAX, _AUTO_FROM = 0.05, 500, 100
 _AUTO_LARGEST_SHARE = 0.2  # when even the rarest prompt has more rows than _AUTO_SHARE
 _SPLIT, _LIMIT = 1, 2  # separate random streams
 
@@ -52,19 +52,19 @@ def load_splits(settings: DataSettings, encoder: RowEncoder, kind: RowKind, seed
                 "Set it to a file, or to none."
             )
     elif settings.eval == "auto" and len(train) >= _AUTO_FROM:
-        rest, drawn = split(train, min(round(_AUTO_SHARE * len(train)), _AUTO_MOST), seed)
-        if drawn is not None and len(drawn) <= min(_AUTO_LARGEST_SHARE * len(train), _AUTO_MOST):
+        rest, drawn = split(train, min(round(_AUTO_SHARE * len(train)), _AUTO_MAX), seed)
+        if drawn is not None and len(drawn) <= min(_AUTO_LARGEST_SHARE * len(train), _AUTO_MAX):
             train, held_out = rest, drawn
         else:
             events.warn(
                 "No rows are held out: there are too few different prompts to keep each on one side. "
                 "Set data.eval to a file, or to none."
             )
-    return Splits(draw(train, settings.limit, seed), held_out)
+    return Splits(subsample(train, settings.limit, seed), held_out)
 
 
 def split(examples: ExampleSet, count: int, seed: int) -> tuple[ExampleSet, ExampleSet | None]:
-    """Hold out about `count` rows at random. Rows with the same prompt stay together, or the test would be leaked."""
+    """Holds out about `count` rows at random. Rows with the same prompt stay together, or the test would leak."""
     _, groups, sizes = np.unique(examples.column("prompt"), return_inverse=True, return_counts=True)
     if len(sizes) == 1:
         return examples, None
@@ -79,7 +79,7 @@ def split(examples: ExampleSet, count: int, seed: int) -> tuple[ExampleSet, Exam
     return examples.subset(np.flatnonzero(~is_held_out)), examples.subset(np.flatnonzero(is_held_out))
 
 
-def draw(examples: ExampleSet, limit: int | None, seed: int) -> ExampleSet:
+def subsample(examples: ExampleSet, limit: int | None, seed: int) -> ExampleSet:
     if limit is None or limit >= len(examples):
         return examples
     return examples.subset(np.random.default_rng([seed, _LIMIT]).choice(len(examples), limit, replace=False))

@@ -11,10 +11,9 @@ from tunecli.data.dataset.splits import Splits
 from tunecli.data.dataset.store import ExampleSet, TokenStore
 from tunecli.data.layouts import names
 from tunecli.data.layouts.names import some_columns
-from tunecli.data.rows import Problem
 from tunecli.terminal import plural
 
-Figures = dict[str, Any]
+Stats = dict[str, Any]
 
 _BINS = 10
 _PLACES_LISTED = 10
@@ -22,8 +21,8 @@ _PAIRS_COMPARED = 5_000
 _DROPPED_SHOWN = 10
 
 
-def describe(splits: Splits) -> Figures:
-    """The top level is about all of `data.train`; `train` and `held_out` are the sets after the split and the limit."""
+def describe(splits: Splits) -> Stats:
+    """Returns statistics on all of `data.train`, and under `train` and `held_out` on the sets that are used."""
     store, held_out = splits.train.store, splits.held_out
     return {
         **_describe_store(store),
@@ -36,11 +35,11 @@ def describe(splits: Splits) -> Figures:
     }
 
 
-def _describe_store(store: TokenStore) -> Figures:
+def _describe_store(store: TokenStore) -> Stats:
     report = store.report
     return {
-        "format": ", ".join(dict.fromkeys(shape["name"] for shape in report.shapes)),
-        "shapes": report.shapes,
+        "format": ", ".join(dict.fromkeys(layout["name"] for layout in report.layouts)),
+        "shapes": report.layouts,
         "rows": report.rows,
         "kept": report.rows - len(report.dropped),
         "split": split_texts(store),
@@ -51,17 +50,17 @@ def _describe_store(store: TokenStore) -> Figures:
     }
 
 
-def place(store: TokenStore, row: int) -> Figures:
+def place(store: TokenStore, row: int) -> Stats:
     return {"source": store.report.sources[store.rows["source"][row]], "line": int(store.rows["line"][row])}
 
 
-def sizes(examples: ExampleSet) -> Figures:
+def sizes(examples: ExampleSet) -> Stats:
     tokens, trained = (int(examples.column(name).sum()) for name in ("tokens", "trained"))
     return {"rows": len(examples), "tokens": tokens, "trained_tokens": trained}
 
 
-def lengths(values: NDArray[Any]) -> Figures:
-    """With a histogram whose bins have a round width, and hold both of their ends."""
+def lengths(values: NDArray[Any]) -> Stats:
+    """Returns quantiles, and a histogram whose bins have a round width and hold both of their ends."""
     shortest, longest = int(values.min()), int(values.max())
     widths = (digit * 10**power for power in range(10) for digit in (1, 2, 5))
     width = next(width for width in widths if longest // width - shortest // width < _BINS)
@@ -74,7 +73,7 @@ def lengths(values: NDArray[Any]) -> Figures:
     return {"min": shortest, "median": median, "p95": p95, "max": longest, "histogram": histogram}
 
 
-def truncation(store: TokenStore) -> Figures:
+def truncation(store: TokenStore) -> Stats:
     cut, lost = np.flatnonzero(store.rows["trained_lost"]), int(store.rows["trained_lost"].sum())
     return {
         "rows": len(cut),
@@ -84,15 +83,15 @@ def truncation(store: TokenStore) -> Figures:
     }
 
 
-def split_texts(store: TokenStore) -> Figures | None:
-    """The rows that `data.overlong: split` cut up, and how many examples they gave."""
+def split_texts(store: TokenStore) -> Stats | None:
+    """Returns the rows that `data.overlong: split` cut up, and how many examples they gave."""
     report = store.report
     more = len(store.rows) - (report.rows - len(report.dropped))
     return {"rows": report.long_texts, "examples": report.long_texts + more} if more else None
 
 
-def duplicates(store: TokenStore) -> Figures:
-    """The rows that have the same tokens as an earlier one."""
+def duplicates(store: TokenStore) -> Stats:
+    """Returns the rows that have the same tokens as an earlier one."""
     _, firsts, groups = np.unique(store.rows["content"], return_index=True, return_inverse=True)
     originals = firsts[groups]
     copies = np.flatnonzero(originals != np.arange(len(originals)))
@@ -100,8 +99,8 @@ def duplicates(store: TokenStore) -> Figures:
     return {"rows": len(copies), "first": first}
 
 
-def overlap(splits: Splits) -> Figures | None:
-    """The held-out rows that are also trained on, and the further ones of which only the prompt is."""
+def overlap(splits: Splits) -> Stats | None:
+    """Returns the held-out rows that are also trained on, and the further ones of which only the prompt is."""
     train, held_out = splits.train, splits.held_out
     if held_out is None:
         return None
@@ -114,8 +113,8 @@ def overlap(splits: Splits) -> Figures | None:
     return {"rows": int(whole.sum()), "prompts_only": int((prompt & ~whole).sum()), "first": first}
 
 
-def length_bias(splits: Splits) -> Figures | None:
-    """Which answer of a pair has more trained tokens. A large set is judged by a random sample."""
+def length_bias(splits: Splits) -> Stats | None:
+    """Returns which answer of a pair has more trained tokens. A large set is judged by a random sample."""
     if not splits.kind.has_sides:
         return None
     store = splits.train.store
@@ -131,11 +130,11 @@ def length_bias(splits: Splits) -> Figures | None:
 
 
 def summary(splits: Splits) -> str:
-    """The short form of `check`. Its warnings are `split_warnings`."""
+    """Returns the short form of `check`, without the warnings of `split_warnings`."""
     store, train = splits.train.store, sizes(splits.train)
     layouts = dict.fromkeys(
-        f"{shape['name']} ({', '.join(f'{role}: {column}' for role, column in shape['columns'].items())})"
-        for shape in store.report.shapes
+        f"{layout['name']} ({', '.join(f'{role}: {column}' for role, column in layout['columns'].items())})"
+        for layout in store.report.layouts
     )
     epoch = f"An epoch has {train['tokens']:,} tokens, of which {train['trained_tokens']:,} are trained."
     if not store.kind.has_targets:
@@ -156,17 +155,20 @@ def split_warnings(splits: Splits) -> list[str]:
 
 def store_warnings(store: TokenStore) -> list[str]:
     report, warnings = store.report, []
-    for shape in report.shapes:
-        if shape["unused"]:
-            warnings.append(f"{shape['source']}: these columns are not used: {some_columns(shape['unused'])}.")
+    for layout in report.layouts:
+        if layout["unused"]:
+            warnings.append(f"{layout['source']}: these columns are not used: {some_columns(layout['unused'])}.")
         for role in ("completion", "messages", "chosen", "text"):
-            if names.is_rejected(column := shape["columns"].get(role, "")):
+            if names.is_rejected(column := layout["columns"].get(role, "")):
                 warnings.append(
-                    f"{shape['source']}: the column '{column}' is learnt as a good answer, though its name says that "
+                    f"{layout['source']}: the column '{column}' is learnt as a good answer, though its name says that "
                     "it was rejected. Check data.columns."
                 )
     if report.dropped:
-        warnings.append(f"Dropped {len(report.dropped):,} of {plural(report.rows, 'row')}:{_listed(report.dropped)}")
+        lines = [f"Dropped {len(report.dropped):,} of {plural(report.rows, 'row')}:", *report.dropped[:_DROPPED_SHOWN]]
+        if (more := len(report.dropped) - _DROPPED_SHOWN) > 0:
+            lines.append(f"... and {more:,} more; `tunecli check --json` lists them all.")
+        warnings.append("\n  ".join(map(str, lines)))
     if (cut := truncation(store))["rows"]:
         can_split = report.long_texts and not split_texts(store)
         lost = "the trained tokens and those answers' endings" if store.kind.has_targets else "the tokens"
@@ -200,18 +202,11 @@ def _overlap_warnings(splits: Splits) -> Iterator[str]:
     )
 
 
-def _listed(dropped: list[Problem]) -> str:
-    lines = [str(problem) for problem in dropped[:_DROPPED_SHOWN]]
-    if more := len(dropped) - len(lines):
-        lines.append(f"... and {more:,} more; `tunecli check --json` lists them all.")
-    return "".join(f"\n  {line}" for line in lines)
-
-
-def _at(place: Figures) -> str:
+def _at(place: Stats) -> str:
     return f"{place['source']}, line {place['line']}"
 
 
-def _first_match(figures: Figures) -> str:
-    row = figures["first"][0]
+def _first_match(stats: Stats) -> str:
+    row = stats["first"][0]
     twin = row["same_as"]
     return f"first: {_at(row)} repeats " + (f"line {twin['line']}" if twin["source"] == row["source"] else _at(twin))

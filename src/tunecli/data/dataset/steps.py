@@ -1,4 +1,4 @@
-"""Which examples make a step, and how a step is cut into micro-batches."""
+"""Samples each step's examples, and cuts a step into shards and micro-batches."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ from tunecli.kernels.forest import common_prefix, forest_size, sort_key
 
 
 class StepSampler:
-    """The seed and the step number alone pick a step's examples, so a position in the data is one integer."""
+    """Picks a step's examples from the seed and the step number alone, so a position in the data is one integer."""
 
     def __init__(self, examples: ExampleSet, settings: TrainSettings) -> None:
         self.examples = examples
@@ -24,7 +24,7 @@ class StepSampler:
         self._order: tuple[int, NDArray[np.int64]] | None = None
 
     def epoch_of(self, step: int) -> int:
-        """Both count from 1."""
+        """Returns a step's epoch. Both count from 1."""
         return (step - 1) // self.steps_per_epoch + 1
 
     def batch(self, step: int) -> list[Example]:
@@ -40,13 +40,8 @@ class StepSampler:
 
 
 def computed_tokens(examples: Iterable[Example]) -> int:
-    """How many tokens these examples come to in one forest."""
+    """Returns how many tokens these examples come to in one forest."""
     return forest_size([sequence.inputs for example in examples for sequence in example.sequences])
-
-
-def by_prefix(examples: Iterable[Example]) -> list[Example]:
-    """In an order that puts examples next to those that they share the most with."""
-    return sorted(examples, key=lambda example: sort_key(example.sequences[0].ids))
 
 
 def shard_examples(examples: Sequence[Example], processes: int) -> list[list[Example]]:
@@ -61,10 +56,10 @@ def shard_examples(examples: Sequence[Example], processes: int) -> list[list[Exa
 
 
 def micro_batches(examples: Sequence[Example], budget: int, *, shared: bool) -> list[list[Example]]:
-    """Groups of at most `budget` computed tokens. An example that is larger than that goes alone."""
+    """Groups examples into at most `budget` computed tokens each. A larger example goes alone."""
     groups: list[list[Example]] = []
     size = 0
-    for example in by_prefix(examples):
+    for example in sorted(examples, key=lambda example: sort_key(example.sequences[0].ids)):  # shared prefixes adjoin
         alone = computed_tokens([example]) if shared else example.tokens
         added = alone
         if shared and groups:

@@ -1,4 +1,4 @@
-"""Tokenised rows on disk, memory-mapped, so that the size of the data doesn't decide the size of the process."""
+"""Stores tokenised rows on disk, memory-mapped, so that the size of the data doesn't decide that of the process."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ from tunecli.data.rows import Problem
 
 ROW = np.dtype(
     [
-        ("source", "<u4"),  # an index into Report.sources
+        ("source", "<u4"),  # an index into DataReport.sources
         ("line", "<i8"),
         ("first_sequence", "<i8"),
         ("sequences", "<u4"),
@@ -33,7 +33,7 @@ ROW = np.dtype(
         ("trained_lost", "<u4"),  # to truncation
         ("prompt", "<u8"),  # a hash of what precedes the first trained token
         ("content", "<u8"),  # a hash of it all
-        ("label", "<f8"),  # a number, an index into Report.labels, or NaN
+        ("label", "<f8"),  # a number, an index into DataReport.labels, or NaN
         ("texts_start", "<i8"),
         ("texts_stop", "<i8"),
     ]
@@ -52,11 +52,11 @@ def label_key(name: str) -> str:
 
 @dataclass
 class DataReport:
-    """What became of the rows."""
+    """Records what became of the rows."""
 
     max_length: int = 0
     sources: list[str] = field(default_factory=list)
-    shapes: list[dict[str, Any]] = field(default_factory=list)  # each source's format, columns and unused columns
+    layouts: list[dict[str, Any]] = field(default_factory=list)  # each source's format, columns and unused columns
     rows: int = 0
     dropped: list[Problem] = field(default_factory=list)
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)  # note: how many rows, and the first one's place
@@ -70,7 +70,7 @@ class DataReport:
 
     @property
     def has_text_pairs(self) -> bool:
-        return any("text_pair" in shape["columns"] for shape in self.shapes)
+        return any("text_pair" in layout["columns"] for layout in self.layouts)
 
 
 class TokenStore:
@@ -102,21 +102,15 @@ class TokenStore:
 
 
 class StoreWriter:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        """Opens the store's files, which `stack` closes."""
         self.folder = folder
         self.kept = 0
         self._tokens = self._sequences = 0
         self._labels: dict[str, int] = {}
         self._fingerprint = hashlib.sha256()
-
-    def __enter__(self) -> Self:
-        self._stack = ExitStack()
-        self._files = {name: self._stack.enter_context((self.folder / name).open("wb")) for name in _ARRAYS}
+        self._files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
         self._text_bytes = self._files["texts"].write(b" ")  # an empty file can't be mapped
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
 
     def add(
         self,
@@ -128,7 +122,7 @@ class StoreWriter:
         details: Mapping[str, Any],
         group: bytes | None = None,
     ) -> None:
-        """Store the `kept` part of a row's `whole` sequences. A `group` of 8 bytes stands for the prompt's hash."""
+        """Stores the `kept` part of a row's `whole` sequences. A `group` of 8 bytes stands for the prompt's hash."""
         content, first_token, trained = hashlib.blake2b(digest_size=8), self._tokens, 0
         for sequence in kept:
             ids, mask = sequence.ids.tobytes(), sequence.trained.tobytes()
@@ -152,14 +146,9 @@ class StoreWriter:
         texts_start = self._text_bytes
         if details:
             self._text_bytes += self._files["texts"].write(json.dumps(details, default=str).encode())
-        rest = (
-            (group or prompt_digest)[::-1],
-            digest[::-1],
-            math.nan if number is None else number,
-            texts_start,
-            self._text_bytes,
-        )
-        self._files["rows"].write(_PACK_ROW(source, line, self._sequences, *sizes, *rest))
+        hashes = (group or prompt_digest)[::-1], digest[::-1]
+        rest = math.nan if number is None else number, texts_start, self._text_bytes
+        self._files["rows"].write(_PACK_ROW(source, line, self._sequences, *sizes, *hashes, *rest))
         self._sequences += len(kept)
         self.kept += 1
 
@@ -170,7 +159,7 @@ class StoreWriter:
 
 @dataclass(frozen=True)
 class ExampleSet:
-    """Some rows of a store, in file order."""
+    """Gives some rows of a store as examples, in file order."""
 
     store: TokenStore
     rows: NDArray[np.int64]
@@ -188,18 +177,14 @@ class ExampleSet:
         sequences, number = store.sequences(row), float(store.rows["label"][row])
         label = None if math.isnan(number) else number if self.classes is None else self.classes[int(number)]
         details = store.details(row)
-        example = Example(
-            sequences, int(index), label, tuple(details.get("texts", ())), columns=details.get("columns", {})
-        )
-        return store.kind.complete(example, self)
+        texts, columns = tuple(details.get("texts", ())), details.get("columns", {})
+        return store.kind.complete(Example(sequences, int(index), label, texts, columns=columns), self)
 
     def mismatched(self, example: Example) -> TokenSequence:
         """Returns its prompt with an earlier row's answer: always the same, so that it needs one reference score."""
         index, own = example.index, example.sequences[0]
-        prompts, earlier = (
-            self.store.rows["prompt"],
-            self.rows.take(index - 1 - np.arange(_NEIGHBOURS_TRIED), mode="wrap"),
-        )
+        prompts = self.store.rows["prompt"]
+        earlier = self.rows.take(index - 1 - np.arange(_NEIGHBOURS_TRIED), mode="wrap")
         other = self.store.sequences(earlier[np.argmax(prompts[earlier] != prompts[self.rows[index]])])[0]
         start, answer = len(own.context), slice(len(other.context), None)
         mixed = TokenSequence(np.r_[own.context, other.ids[answer]], np.r_[own.trained[:start], other.trained[answer]])
@@ -211,7 +196,7 @@ class ExampleSet:
         return {self.store.report.labels[int(each)]: int(count) for each, count in zip(found, counts, strict=True)}
 
     def with_classes(self, names: Sequence[str]) -> "ExampleSet":
-        """Numbered as a model with these labels has them. transformers calls a class without a name LABEL_N."""
+        """Numbers the labels as a model with these names does. transformers calls a class without a name LABEL_N."""
         numbers = {name: number for number, name in enumerate(names)}
         keys = Counter(map(label_key, numbers))
         by_key = {key: number for name, number in numbers.items() if keys[key := label_key(name)] == 1}
@@ -222,7 +207,7 @@ class ExampleSet:
         return replace(self, classes=tuple(classes))
 
     def column(self, name: str) -> NDArray[Any]:
-        """One field of ROW for each example."""
+        """Returns one field of ROW for each example."""
         return self.store.rows[name][self.rows]
 
     def subset(self, indices: NDArray[np.int64]) -> "ExampleSet":

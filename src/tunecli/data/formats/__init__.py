@@ -1,14 +1,13 @@
-"""Data files to rows. A file's content decides how it is read, and its name only breaks ties."""
+"""Reads data files as rows. A file's content decides how it is read, and its name only breaks ties."""
 
 import json
 import re
 import zipfile
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tunecli.data.formats import arrow, delimited, excel, json_rows, prose
+from tunecli.data.formats import delimited, excel, json_rows, prose
 from tunecli.data.formats.file import (
     JSON_SUFFIXES,
     MARKDOWN_SUFFIXES,
@@ -16,11 +15,13 @@ from tunecli.data.formats.file import (
     TABLE_SUFFIXES,
     DataFile,
     ReadOptions,
+    damaged,
 )
 from tunecli.data.formats.limits import MAX_COLUMNS, TOO_WIDE, characters, too_wide
 from tunecli.data.formats.sources import read_picture_folder
 from tunecli.data.rows import Correction, Problem, Row
-from tunecli.errors import UserError, first_line
+from tunecli.errors import UserError
+from tunecli.errors import first_line as first_line
 
 _JSON = re.compile(r"""(?:\s|(?://|#)[^\n]*\n)*+(?:\{\s*["'}]|\[\s*(?:[{\]]|\[\s*[{"]|"[^\n]*"\s*[,\]]))""")
 _FENCE = re.compile(r"\s*```\w*\n")
@@ -46,28 +47,36 @@ def read_rows(
 
     `warn` hears of the guesses that reading takes, such as the encoding or the sheet.
     """
-    with _errors_of(source):
+    try:
         if Path(source).is_dir():
             yield from read_picture_folder(source)
             return
         file, is_first = DataFile(source, options), True
         for row in _reader(file):
-            while file.remarks:
-                warn(file.remarks.pop(0))
+            while file.warnings:
+                warn(file.warnings.pop(0))
             if isinstance(row, Row) and len(row.values) > MAX_COLUMNS:
                 if is_first:
                     raise too_wide(f"{source}, line {row.line}")
                 row = Problem(source, row.line, TOO_WIDE)
-            if file.guessed_encoding and isinstance(row, Row) and not _is_ascii(row):
+            if (
+                file.guessed_encoding
+                and isinstance(row, Row)
+                and not json.dumps(row.values, ensure_ascii=False).isascii()
+            ):
                 row = replace(row, notes=(*row.notes, _NOT_ASCII))
             is_first = False
             yield row
         if is_first:
             raise UserError(f"{source} has no rows.")
+    except (OSError, zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise UserError(f"The data file {source} can't be read: {error.strerror}.") from error
+        raise damaged(source, error) from error
 
 
 def first_rows(items: Iterable[Row | Problem]) -> list[Row | Problem]:
-    """Takes the rows by which a file's shape is recognised: fewer if they are very long or wide."""
+    """Takes the rows by which a file's layout is recognised: fewer if they are very long or wide."""
     taken, size = [], 0
     for item in items:
         taken.append(item)
@@ -77,12 +86,10 @@ def first_rows(items: Iterable[Row | Problem]) -> list[Row | Problem]:
     return taken
 
 
-def _is_ascii(row: Row) -> bool:
-    return json.dumps(row.values, ensure_ascii=False).isascii()
-
-
 def _reader(file: DataFile) -> Iterator[Row | Problem]:
     if file.head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        from tunecli.data.formats import arrow  # pyarrow is slow to import
+
         return arrow.read(file)
     if file.head.startswith(b"PK\x03\x04"):
         return excel.read(file)
@@ -93,8 +100,8 @@ def _reader(file: DataFile) -> Iterator[Row | Problem]:
     if file.suffix in MARKDOWN_SUFFIXES or (file.part and file.suffix in PROSE_SUFFIXES):
         return prose.read(file)
     dialect = delimited.sniff(file)
-    is_told = file.options.header != "auto" and (file.options.is_own or dialect.separator == "\t")
-    if dialect.is_evident or file.suffix in TABLE_SUFFIXES or (is_told and file.suffix not in JSON_SUFFIXES):
+    has_setting = file.options.header != "auto" and (file.options.is_own or dialect.separator == "\t")
+    if dialect.is_evident or file.suffix in TABLE_SUFFIXES or (has_setting and file.suffix not in JSON_SUFFIXES):
         return delimited.read(file, dialect)
     if file.suffix in JSON_SUFFIXES:
         return json_rows.read(file)
@@ -116,16 +123,6 @@ def _refuse_other_files(file: DataFile) -> None:
             f"{file.source} is not text, nor a Parquet, Arrow or Excel file. Save the rows as JSON Lines, or if it is "
             "text, set data.encoding."
         )
-
-
-@contextmanager
-def _errors_of(source: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-        if isinstance(error, OSError) and error.strerror:
-            raise UserError(f"The data file {source} can't be read: {error.strerror}.") from error
-        raise UserError(f"{source} is damaged or cut short ({first_line(error)}). Fetch it again.") from error
 
 
 def read_first_rows(source: str, options: ReadOptions, warn: Callable[[str], None] = lambda message: None) -> list[Row]:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
+import pyarrow
 from numpy.typing import NDArray
+from pyarrow import compute, ipc, parquet, types
 
-from tunecli.data.formats.file import DataFile
+from tunecli.data.formats.file import DataFile, damaged
 from tunecli.data.formats.limits import CELL_BYTES, MAX_COLUMNS, MAX_ROW, TOO_LONG, characters, too_wide
 from tunecli.data.rows import Number, Problem, Row
 
@@ -23,8 +25,6 @@ _SMALL, _DICTIONARY_GROWTH = 2**20, 2**24
 
 
 def read(file: DataFile) -> Iterator[Row | Problem]:
-    import pyarrow
-
     file.refuse_part()
     number, converters = 0, None
     try:
@@ -42,12 +42,12 @@ def read(file: DataFile) -> Iterator[Row | Problem]:
                     own = {name: value for name, value in values.items() if not name.startswith("__index_level_")}
                     yield Row(file.source, number, own, columns=values if file.options.keep_all else None)
     except (pyarrow.ArrowException, ValueError, LookupError, OverflowError, RecursionError) as error:
-        raise file.damaged(error) from error
+        raise damaged(file.source, error) from error
 
 
 def _rows(file: DataFile, batch: Any) -> Iterator[dict[str, Any] | None]:
     """Yields None for a row that is over the limit, without making Python's objects of a very large one."""
-    sizes = of_rows(file, batch)
+    sizes = _row_sizes(file, batch)
     step = _BATCH if sizes.max(initial=0) < _BATCH_BYTES / _BATCH else 1
     for start in range(0, len(batch), step):
         if sizes[start] > CELL_BYTES * MAX_ROW:
@@ -58,14 +58,12 @@ def _rows(file: DataFile, batch: Any) -> Iterator[dict[str, Any] | None]:
 
 
 def _batches(file: DataFile, stream: IO[bytes]) -> Iterator[Any]:
-    """The whole file is measured first, so that one past a limit is refused before it is unpacked."""
-    from pyarrow import ipc, parquet
-
+    """Yields a file's batches. It is measured first, so that one past a limit is refused before it is unpacked."""
     if file.head.startswith(b"PAR1"):
         # Without these options a whole row group is held at once.
         reader = parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
         _check_width(file, reader.schema_arrow)
-        largest = check_parquet(file, stream, reader.metadata)
+        largest = _check_parquet(file, stream, reader.metadata)
         yield from reader.iter_batches(int(np.clip(_BATCH_BYTES // (largest + 1), 1, _BATCH)), use_threads=False)
         return
 
@@ -75,11 +73,11 @@ def _batches(file: DataFile, stream: IO[bytes]) -> Iterator[Any]:
         _check_width(file, reader.schema)
         return map(reader.get_batch, range(reader.num_record_batches)) if file.head.startswith(b"ARROW1") else reader
 
-    check_compressed_buffers(file)
+    _check_compressed_buffers(file)
     size = 0
     for batch in batches():
         batch.validate()
-        file.check_expanded(size := size + of_rows(file, batch).sum())
+        file.check_expanded(size := size + _row_sizes(file, batch).sum())
     for batch in batches():
         batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on damaged ones
         yield batch
@@ -100,9 +98,7 @@ def _converters(schema: Any) -> dict[str, _Convert | None]:
 
 
 def _converter(kind: Any) -> _Convert | None:
-    """What turns a value of this type back into the one that was stored, if anything must."""
-    from pyarrow import types
-
+    """Returns what turns a value of this type back into the one that was stored, if anything must."""
     if getattr(kind, "extension_name", None) == "arrow.json":
         return lambda text: json.loads(text, parse_float=Number.spelled)
     if types.is_float32(kind):  # as a Python float, 3.1 would read 3.0999999046325684
@@ -123,7 +119,7 @@ def _same(value: Any) -> Any:
     return value
 
 
-def check_parquet(file: DataFile, stream: IO[bytes], metadata: Any) -> float:
+def _check_parquet(file: DataFile, stream: IO[bytes], metadata: Any) -> float:
     """Refuses a file that is past a limit, and returns about the size of its largest row."""
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     file.check_unpacked(sum(group.total_byte_size for group in groups))
@@ -142,29 +138,27 @@ def check_parquet(file: DataFile, stream: IO[bytes], metadata: Any) -> float:
                 file.check_expanded(size := stored * count / rows)
                 row += size
             elif chunk.has_dictionary_page and "DELTA_LENGTH_BYTE_ARRAY" not in chunk.encodings:
-                sizes = _of_dictionary_pages(file, stream, metadata, index, leaf)
+                sizes = _dictionary_page_sizes(file, stream, metadata, index, leaf)
                 file.check_expanded(total := total + sizes.sum())
                 row += sizes.max(initial=0)
         largest = max(largest, row)
     return largest
 
 
-def _of_dictionary_pages(file: DataFile, stream: IO[bytes], metadata: Any, group: int, leaf: int) -> _Sizes:
-    from pyarrow import parquet
-
+def _dictionary_page_sizes(file: DataFile, stream: IO[bytes], metadata: Any, group: int, leaf: int) -> _Sizes:
     reader = parquet.ParquetReader()
     reader.open(stream, metadata=metadata, read_dictionary=[leaf], pre_buffer=False, buffer_size=2**20)
     sizes, first = [np.zeros(0)], 0
     for batch in reader.iter_batches(1024, [group], [leaf], use_threads=False):
-        sizes.append(of_rows(file, batch))
+        sizes.append(_row_sizes(file, batch))
         first = first or batch.get_total_buffer_size()
         if batch.get_total_buffer_size() > first + _DICTIONARY_GROWTH:  # plain pages follow, whose size is stated
             break
     return np.concatenate(sizes)
 
 
-def check_compressed_buffers(file: DataFile) -> None:
-    """pyarrow unpacks a batch before it tells its size. In the file, each frame follows its unpacked length."""
+def _check_compressed_buffers(file: DataFile) -> None:
+    """Sums the unpacked lengths that precede the file's frames: pyarrow unpacks a batch before it tells its size."""
     size, rest = 0.0, b""
     for chunk in file.chunks():
         words = np.frombuffer(rest + chunk, "<u8", (len(rest) + len(chunk)) // 8)
@@ -173,27 +167,25 @@ def check_compressed_buffers(file: DataFile) -> None:
         rest = chunk[-8:]
 
 
-def of_rows(file: DataFile, batch: Any) -> _Sizes:
+def _row_sizes(file: DataFile, batch: Any) -> _Sizes:
     file.check_expanded(CELL_BYTES * len(batch) * max(batch.num_columns, 1))
-    return sum((_of_values(file, column) for column in batch.columns), np.zeros(len(batch)))
+    return sum((_value_sizes(file, column) for column in batch.columns), np.zeros(len(batch)))
 
 
-def _of_values(file: DataFile, array: Any) -> _Sizes:
-    from pyarrow import compute, types
-
+def _value_sizes(file: DataFile, array: Any) -> _Sizes:
     kind, count = array.type, len(array)
     file.check_expanded(CELL_BYTES * count)
     if not count:
         return np.zeros(0)
     if hasattr(array, "storage"):
-        return _of_values(file, array.storage)
+        return _value_sizes(file, array.storage)
     if types.is_dictionary(kind):
-        return np.r_[_of_values(file, array.dictionary), 0][_numbers(array.indices.cast("int64"), -1)]
+        return np.r_[_value_sizes(file, array.dictionary), 0][_numbers(array.indices.cast("int64"), -1)]
     if types.is_run_end_encoded(kind):
         runs = np.searchsorted(_numbers(array.run_ends), array.offset + np.arange(count), side="right")
-        return _of_values(file, array.values)[runs]
+        return _value_sizes(file, array.values)[runs]
     if types.is_struct(kind) or types.is_union(kind):
-        fields = (_of_values(file, array.field(index)) for index in range(kind.num_fields))
+        fields = (_value_sizes(file, array.field(index)) for index in range(kind.num_fields))
         parts = fields if types.is_struct(kind) else (sizes.max(initial=0) for sizes in fields)
         return sum(parts, np.full(count, float(_OBJECT_BYTES)))
     if types.is_nested(kind):
@@ -202,7 +194,7 @@ def _of_values(file: DataFile, array: Any) -> _Sizes:
         else:
             edges = _numbers(array.offsets)
         starts, stops = (edges, edges + _numbers(array.sizes)) if hasattr(array, "sizes") else (edges[:-1], edges[1:])
-        before = np.r_[0, _of_values(file, array.values).cumsum()]
+        before = np.r_[0, _value_sizes(file, array.values).cumsum()]
         return CELL_BYTES + before[stops] - before[starts]
     if types.is_string_view(kind) or types.is_binary_view(kind):  # a view begins with its length
         lengths = np.frombuffer(array.buffers()[1], "<u4", 4 * (array.offset + count))[4 * array.offset :: 4]

@@ -1,4 +1,4 @@
-"""CSV and its kin, with any usual separator. Cells stay the strings that they are.
+"""Reads CSV and similar tables, with any usual separator. Cells stay the strings that they are.
 
 The separator is found together with the header: sniffers split a lone column at its commas, and stumble over titles.
 """

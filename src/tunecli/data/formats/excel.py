@@ -1,4 +1,4 @@
-"""Excel workbooks. A cell reads as the sheet shows it, so a number formatted 000 keeps its zeros."""
+"""Reads Excel workbooks. A cell reads as the sheet shows it, so a number formatted 000 keeps its zeros."""
 
 import datetime
 import itertools
@@ -50,18 +50,18 @@ def read(file: DataFile) -> Iterator[Row | Problem]:
 def _choose_sheet(file: DataFile, book: Any) -> str:
     if part := file.chosen_part([sheet.title for sheet in book.worksheets]):
         return part
-    merits = {}
+    scores = {}
     for sheet in book.worksheets:
         grid = [cells for _, cells in itertools.islice(_grid(sheet), table.SAMPLE)]
         if (start := table.find_header(grid)) is not None and sum(map(any, grid[start:])) > 1:
             is_train = sheet.title.lower() in ("train", "training")
             names, width = table.known_names(grid[start]), table.filled(grid[start])
-            merits[sheet.title] = (sheet.sheet_state == "visible", is_train, min(names, 2), width > 1)
-    if not merits:
+            scores[sheet.title] = (sheet.sheet_state == "visible", is_train, min(names, 2), width > 1)
+    if not scores:
         return book.worksheets[0].title
-    name = max(merits, key=lambda title: merits[title])
-    if others := [title for title in merits if title != name]:
-        file.remarks.append(
+    name = max(scores, key=lambda title: scores[title])
+    if others := [title for title in scores if title != name]:
+        file.warnings.append(
             f"{file.source}: the sheet '{name}' is read, and not {', '.join(map(repr, others))}. "
             f"To choose, write {file.path.name}@{others[0]}; data.train takes a list of these."
         )
@@ -76,7 +76,7 @@ def _grid(sheet: Any) -> Iterator[table.Cells]:
 
 
 def _within_limits(file: DataFile, grid: Iterator[table.Cells]) -> Iterator[table.Cells | Problem]:
-    """A workbook stores each text once, however many cells show it, and no empty cell."""
+    """Checks the rows' expanded size: a workbook stores each text once, and no empty cell."""
     size = 0
     for number, cells in grid:
         length = sum(map(len, cells))

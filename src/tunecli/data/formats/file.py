@@ -1,4 +1,4 @@
-"""A data file's bytes and text, whatever it is packed or encoded in."""
+"""Opens a data file as bytes or text, however it is compressed or encoded."""
 
 import codecs
 import io
@@ -15,7 +15,8 @@ from xopen import xopen
 
 from tunecli.charsets import MARK_DAMAGE, Charset, detect
 from tunecli.config.schema import DataSettings
-from tunecli.data.formats.limits import MAX_EXPANSION, MAX_RATIO, MAX_ROW, TOO_LONG, check_unpacked
+from tunecli.data.formats import limits
+from tunecli.data.formats.limits import MAX_EXPANSION, MAX_RATIO, MAX_ROW, TOO_LONG
 from tunecli.errors import UserError, first_line, suggest
 
 MARKDOWN_SUFFIXES = (".md", ".markdown")
@@ -28,7 +29,7 @@ _HEAD = 2**17
 
 
 def split_part(source: str) -> tuple[Path, str | None]:
-    """`book.xlsx@March` names a part of a file, unless a file has that very name."""
+    """Splits `book.xlsx@March` into the file and its part, unless a file has that very name."""
     if not Path(source).exists():
         for mark in re.finditer("@", source):
             if mark.start() and Path(source[: mark.start()]).exists():
@@ -37,9 +38,13 @@ def split_part(source: str) -> tuple[Path, str | None]:
 
 
 def inner_suffix(name: str) -> str:
-    """`.jsonl` for `rows.JSONL.gz`."""
+    """Returns the suffix of the uncompressed file: `.jsonl` for `rows.JSONL.gz`."""
     path = PurePosixPath(name.lower())
     return PurePosixPath(path.stem).suffix if path.suffix in PACKED_SUFFIXES else path.suffix
+
+
+def damaged(source: str, error: Exception) -> UserError:
+    return UserError(f"{source} is damaged or cut short ({first_line(error)}). Fetch it again.")
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class DataFile:
     def __init__(self, source: str, options: ReadOptions) -> None:
         self.source, self.options = source, options
         self.path, self.part = split_part(source)
-        self.remarks: list[str] = []  # the guesses that reading it took
+        self.warnings: list[str] = []  # the guesses that reading it took
         if not self.path.exists():
             raise UserError(f"The data file {source} does not exist.")
         if not self.path.is_file():
@@ -84,12 +89,16 @@ class DataFile:
             raise UserError(f"{self.path} has no part '{self.part}'. {suggest(self.part, names)}")
         return self.part
 
-    def check_unpacked(self, size: float) -> None:
-        check_unpacked(self.source, size, self.size, MAX_RATIO)
+    def check_unpacked(self, size: float, ratio: int = MAX_RATIO) -> None:
+        if size > max(limits.MAX_UNPACKED, ratio * self.size):
+            raise UserError(
+                f"{self.source} unpacks to over {limits.MAX_UNPACKED // 2**20} MiB and {ratio:,} times its size, which "
+                "is the limit. If that is right, give the data as uncompressed JSON Lines."
+            )
 
     def check_expanded(self, size: float) -> None:
-        """Like `check_unpacked`, for the size of the values with all their repeats."""
-        check_unpacked(self.source, size, self.size, MAX_EXPANSION)
+        """Applies the limit on the size of the values with all their repeats."""
+        self.check_unpacked(size, MAX_EXPANSION)
 
     @contextmanager
     def binary(self) -> Iterator[IO[bytes]]:
@@ -109,7 +118,7 @@ class DataFile:
             yield stream
 
     def _only_member(self, archive: zipfile.ZipFile) -> zipfile.ZipInfo | None:
-        """None for a workbook, which is read as a whole."""
+        """Returns the archive's one file, or None for a workbook, which is read as a whole."""
         names = archive.namelist()
         if "xl/workbook.xml" in names:
             return None
@@ -130,7 +139,7 @@ class DataFile:
         named, is_unicode = self.options.encoding, not (found.is_guess or found.sample.isascii())
         if named != "auto" and (self.options.is_own or found.is_guess or not (is_unicode or b"\0" in found.sample)):
             if is_unicode and not codecs.lookup(named).name.startswith("utf"):
-                self.remarks.append(
+                self.warnings.append(
                     f"{self.source} looks like {found.name}, and was read as {named}: "
                     f"{Charset(named, found.sample).example()}. If that is wrong, remove data.encoding."
                 )
@@ -138,7 +147,7 @@ class DataFile:
             return found.name if found.name.startswith(f"{codecs.lookup(named).name}-") else named
         if found.is_guess:
             self.guessed_encoding = True
-            self.remarks.append(
+            self.warnings.append(
                 f"{self.source} is not UTF-8, and was read as {found.name}, which is a guess: {found.example()}. If "
                 f"that reads right, set `data.encoding: {found.name}`; if not, name the right one there, or utf-8 if "
                 "only a byte is damaged."
@@ -152,24 +161,21 @@ class DataFile:
                 try:
                     chunk = stream.read(2**20)
                 except Exception as error:  # each decompressor has errors of its own
-                    raise self.damaged(error) from error
+                    raise damaged(self.source, error) from error
                 if not chunk:
                     return
                 self.check_unpacked(size := size + len(chunk))
                 yield chunk
 
-    def damaged(self, error: Exception) -> UserError:
-        return UserError(f"{self.source} is damaged or cut short ({first_line(error)}). Fetch it again.")
-
     @cached_property
     def opening(self) -> str:
-        """The start of the text."""
+        """Returns the start of the text."""
         with self.text() as stream:
             return stream.read(_HEAD).lstrip("\ufeff")
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
-        """Every kind of line ending reads as a newline."""
+        """Opens the file as text, in which every kind of line ending reads as a newline."""
         with self.binary() as stream, io.TextIOWrapper(stream, self.encoding, MARK_DAMAGE) as text:
             try:
                 yield text

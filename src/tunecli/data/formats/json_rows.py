@@ -23,8 +23,8 @@ _GAP = re.compile(r"(?:[\s,\ufeff\x1e\x1a]+|(?://|#|```)[^\n]*)*")
 _decode = json.JSONDecoder(parse_float=Number.spelled).raw_decode
 
 
-class Fault(Exception):
-    """A value that can't be used. The scanner stands at its start."""
+class JSONError(Exception):
+    """A value can't be used. The scanner stands at its start."""
 
     def __init__(self, reason: str, line: int) -> None:
         super().__init__(reason)
@@ -69,7 +69,7 @@ class Scanner:
 
     @property
     def indent(self) -> int | None:
-        """Of the next value, if it is the first on its line."""
+        """Returns the indent of the next value, if it is the first on its line."""
         _, newline, space = self._gap.rpartition("\n")
         return len(space) if newline else None
 
@@ -82,13 +82,13 @@ class Scanner:
             except json.JSONDecodeError as error:
                 if self._ended or not (error.pos + _MARGIN > len(self._text) or error.msg.startswith("Unterminated")):
                     line = self.line + self._text.count("\n", self._at, min(error.pos, len(self._text.rstrip())))
-                    raise Fault(_explain(error), line) from None
+                    raise JSONError(_explain(error), line) from None
             except RecursionError:
-                raise Fault(TOO_DEEP, self.line) from None
+                raise JSONError(TOO_DEEP, self.line) from None
             except ValueError:
-                raise Fault("it has a number with too many digits", self.line) from None
+                raise JSONError("it has a number with too many digits", self.line) from None
             if len(self._text) - self._at > MAX_ROW + _MARGIN:
-                raise Fault(TOO_LONG, self.line)
+                raise JSONError(TOO_LONG, self.line)
             self._fill()
         self._check(value, self._text[self._at : end])
         self._move(end)
@@ -101,7 +101,7 @@ class Scanner:
         while self.peek() != "}":
             key = self.value()
             if not isinstance(key, str) or self.peek() != ":":
-                raise Fault("this is not valid JSON (a key and a colon are expected)", self.line)
+                raise JSONError("this is not valid JSON (a key and a colon are expected)", self.line)
             self.step()
             self.peek()
             yield key
@@ -116,16 +116,16 @@ class Scanner:
 
     def _check(self, value: Any, text: str) -> None:
         if len(text) > MAX_ROW:
-            raise Fault(TOO_LONG, self.line)
-        if len(text) > 2 * MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING and is_too_deep(value):
-            raise Fault(TOO_DEEP, self.line)
+            raise JSONError(TOO_LONG, self.line)
+        if len(text) > 2 * MAX_NESTING and is_too_deep(value, text):
+            raise JSONError(TOO_DEEP, self.line)
         if self._suspect and DAMAGED in text:
-            raise Fault(NOT_TEXT, self.line)
+            raise JSONError(NOT_TEXT, self.line)
         if self._suspect and ("\\ud" in text or "\\uD" in text):
             try:
                 json.dumps(value, ensure_ascii=False).encode()
             except UnicodeEncodeError:
-                raise Fault("it has half of an escaped character, such as an emoji cut in two", self.line) from None
+                raise JSONError("it has half of an escaped character, such as an emoji cut in two", self.line) from None
 
     def _move(self, to: int) -> None:
         self.line += self._text.count("\n", self._at, to)
@@ -141,10 +141,10 @@ class Scanner:
 
 def read(file: DataFile) -> Iterator[Row | Problem]:
     # Where the whole file is one line, a row is easier to find by its place.
-    by_place = _is_one_line(file)
+    by_position = _is_one_line(file)
     are_texts = None
     for place, (line, item) in enumerate(_items(file), start=1):
-        line = place if by_place else line
+        line = place if by_position else line
         if are_texts is None:
             are_texts = isinstance(item, str)
         if isinstance(item, tuple):
@@ -152,7 +152,7 @@ def read(file: DataFile) -> Iterator[Row | Problem]:
             yield Row(file.source, line, values, columns={"index": index, **values} if file.options.keep_all else None)
         elif isinstance(item, dict):
             yield Row(file.source, line, item)
-        elif isinstance(item, Fault):
+        elif isinstance(item, JSONError):
             yield Problem(file.source, line, str(item))
         elif isinstance(item, list) and item and _is_turn(item[0]):
             yield Row(file.source, line, {"messages": item})
@@ -182,7 +182,7 @@ def _items(file: DataFile) -> Iterator[_Item]:
                 yield from _lone_object(file, scanner)
             else:
                 yield from _sequence(scanner)
-        except Fault as fault:
+        except JSONError as fault:
             raise UserError(f"{file.source}, line {fault.line}: {fault}. The rest can't be read; mend it.") from None
 
 
@@ -194,7 +194,7 @@ def _sequence(scanner: Scanner) -> Iterator[_Item]:
         line = scanner.line
         try:
             yield line, scanner.value()
-        except Fault as fault:
+        except JSONError as fault:
             yield _recover(scanner, fault, rf"\n[ \t]{{0,{scanner.indent or 0}}}[^\s}}\]]")
 
 
@@ -203,18 +203,18 @@ def _array(scanner: Scanner) -> Iterator[_Item]:
     while (first := scanner.peek()) != "]":
         line = scanner.line
         if not first:
-            yield line, Fault("the file ends before the list of rows does, so it may be cut short", line)
+            yield line, JSONError("the file ends before the list of rows does, so it may be cut short", line)
             return
         try:
             yield line, scanner.value()
-        except Fault as fault:
+        except JSONError as fault:
             if (indent := scanner.indent) is None:  # nothing shows where the next row starts
                 raise
             yield _recover(scanner, fault, rf"\n(?:[ \t]{{{indent}}}\{{|[ \t]{{0,{indent}}}\])")
     scanner.step()
 
 
-def _recover(scanner: Scanner, fault: Fault, next_row: str) -> _Item:
+def _recover(scanner: Scanner, fault: JSONError, next_row: str) -> _Item:
     start = scanner.line
     scanner.skip_to(re.compile(next_row))
     # A row that lacks its closing brace is only found out in the next one.
@@ -222,7 +222,7 @@ def _recover(scanner: Scanner, fault: Fault, next_row: str) -> _Item:
 
 
 def _outline(file: DataFile) -> dict[tuple[str, ...], Any] | None:
-    """If the file is a single object: the first item of each list in it, and its other values, by their keys."""
+    """Maps a lone object's keys to the first item of each list and the type of each other value; else None."""
     found: dict[tuple[str, ...], Any] = {}
 
     def walk(path: tuple[str, ...]) -> None:
@@ -231,7 +231,7 @@ def _outline(file: DataFile) -> dict[tuple[str, ...], Any] | None:
                 first: list[Any] = []
                 found[(*path, key)] = first
                 for _, item in _array(scanner):
-                    if not first and not isinstance(item, Fault):
+                    if not first and not isinstance(item, JSONError):
                         first.append(item)
             elif scanner.peek() == "{" and key.lower() in _WRAPPERS and len(path) < 2:
                 walk((*path, key))
@@ -244,7 +244,7 @@ def _outline(file: DataFile) -> dict[tuple[str, ...], Any] | None:
             return None
         try:
             walk(())
-        except Fault as fault:
+        except JSONError as fault:
             if fault.is_too_long and scanner.peek() == "{":
                 raise _too_large(file) from None
             # Reading a broken wrapper's list finds the fault's own line.
@@ -253,7 +253,7 @@ def _outline(file: DataFile) -> dict[tuple[str, ...], Any] | None:
 
 
 def _wrapper(file: DataFile, outline: dict[tuple[str, ...], Any]) -> tuple[str, ...] | None:
-    """The keys that lead to the list of rows."""
+    """Returns the keys that lead to the list of rows."""
     lists = {".".join(path): path for path, value in outline.items() if _holds_rows(value)}
     if not lists:
         file.refuse_part()
@@ -273,7 +273,7 @@ def _wrapper(file: DataFile, outline: dict[tuple[str, ...], Any]) -> tuple[str, 
         return None
     name = (usual or list(lists))[0]
     if others := [other for other in lists if other != name]:
-        file.remarks.append(
+        file.warnings.append(
             f"{file.source}: the rows under '{name}' are read, and not those under {', '.join(others)}. "
             f"To choose, write {file.path.name}@{others[0]}."
         )
@@ -281,9 +281,7 @@ def _wrapper(file: DataFile, outline: dict[tuple[str, ...], Any]) -> tuple[str, 
 
 
 def _holds_rows(first: Any) -> bool:
-    if not isinstance(first, list) or not first:
-        return False
-    return isinstance(first[0], dict) and not _is_turn(first[0])
+    return isinstance(first, list) and bool(first) and isinstance(first[0], dict) and not _is_turn(first[0])
 
 
 def _is_turn(item: Any) -> bool:
@@ -303,12 +301,12 @@ def _wrapped(scanner: Scanner, path: tuple[str, ...]) -> Iterator[_Item]:
 
 
 def _lone_object(file: DataFile, scanner: Scanner) -> Iterator[_Item]:
-    """One row, or a table in one of pandas' layouts. A table's rows go by their place."""
+    """Reads an object as one row, or as a table in one of pandas' layouts, whose rows go by their position."""
     scanner.peek()
     line = scanner.line
     try:
         whole = scanner.value()
-    except Fault as fault:
+    except JSONError as fault:
         raise _too_large(file) if fault.is_too_long else fault from None
     rows = _table(file, whole)
     yield from [(line, whole)] if rows is None else enumerate(rows, start=1)

@@ -1,4 +1,4 @@
-"""How much a data file may ask of the machine. docs/files.md states these."""
+"""Limits how much a data file may ask of the machine. docs/files.md states these limits."""
 
 from typing import Any
 
@@ -18,14 +18,6 @@ TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels"
 NOT_TEXT = "it has bytes that are not text in the file's encoding (if all of it is in another, set data.encoding)"
 
 
-def check_unpacked(source: str, unpacked: float, packed: int, ratio: int) -> None:
-    if unpacked > max(MAX_UNPACKED, ratio * packed):
-        raise UserError(
-            f"{source} unpacks to over {MAX_UNPACKED // 2**20} MiB and {ratio:,} times its size, which is the limit. "
-            "If that is right, give the data as uncompressed JSON Lines."
-        )
-
-
 def too_wide(place: str) -> UserError:
     return UserError(f"{place}: {TOO_WIDE}. Save only the columns that are needed.")
 
@@ -36,7 +28,9 @@ def characters(value: Any) -> int:
     return len(value) if isinstance(value, str) else 1
 
 
-def is_too_deep(value: Any) -> bool:
+def is_too_deep(value: Any, text: str) -> bool:
+    if text.count("[") + text.count("{") <= MAX_NESTING:  # in the text that it was parsed from
+        return False
     level = [value]
     for _ in range(MAX_NESTING):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))

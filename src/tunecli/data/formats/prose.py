@@ -1,4 +1,4 @@
-"""Plain text and Markdown, as `text` rows."""
+"""Reads plain text and Markdown as `text` rows."""
 
 import re
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def _evident_unit(file: DataFile) -> str:
     if len(paragraphs) == 1 or lines > _LONGEST_PARAGRAPH * len(paragraphs):
         return "lines"
     if lines > len(paragraphs):
-        file.remarks.append(f"{file.source}: each paragraph is a row. For a row a line, write {file.path.name}@lines.")
+        file.warnings.append(f"{file.source}: each paragraph is a row. For a row a line, write {file.path.name}@lines.")
     return "paragraphs"
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tunecli.data.formats.file import (
@@ -55,7 +56,7 @@ def resolve_files(
     pictures: bool = False,
     warn: Callable[[str], None] = lambda message: None,
 ) -> list[str]:
-    """The files for `read_rows`, in order.
+    """Returns the files for `read_rows`, in order.
 
     Of a source with splits, that is the training split, or with `held_out` the validation or test split. `warn` hears
     of the data that is left out. With `pictures`, a folder of them counts as one file.
@@ -70,11 +71,11 @@ def resolve_files(
     return files
 
 
+@dataclass
 class _Expansion:
-    def __init__(self, source: str, held_out: bool, warn: Callable[[str], None]) -> None:
-        self.source = source
-        self.held_out = held_out
-        self.warn = warn
+    source: str
+    held_out: bool
+    warn: Callable[[str], None]
 
     def files(self) -> list[str]:
         if self.source.startswith(_HUB_PREFIX):
@@ -94,10 +95,14 @@ class _Expansion:
             return self._glob()
         if self._may_be_on_hub():
             return self._hub(self.source)
-        raise self._missing()
+        match = self._nearest()
+        advice = f" Did you mean {match}?" if match else ""
+        if not match and "/" in self.source and _HUB.fullmatch(self.source) and not _is_data(Path(self.source)):
+            advice = f" If it is a data set on the Hub, write {_HUB_PREFIX}{self.source}."
+        raise UserError(f"The data file {self.source} does not exist.{advice}")
 
     def picture_folders(self) -> list[str]:
-        """Empty if the source is not a folder of pictures. A metadata table in one says more than its subfolders."""
+        """Returns the source's folders of pictures, if any. A metadata table in one goes before its subfolders."""
         path, split = split_part(self.source)
         if not has_pictures(path):
             return []
@@ -123,13 +128,6 @@ class _Expansion:
         stems = {name.partition(".")[0]: name for name in names}
         match = nearest(path.name, names) or stems.get(nearest(path.name, stems) or "/")
         return match and str(path.with_name(match))
-
-    def _missing(self) -> UserError:
-        match = self._nearest()
-        advice = f" Did you mean {match}?" if match else ""
-        if not match and "/" in self.source and _HUB.fullmatch(self.source) and not _is_data(Path(self.source)):
-            advice = f" If it is a data set on the Hub, write {_HUB_PREFIX}{self.source}."
-        return UserError(f"The data file {self.source} does not exist.{advice}")
 
     def _hub(self, text: str) -> list[str]:
         if not (match := _HUB.fullmatch(text)):
@@ -206,13 +204,12 @@ def _kind(name: str) -> str | None:
 
 
 def _split_of(path: Path) -> str:
-    """By the words in the file's name, or else in its folders'."""
+    """Returns the split that the words in a file's name suggest, or else those in its folders' names."""
     return next(filter(None, map(_kind, reversed(path.parts))), "train")
 
 
 def _is_data(path: Path) -> bool:
-    suffixes = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *BINARY_SUFFIXES, *PROSE_SUFFIXES)
-    return inner_suffix(path.name) in suffixes
+    return inner_suffix(path.name) in (*JSON_SUFFIXES, *TABLE_SUFFIXES, *BINARY_SUFFIXES, *PROSE_SUFFIXES)
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
@@ -230,7 +227,7 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
 
 
 def _shards(folder: Path) -> list[str]:
-    """Only those that `save_to_disk` listed: `map` leaves its own caches beside them."""
+    """Returns only the files that `save_to_disk` listed, since `map` leaves its own caches beside them."""
     return [str(folder / name) for name in _listed(folder / "state.json", "_data_files")]
 
 
@@ -243,7 +240,7 @@ def _listed(path: Path, key: str) -> list[str]:
 
 
 def _natural(path: Path) -> list[str | int]:
-    """part-2 comes before part-10."""
+    """Returns a sort key by which part-2 comes before part-10."""
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", str(path)))]
 
 
@@ -252,7 +249,7 @@ def _some(paths: Sequence[Path]) -> str:
 
 
 def _download(name: str, config: str | None) -> dict[str, list[str]]:
-    """The files of each split."""
+    """Returns the files of each split."""
     import datasets
 
     try:
@@ -269,8 +266,8 @@ def _download(name: str, config: str | None) -> dict[str, list[str]]:
     return {str(split): [file["filename"] for file in rows.cache_files] for split, rows in splits.items()}
 
 
-def beside(source: str, name: str) -> str:
-    """A path that a table names: from the table's folder, or else from the working directory."""
+def resolve_path(source: str, name: str) -> str:
+    """Resolves a path that a table names: from the table's folder, or else from the working directory."""
     folder, spellings = split_part(source)[0].parent, (name.strip(), name.strip().replace("\\", "/"))
     paths = [start / spelling for start in (folder, Path()) for spelling in spellings]
     try:
@@ -300,7 +297,7 @@ def has_pictures(folder: Path) -> bool:
 
 
 def read_picture_folder(source: str) -> Iterator[Row]:
-    """A row's line is its picture's number."""
+    """Yields a row for each picture, labelled by the folder that it is in. Its line is the picture's number."""
     folder = Path(source).absolute()
     for number, path in enumerate(_pictures_in(folder), start=1):
         label = None if path.parent == folder else path.relative_to(folder).parts[0]

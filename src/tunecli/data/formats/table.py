@@ -1,4 +1,4 @@
-"""A grid of cells to rows: finds the header among titles and gaps. Shared by CSV and Excel."""
+"""Reads a grid of cells as rows, for CSV and Excel, and finds the header among titles and gaps."""
 
 import itertools
 import re
@@ -15,7 +15,7 @@ Cells = tuple[int, list[str]]  # a line, and the cells that start on it; an empt
 Grid = Sequence[Sequence[str]]
 
 SAMPLE = 100  # rows that decide where the header is
-# Only to tell a header from what surrounds it; what a column means is decided with the shape.
+# Only to tell a header from what surrounds it; what a column means is decided with the layout.
 COLUMN_NAMES = frozenset(
     """answer assistant category chosen completion content context conversations id input instruction intent label
     message messages output prompt query question rejected reply response sentence system target text user""".split()  # noqa: SIM905
@@ -80,7 +80,7 @@ def _continues_table(grid: Grid, counts: list[int], index: int) -> bool:
 
 
 def _recurs(grid: Grid, index: int) -> bool:
-    """Whether a cell of this row comes again in its column, as a label does."""
+    """Returns whether a cell of this row comes again in its column, as a label does."""
     others = (cells for cells in grid if list(cells) != list(grid[index]))
     return any(cell == own and cell.strip() for cells in others for cell, own in zip(cells, grid[index], strict=False))
 
@@ -102,28 +102,28 @@ def _header(file: DataFile, grid: Grid, start: int, line: int) -> tuple[list[str
     """Returns the columns' names, and whether the row at `start` holds them."""
     options, cells = file.options, [cell.strip() for cell in grid[start]]
     is_named, is_row = _has_names(cells, options.names), _looks_like_row(grid, start)
-    told = options.header
-    if not options.is_own and (told is True or (not is_row and (is_named or _usual(cells)))):
-        told = "auto"
-    if told is True:
+    setting = options.header
+    if not options.is_own and (setting is True or (not is_row and (is_named or _usual(cells)))):
+        setting = "auto"
+    if setting is True:
         return cells, True
-    is_list = not options.names or "text" in options.names if told is False else _is_sentence(max(cells, key=len))
-    if filled(cells) == 1 and is_list and (told == "auto" or _usual_width(grid) == 1):
+    is_list = not options.names or "text" in options.names if setting is False else _is_sentence(max(cells, key=len))
+    if filled(cells) == 1 and is_list and (setting == "auto" or _usual_width(grid) == 1):
         return ["text" if cell else "" for cell in cells], False
-    if told == "auto" and is_row and filled(cells) > 1:
+    if setting == "auto" and is_row and filled(cells) > 1:
         taken, other = ("the header", "false") if is_named else ("a row, in columns named by their place", "true")
-        file.remarks.append(
+        file.warnings.append(
             f"{file.source}: line {line} is read as {taken}, which is a guess: {', '.join(cells)[:120]!r}. "
             f"If that is right, set `data.header: {str(is_named).lower()}`; if not, `data.header: {other}`."
         )
-        told = is_named
-    if told is False:
-        return [names.by_place(index) for index in range(max(len(cells), _usual_width(grid)))], False
+        setting = is_named
+    if setting is False:
+        return [names.by_position(index) for index in range(max(len(cells), _usual_width(grid)))], False
     return cells, True
 
 
 def read(file: DataFile, grid: Iterator[Cells | Problem], overflow: str | None) -> Iterator[Row | Problem]:
-    """`overflow` says why a row has cells beyond the header's; without it, they are further columns."""
+    """Yields the rows. `overflow` explains cells beyond the header's; without it, they are further columns."""
     source, options, grid = file.source, file.options, _within_limit(file, grid)
     sample = list(itertools.islice(grid, SAMPLE))
     while sample and not any(isinstance(entry, Problem) or filled(entry[1]) for entry in sample):
@@ -146,7 +146,7 @@ def read(file: DataFile, grid: Iterator[Cells | Problem], overflow: str | None) 
         raise UserError(f"{source}, line {line}: the columns have no names. Write a header, such as prompt,completion.")
     width, first, top_row = len(header), min(named), "header" if is_header else "first row"
     nameless = [index for index in range(first, width) if index not in named]
-    every = [name if counts[name] == 1 else names.by_place(index) for index, name in enumerate(header)]
+    every = [name if counts[name] == 1 else names.by_position(index) for index, name in enumerate(header)]
     notes = _OTHER_HEADER if known_names(header) < 2 and any(known_names(row) >= 2 for row in top[:20]) else ()
     rest = itertools.chain(sample[start + is_header :], grid)
     for entry in _with_gaps(rest, is_row=width == 1 or not overflow) if options.keep_all else rest:
@@ -163,8 +163,8 @@ def read(file: DataFile, grid: Iterator[Cells | Problem], overflow: str | None) 
             yield Problem(source, line, f"it has {len(cells)} cells, and the {top_row} has {width}; {overflow}")
             continue
         values = {name: cells[index] for index, name in named.items()}
-        values |= {names.by_place(index): cells[index] for index in nameless if cells[index].strip()}
-        beyond = {names.by_place(index): cells[index] for index in range(width, len(cells)) if cells[index].strip()}
+        values |= {names.by_position(index): cells[index] for index in nameless if cells[index].strip()}
+        beyond = {names.by_position(index): cells[index] for index in range(width, len(cells)) if cells[index].strip()}
         columns = dict(zip(every, cells, strict=False)) | beyond if options.keep_all else None
         yield Row(source, line, values | beyond, notes, columns)
 

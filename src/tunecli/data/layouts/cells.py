@@ -1,30 +1,29 @@
-"""A row's cells by role, and the values that a cell may hold."""
+"""Looks up a row's cells by role, and converts the values that a cell may hold."""
 
 import ast
 import json
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from tunecli.data.formats.limits import MAX_NESTING, is_too_deep
+from tunecli.data.formats.limits import is_too_deep
 from tunecli.data.rows import BadRow, Correction, Number
 
 _AS_WRITTEN = Correction("a number keeps the digits that it was written with")
 _AS_JSON = "a list or an object stands where text is expected, and is written as JSON"
 
 
+@dataclass(slots=True)
 class Cells:
-    __slots__ = ("columns", "notes", "source", "values")
-
-    def __init__(self, values: Mapping[str, Any], columns: Mapping[str, str], source: str = "") -> None:
-        self.values = values
-        self.columns = columns
-        self.source = source
-        self.notes: list[str] = []
+    values: Mapping[str, Any]
+    columns: Mapping[str, str]
+    source: str = ""
+    notes: list[str] = field(default_factory=list)
 
     def get(self, role: str) -> Any:
-        """None if the row lacks the cell, or leaves it empty."""
+        """Returns the role's cell, or None if the row lacks it or leaves it empty."""
         if role not in self.columns:
             return None
         cell = self.values[self.columns[role]]
@@ -56,7 +55,7 @@ def as_text(value: Any, notes: list[str]) -> str:
 
 
 def _as_json(value: Any, notes: list[str]) -> str:
-    """As json.dumps writes it, which can't be told to keep 3.10."""
+    """Writes a value as json.dumps does, which can't be told to keep 3.10."""
     if isinstance(value, Number):
         notes.append(_AS_WRITTEN)
         return value.text
@@ -68,8 +67,8 @@ def _as_json(value: Any, notes: list[str]) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def unpacked(cell: Any) -> Any:
-    """The list or object that a string spells, as JSON or as Python prints it. Any other cell comes back as it is."""
+def parse_nested(cell: Any) -> Any:
+    """Parses a string that spells a list or an object, as JSON or as Python prints it. Other cells are unchanged."""
     if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{")):
         return cell
     try:
@@ -78,9 +77,7 @@ def unpacked(cell: Any) -> Any:
             json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
         return cell
-    if text.count("[") + text.count("{") > MAX_NESTING and is_too_deep(value):
-        return cell
-    return value
+    return cell if is_too_deep(value, text) else value
 
 
 def _parse(text: str) -> Any:
@@ -93,13 +90,13 @@ def _parse(text: str) -> Any:
         return json.loads(json.dumps(literal))
 
 
-def as_verdict(cell: Any) -> bool | None:
-    """True or false, however a table spells them."""
+def as_bool(cell: Any) -> bool | None:
+    """Reads true or false, however a table spells them; anything else gives None."""
     word = str(cell).strip().lower()
     return True if word in ("true", "1", "1.0") else False if word in ("false", "0", "0.0") else None
 
 
 def as_label(label: Any, notes: list[str]) -> str:
-    """The same in every container: a table with a gap turns 1 into 1.0, and each has its own spelling of true."""
+    """Spells a label alike in every format: a table with a gap turns 1 into 1.0, and each has its own true."""
     name = as_text(label, [] if isinstance(label, list | dict) else notes).strip()
     return name.lower() if name.lower() in ("true", "false") else re.sub(r"\A(-?\d+)\.0+\Z", r"\1", name)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tunecli.data.layouts import names
-from tunecli.data.layouts.cells import Cells, as_verdict, is_empty
+from tunecli.data.layouts.cells import Cells, as_bool, is_empty
 from tunecli.data.layouts.names import list_names, spell_columns
 from tunecli.data.layouts.readers import check_answers
 from tunecli.data.layouts.turns import as_turns
@@ -35,7 +35,7 @@ class Layout:
         return replace(self, name=f"{self.name}-label", needs=needs, read_label=read, trains_answer=False)
 
     def bind(self, columns: Iterable[str], named: Mapping[str, str | None]) -> dict[str, str] | None:
-        """Each role's column, or None if the layout doesn't fit. `named` is data.columns, with None for `none`."""
+        """Maps roles to columns, or returns None if the layout doesn't fit. `named` has None for `none`."""
         wanted = {role for role, column in named.items() if column is not None}
         if not wanted <= self.needs.keys() | self.takes.keys():
             return None
@@ -57,11 +57,15 @@ class Layout:
         return {role: bound[role] for role in sorted(bound, key=lambda role: columns.index(bound[role]))}
 
 
+def columns_of(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(column for row in rows for column in row.values))
+
+
 def find(name: str, columns: list[str]) -> str | None:
-    """The column that the user means by `name`."""
+    """Returns the column that the user means by `name`."""
     if name in columns:
         return name
-    for spelling in (name, names.by_place(int(name) - 1)) if name.isdecimal() and len(name) < 6 else (name,):
+    for spelling in (name, names.by_position(int(name) - 1)) if name.isdecimal() and len(name) < 6 else (name,):
         wanted = names.normal(spelling)
         if (found := next((column for column in columns if names.normal(column) == wanted), None)) is not None:
             return found
@@ -69,30 +73,29 @@ def find(name: str, columns: list[str]) -> str | None:
 
 
 _KEY_SETS_KEPT = 1024
-_ANY_SHAPE = ("system", "tools", "history", "input", "reasoning")  # roles that say nothing of a row's shape
+_ANY_LAYOUT = ("system", "tools", "history", "input", "reasoning")  # roles that say nothing of a row's layout
 _CHOSEN_ONLY = "the rows are preference pairs, of which this method trains the chosen answer only"
 
 
 @dataclass(frozen=True, eq=False)
 class BoundLayout:
-    """A layout, bound to the columns of some rows."""
+    """Pairs a layout with the columns of some rows."""
 
     layout: Layout
     columns: dict[str, str]
     unused: tuple[str, ...]
     verdict: str | None  # an unused column that may say whether the answer is a good one
-
     needed: tuple[str, ...]  # the columns that it can't do without
 
 
 class FileLayout:
-    """`name`, `columns` and `unused` describe the first rows. Where a later row departs, its record has a note."""
+    """Reads a file's rows. `name`, `columns` and `unused` describe the first; a later one that departs gets a note."""
 
     def __init__(self, rows: Sequence[Row], named: Mapping[str, str | None], kind: RowKind) -> None:
         self.named, self._source = named, rows[0].source if rows else ""
         self._kind = kind
         self._candidates: dict[tuple[str, ...], list[BoundLayout]] = {}
-        self.found = list(dict.fromkeys(column for row in rows for column in row.values))
+        self.found = columns_of(rows)
         self.first_rows = [(row, bound) for row in rows if (bound := self._bound_layout(row.values, tuple(row.values)))]
         counts = Counter(bound.layout.name for _, bound in self.first_rows)
         self._usual = counts.most_common(1)[0][0] if counts else ""
@@ -109,7 +112,7 @@ class FileLayout:
         self._no_verdicts = {
             bound.verdict
             for row, bound in self.first_rows
-            if bound.verdict and not is_empty(cell := row.values[bound.verdict]) and as_verdict(cell) is None
+            if bound.verdict and not is_empty(cell := row.values[bound.verdict]) and as_bool(cell) is None
         }
 
     def read(self, values: Mapping[str, Any]) -> Record:
@@ -139,7 +142,7 @@ class FileLayout:
 
     def is_bad_answer(self, values: Mapping[str, Any], bound: BoundLayout) -> bool:
         column = bound.verdict
-        return column is not None and column not in self._no_verdicts and as_verdict(values[column]) is False
+        return column is not None and column not in self._no_verdicts and as_bool(values[column]) is False
 
     def _bound_layout(self, values: Mapping[str, Any], keys: tuple[str, ...]) -> BoundLayout | None:
         if (candidates := self._candidates.get(keys)) is None:
@@ -152,15 +155,15 @@ class FileLayout:
             for column in bound.needed:
                 if not is_empty(values[column]):
                     return bound
-            # A table that merges shapes leaves the others' columns empty. If none fits, the reader names the gap.
+            # A table that merges layouts leaves the others' columns empty. If none fits, the reader names the gap.
             return self._bound_layout(values, tuple(key for key in keys if key not in bound.needed)) or bound
         return None
 
     def _bind(self, keys: list[str]) -> Iterable[BoundLayout]:
         named = self.named
-        own = {role: column for role, column in named.items() if column is not None and role not in _ANY_SHAPE}
+        own = {role: column for role, column in named.items() if column is not None and role not in _ANY_LAYOUT}
         if not any(find(column, keys) is not None for column in own.values()):
-            # These rows have another shape than the one that data.columns describes.
+            # These rows have another layout than the one that data.columns describes.
             named = {role: column for role, column in named.items() if role not in own}
         for layout in self._kind.layouts:
             if (columns := layout.bind(keys, named)) is not None:
@@ -177,7 +180,7 @@ class FileLayout:
 
 
 def _dialect(row: Row, bound: BoundLayout) -> str:
-    """The name by which people know this spelling of the layout."""
+    """Returns the name by which people know this spelling of the layout."""
     name, columns = bound.layout.name, bound.columns
     if name == "messages" and (turns := as_turns(row.values[columns["messages"]])):
         return "sharegpt" if "from" in map(names.normal, turns[0]) else name

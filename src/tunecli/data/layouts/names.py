@@ -1,4 +1,4 @@
-"""What people call their columns. In each list, an earlier name wins over a later one."""
+"""Lists what people call their columns. In each list, an earlier name wins over a later one."""
 
 import itertools
 import json
@@ -69,7 +69,7 @@ INPUT_BESIDE = {
 }
 
 # Names that say nothing alone: a "source" is as often a URL as a sentence to translate.
-COUPLES = (
+PROMPT_COMPLETION_PAIRS = (
     (_words("source src source_text"), _words("target tgt target_text translation")),
     (_words("context"), _words("response")),
     (_words("q"), _words("a")),
@@ -94,7 +94,7 @@ ALL = frozenset(
         *(ANY_CHOSEN, ANY_REJECTED, VERDICT, CLASS, NUMBER, PASSAGE, IMAGE, ANCHOR, POSITIVE, NEGATIVE, ["id"]),
         *USUAL.values(),
         *TEXT_PAIRS,
-        *itertools.chain(*COUPLES),
+        *itertools.chain(*PROMPT_COMPLETION_PAIRS),
     )
 )
 
@@ -106,27 +106,27 @@ _METADATA = re.compile(
 
 
 def normal(name: str) -> str:
-    """A header, key or role, without the differences that mean nothing."""
+    """Normalises a header, key or role: its case, dashes and spaces mean nothing."""
     return "_".join(str(name).replace("\ufeff", "").replace("-", " ").casefold().split())
 
 
-def by_place(index: int) -> str:
+def by_position(index: int) -> str:
     """Returns the name of a column that has none."""
     return f"column {index + 1}"
 
 
 def is_rejected(column: str) -> bool:
-    """Whether the name says that the column holds the worse side of a pair."""
+    """Returns whether the name says that the column holds the worse side of a pair."""
     words = normal(column).split("_")
     return len(words) > 1 and not {"rejected", "dispreferred"}.isdisjoint(words)
 
 
 def is_metadata(column: str) -> bool:
-    """Whether the name says that the column describes a row, rather than being a part of it."""
+    """Returns whether the name says that the column describes a row, rather than being a part of it."""
     return bool(_METADATA.fullmatch(normal(column).strip("_")))
 
 
-_SHOWN = 20
+_SHOWN, _UNUSED_SHOWN = 20, 50
 _BARE = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z_]\w*")
 
 
@@ -136,15 +136,12 @@ def list_names(columns: Iterable[str], separator: str = ", ") -> str:
 
 
 def spell_columns(columns: Mapping[str, str]) -> str:
-    """As YAML that reads back as the same strings."""
+    """Writes a value of data.columns as YAML that reads back as the same strings."""
     items = (
         f"{role}: {column if _BARE.fullmatch(column) else json.dumps(column, ensure_ascii=False)}"
         for role, column in columns.items()
     )
     return "{" + ", ".join(items) + "}"
-
-
-_UNUSED_SHOWN = 50
 
 
 def some_columns(columns: list[str]) -> str:

@@ -5,11 +5,11 @@ from typing import Any
 
 from tunecli.data.layouts import names
 from tunecli.data.layouts.cells import is_empty
-from tunecli.data.layouts.layout import FileLayout, find
+from tunecli.data.layouts.layout import FileLayout, columns_of, find
 from tunecli.data.layouts.names import list_names, spell_columns
 from tunecli.data.layouts.readers import read_text
 from tunecli.data.layouts.turns import as_turns
-from tunecli.data.records import Completion, Conversation, Document, Prompt
+from tunecli.data.records import Completion, Document, Prompt
 from tunecli.data.row_kind import RowKind
 from tunecli.data.rows import Row, UnclearColumns
 from tunecli.errors import UserError, nearest, suggest
@@ -48,11 +48,11 @@ def recognise(rows: Sequence[Row], columns: Mapping[str, str], kind: RowKind) ->
 def read_prompt(
     rows: Sequence[Row], columns: Mapping[str, str], kind: RowKind
 ) -> Callable[[Mapping[str, Any]], Prompt]:
-    """A reader of the input side of a file's rows, which raises BadRow or UnusableRow for a row that has none.
+    """Returns a reader of the input side of a file's rows, which raises BadRow or UnusableRow for a row that has none.
 
     `columns` may be those of a training file: the ones that this file lacks are passed over.
     """
-    found = _found(rows)
+    found = columns_of(rows)
     present = {role: name for role, name in columns.items() if name == names.NONE or find(name, found) is not None}
     own, synonyms = kind.needed_roles[0], ("text", "prompt", "anchor")
     present = {own if role in synonyms else role: name for role, name in present.items()}
@@ -61,27 +61,22 @@ def read_prompt(
         present = {role: name for role, name in present.items() if role not in _ANSWER_ROLES}
     if len(found) == 1 and not present and not FileLayout(rows, {}, kind).name:
         present = guess_rest(rows, {}, kind)
-    shape = recognise(rows, present, kind)
+    layout = recognise(rows, present, kind)
 
     def read(values: Mapping[str, Any]) -> Prompt:
-        sample, *more = shape.read(values).samples
+        sample, *more = layout.read(values).samples
         if isinstance(sample, Document):
             return Prompt(sample.text, second=next((each.text for each in more if isinstance(each, Document)), None))
         if isinstance(sample, Completion):
             return Prompt(sample.prompt, sample.system)
-        assert isinstance(sample, Conversation)
         return Prompt(sample.messages, tools=sample.tools)
 
     return read
 
 
-def _found(rows: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(column for row in rows for column in row.values))
-
-
 def _named_columns(rows: Sequence[Row], columns: Mapping[str, str], kind: RowKind) -> dict[str, str | None]:
-    """data.columns with the file's own spelling of each column, and None for `none`."""
-    found, named, faults = _found(rows), dict[str, str | None](), []
+    """Returns data.columns with the file's own spelling of each column, and None for `none`."""
+    found, named, faults = columns_of(rows), dict[str, str | None](), []
     for given, name in columns.items():
         role, column = names.normal(given), find(name, found)
         role = kind.role_aliases.get(role, role)
@@ -132,7 +127,7 @@ def possible_labels(layout: FileLayout) -> list[str]:
         for row, bound in layout.first_rows
         if bound.layout.read is read_text
         for column in bound.unused
-        if not (is_empty(row.values[column]) or isinstance(row.values[column], dict) or _is_aside(column))
+        if not (is_empty(row.values[column]) or isinstance(row.values[column], dict) or _is_metadata(column))
     )
     return list(dict.fromkeys(columns))
 
@@ -148,7 +143,7 @@ def guess_rest(rows: Sequence[Row], named: Mapping[str, str], kind: RowKind) -> 
         cells = {column: found for column, found in cells.items() if not names.is_rejected(column)}
     guess = dict(named)
     wanted = [role for role in kind.needed_roles if role not in guess]
-    free = [column for column in cells if not _is_aside(column) and not _is_counter(cells[column])]
+    free = [column for column in cells if not _is_metadata(column) and not _is_counter(cells[column])]
     alone = {role for layout in kind.layouts for role in layout.needs if len(layout.needs) == 1}
     is_bare_text = "text" in alone and len(free) == 1
     if len(free) < len(wanted) and not is_bare_text:
@@ -171,12 +166,12 @@ def guess_rest(rows: Sequence[Row], named: Mapping[str, str], kind: RowKind) -> 
     return {role: guess[role] for role in (*named, *wanted)} if guess.keys() >= set(wanted) else {}
 
 
-def _is_aside(column: str) -> bool:
+def _is_metadata(column: str) -> bool:
     return names.is_metadata(column) and not _is_named(column, "completion")
 
 
 def _holds_labels(cells: list[Any]) -> bool:
-    """A long text that repeats is rather a prompt with several answers."""
+    """Returns whether the cells are short and repeat. A long text that repeats is a prompt with several answers."""
     texts = list(map(str, cells))
     return 2 * len(set(texts)) <= len(texts) and sum(map(len, texts)) <= _LONGEST_LABEL * len(texts)
 

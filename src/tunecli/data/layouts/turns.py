@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunecli.data.layouts.cells import as_text, as_verdict, is_empty, unpacked
+from tunecli.data.layouts.cells import as_bool, as_text, is_empty, parse_nested
 from tunecli.data.layouts.names import COMPLETION, PROMPT, normal
 from tunecli.data.records import Message
 from tunecli.data.rows import BadRow, Correction
@@ -45,11 +45,11 @@ PART_READ = Correction("a content part is read as what it is, and no longer trai
 
 
 def as_turns(cell: Any) -> list[Any] | None:
-    """The turns in a cell that might as well hold plain text or other data."""
+    """Returns the turns in a cell that might as well hold plain text or other data."""
     if isinstance(cell, str):
         if not cell.startswith(("[", "{")):
             return None
-        cell = unpacked(cell)
+        cell = parse_nested(cell)
     if isinstance(cell, dict):
         cell = cell.get("messages", [cell])
     return cell if isinstance(cell, list) and cell and _is_turn(cell[0]) else None
@@ -68,7 +68,7 @@ def read_turns(items: list[Any], notes: list[str]) -> list[Message]:
             turns.append(turn)
             continue
         try:
-            _add(turns, unpacked(item), notes)
+            _add(turns, parse_nested(item), notes)
         except BadRow as error:
             reason = f"turn {number}: {error}"
             raise BadRow(Correction(reason) if isinstance(error.args[0], Correction) else reason) from None
@@ -76,7 +76,7 @@ def read_turns(items: list[Any], notes: list[str]) -> list[Message]:
 
 
 def _plain_turn(item: Any) -> Message | None:
-    """A short cut for nearly every turn of nearly every file."""
+    """Reads a turn of only a role and a text: the fast path for nearly every turn of nearly every file."""
     if isinstance(item, dict) and len(item) == 2:
         role, text = (item["role"], item.get("content")) if "role" in item else (item.get("from"), item.get("value"))
         if isinstance(role, str) and role in _ROLES and isinstance(text, str):
@@ -102,12 +102,9 @@ def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _add_exchange(turns: list[Message], fields: dict[str, Any], notes: list[str]) -> None:
-    """An item that holds a question and its answer, under keys that stand for the roles."""
-    sides = {
-        "system": _take(fields, ("system",)),
-        "user": _take(fields, PROMPT),
-        "assistant": _take(fields, COMPLETION),
-    }
+    """Adds the turns of an item that holds a question and its answer, under keys that stand for the roles."""
+    role_keys = {"system": ("system",), "user": PROMPT, "assistant": COMPLETION}
+    sides = {role: _take(fields, keys) for role, keys in role_keys.items()}
     if all(side is None for side in sides.values()):
         raise BadRow("it has no 'role'")
     turns += [{"role": role, "content": as_text(side, notes)} for role, side in sides.items() if side is not None]
@@ -125,7 +122,9 @@ def _add_turn(turns: list[Message], spelling: str, fields: dict[str, Any], notes
         content = Content(as_text(value, []))
     turn: Message = {"role": role, "content": content.text}
     turn |= {key: str(given) for key in ("name", "tool_call_id") if not is_empty(given := fields.pop(key, None))}
-    is_trained = _is_trained(_take(fields, _WEIGHT_KEYS))
+    weight = _take(fields, _WEIGHT_KEYS)
+    if (is_trained := is_empty(weight) or as_bool(weight)) is None:
+        raise BadRow(f"its weight is {str(weight)[:40]}, and must be 1 (trained) or 0 (context only)")
     calls = content.calls + read_calls(value if is_call else None)
     calls += read_calls(fields.pop("tool_calls", None)) + read_calls(fields.pop("function_call", None))
     reasoning = content.reasoning + read_content(_take(fields, _REASONING_KEYS), notes).text
@@ -134,30 +133,20 @@ def _add_turn(turns: list[Message], spelling: str, fields: dict[str, Any], notes
     extras = {"reasoning_content": reasoning, "tool_calls": calls, UNTRAINED: role == "assistant" and not is_trained}
     turn |= {key: extra for key, extra in extras.items() if extra}
     turns += content.results
-    if is_call and turns and turns[-1]["role"] == "assistant" and _is_one_reply(turns[-1], turn):
+    # ShareGPT writes a reply's text and each of its calls as turns of their own.
+    continues_reply = is_call and not reasoning and turns and turns[-1]["role"] == "assistant"
+    if continues_reply and turns[-1].get(UNTRAINED) == turn.get(UNTRAINED):
         turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + calls
     elif content.text or calls or reasoning or not content.results:
         turns.append(turn)
-
-
-def _is_one_reply(earlier: Message, call: Message) -> bool:
-    """ShareGPT writes a reply's text and each of its calls as turns of their own."""
-    return earlier.get(UNTRAINED) == call.get(UNTRAINED) and "reasoning_content" not in call
 
 
 def _role(spelling: str) -> str:
     if role := _ROLES.get(normal(spelling)):
         return role
     match = nearest(spelling, [*_ROLES, *_CALLERS])
-    advice = suggest(match or spelling, [match] if match else _SPELLINGS)
+    advice = f"Did you mean '{match}'?" if match else suggest(spelling, _SPELLINGS)
     raise BadRow(f"unknown role '{spelling[:40]}'. {advice}")
-
-
-def _is_trained(weight: Any) -> bool:
-    verdict = True if is_empty(weight) else as_verdict(weight)
-    if verdict is None:
-        raise BadRow(f"its weight is {str(weight)[:40]}, and must be 1 (trained) or 0 (context only)")
-    return verdict
 
 
 _SPEAKER = "(Human|User|Assistant|System): ?"
@@ -188,11 +177,18 @@ class Content:
 
 
 def read_content(value: Any, notes: list[str]) -> Content:
-    if not has_parts(value):
-        return Content("" if value is None or value == [] or value != value else as_text(value, notes))
-    content = Content()
+    if not isinstance(value, list | dict):
+        return Content("" if value is None or value != value else as_text(value, notes))
     parts = value if isinstance(value, list) else [value]
-    if not _has_typed_parts(value) or any(isinstance(part, dict) and _untyped_kind(part) for part in parts):
+    is_typed, is_untyped = (
+        _has_typed_parts(value),
+        any(isinstance(part, dict) and _untyped_kind(part) for part in parts),
+    )
+    is_lone_call = isinstance(value, dict) and value.get("type") == "tool_use" and "input" in value
+    if not (is_typed or is_untyped or is_lone_call):  # data, such as a tool's result
+        return Content("" if value == [] else as_text(value, notes))
+    content = Content()
+    if is_untyped or not is_typed:
         notes.append(PART_READ)
     for part in parts:
         kind = _kind(part)
@@ -220,16 +216,6 @@ def read_content(value: Any, notes: list[str]) -> Content:
     return content
 
 
-def has_parts(value: Any) -> bool:
-    """Tells content parts from data that merely is a list or an object, such as a tool's result."""
-    if isinstance(value, list):
-        return _has_typed_parts(value) or any(isinstance(part, dict) and _untyped_kind(part) for part in value)
-    is_lone = isinstance(value, dict) and (
-        _untyped_kind(value) or (value.get("type") == "tool_use" and "input" in value)
-    )
-    return bool(is_lone) or _has_typed_parts(value)
-
-
 def _has_typed_parts(value: Any) -> bool:
     if isinstance(value, list):
         return any(isinstance(part, dict) and _kind(part) in _KINDS for part in value)
@@ -243,7 +229,7 @@ def _kind(part: Any) -> Any:
 
 
 def _untyped_kind(part: dict[str, Any]) -> str | None:
-    """The kind of a part that its keys give away."""
+    """Returns the kind of a part that its keys give away."""
     keys = part.keys() - _BESIDE
     if keys == {"text"} and len(part) > 1:
         return "reasoning" if part.get("thought") else "text"
@@ -276,7 +262,7 @@ def read_tools(cell: Any) -> list[dict[str, Any]] | None:
 
 
 def _declared(item: Any) -> list[Any]:
-    """Gemini lists several functions in one tool."""
+    """Returns a tool's functions, of which Gemini lists several in one."""
     listed = isinstance(item, dict) and (item.get("functionDeclarations") or item.get("function_declarations"))
     return listed if isinstance(listed, list) else [item]
 
@@ -286,14 +272,14 @@ def read_calls(cell: Any) -> list[dict[str, Any]]:
 
 
 def _items(cell: Any) -> list[Any]:
-    value = unpacked(cell)
+    value = parse_nested(cell)
     if is_empty(value) or value == "null":
         return []
-    return [unpacked(item) for item in value] if isinstance(value, list) else [value]
+    return [parse_nested(item) for item in value] if isinstance(value, list) else [value]
 
 
 def _function(item: Any) -> dict[str, Any] | None:
-    """The part with the name, which OpenAI wraps in an object and others don't."""
+    """Returns the part with the name, which OpenAI wraps in an object and others don't."""
     function = (item.get("function") or item) if isinstance(item, dict) else None
     is_named = isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]
     return function if is_named else None
@@ -308,7 +294,7 @@ def _tool(item: Any) -> dict[str, Any]:
         if value is not None and key != "type"
     }
     if "parameters" in fields:
-        fields["parameters"] = unpacked(fields["parameters"])
+        fields["parameters"] = parse_nested(fields["parameters"])
     return {"type": "function", "function": fields}
 
 
@@ -317,7 +303,7 @@ def _call(item: Any) -> dict[str, Any]:
         raise BadRow("a tool call must be a JSON object with a 'name' and 'arguments'")
     given = (function[key] for key in ("arguments", "input", "args", "parameters") if not is_empty(function.get(key)))
     # Templates serialise the arguments themselves, and would quote a string of JSON a second time.
-    arguments = unpacked(next(given, {}))
+    arguments = parse_nested(next(given, {}))
     if not isinstance(arguments, dict):
         raise BadRow(f"the arguments of the call to '{function['name']}' are not a JSON object")
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

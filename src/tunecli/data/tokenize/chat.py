@@ -24,12 +24,12 @@ _PROMPT_DIFFERS = (
     "the chat template's generation prompt ends in {!r} and the answer starts otherwise, so it is trained without that"
 )
 _CUT_ANEW = Correction("an answer is trained alone and whole where the chat template rewrites the turns before it")
-_LONG_CHAT, _LEAST_WINDOW, _MOST_WINDOW = 24, 4, 12  # turns
+_LONG_CHAT, _MIN_WINDOW, _MAX_WINDOW = 24, 4, 12  # turns
 _UNFINISHED_MARKUP = re.compile(r"[<\[][^\s<>\[\]]{0,40}\Z")
 
 
 class ChatRenderer:
-    """Methods take a `notes` set, and add to it what the user should hear about the row."""
+    """Renders conversations as passages. Its methods add to `notes` what the user should hear about the row."""
 
     def __init__(self, template: ChatTemplate, usable: Collection[str] = ()) -> None:
         """Rows may use the `usable` tokens, control tokens or not, unless they open or close turns."""
@@ -45,26 +45,26 @@ class ChatRenderer:
         self._control_in_answers = any_of(control - (template.written_tokens - structural))
 
     def prompt(self, messages: list[Message], tools: Any = None) -> Passage:
-        """The saved template's generation prompt, as other tools will render it."""
+        """Returns the saved template's generation prompt, as other tools will render it."""
         messages, _ = self._adapt(messages, set())
-        tools = self._disarm(tools, self._control, set())
+        tools = self._escape(tools, self._control, set())
         return Passage(self.prompt_template.render(messages, tools, prompt=True), [])
 
     def answer(self, text: str, reasoning: str = "") -> Message:
-        """An assistant's turn. Its reasoning is in the text if the template has no place for it."""
+        """Returns an assistant's turn. Its reasoning is in the text if the template has no place for it."""
         if reasoning and self.template.takes_reasoning:
             return {"role": "assistant", "content": text, "reasoning_content": reasoning}
         return {"role": "assistant", "content": f"<think>\n{reasoning}\n</think>\n\n{text}" if reasoning else text}
 
     def split(self, messages: list[Message], tools: Any = None) -> tuple[str, str]:
-        """The context of the last turn, and the text that is trained of it. Nothing is checked."""
+        """Returns the context of the last turn, and the text that is trained of it. Nothing is checked."""
         turns, _ = self._adapt(messages, set())
         context, answer = self._split(turns, tools, set())
         return context, self._closed(answer, turns[-1], set())
 
     def passages(self, conversation: Conversation, notes: set[str]) -> list[Passage]:
         messages, shift = self._adapt(conversation.messages, notes)
-        tools = conversation.tools and self._disarm(conversation.tools, self._control, notes)
+        tools = conversation.tools and self._escape(conversation.tools, self._control, notes)
         if tools:
             self._omissions.check_tools(tools, notes)
         trained = [turn + shift for turn in conversation.trained]
@@ -90,7 +90,7 @@ class ChatRenderer:
         return [Passage(passage.text + ending, passage.spans, repeats=repeats) for passage in passages]
 
     def _joined(self, splits: Iterator[tuple[Message, str, str]], notes: set[str]) -> list[Passage]:
-        """An answer shares a passage with the one before it if its context continues that passage."""
+        """Joins answers into passages: one shares the passage before it if its context continues that passage."""
         passages: list[Passage] = []
         for turn, context, answer in splits:
             text = context + self._closed(answer, turn, notes)
@@ -102,7 +102,7 @@ class ChatRenderer:
     def _splits_by_window(
         self, messages: list[Message], trained: list[int], tools: Any, notes: set[str]
     ) -> Iterator[tuple[Message, str, str]]:
-        """Each answer with its context and text, in linear time.
+        """Yields each answer with its context and text, in linear time.
 
         Only the first turns and the latest are rendered. What changes in that rendering from one answer to the next
         is then changed at the end of the whole context.
@@ -115,8 +115,8 @@ class ChatRenderer:
         context = short = ""
         for turn in trained:
             try:
-                if previous - start > _MOST_WINDOW:
-                    start = previous - _LEAST_WINDOW
+                if previous - start > _MAX_WINDOW:
+                    start = previous - _MIN_WINDOW
                     head = first[roles[start - 1], roles[start]]
                     short = self._split(messages[:head] + messages[start : previous + 1], tools, set())[0]
                 longer, answer = self._checked(messages[:head] + messages[start : turn + 1], tools, notes)
@@ -139,14 +139,14 @@ class ChatRenderer:
         return context, answer
 
     def _adapt(self, messages: list[Message], notes: set[str]) -> tuple[list[Message], int]:
-        """The turns as the template can take them, and how far their indices have moved."""
+        """Returns the turns as the template can take them, and how far their indices have moved."""
         adapted = []
         for turn in messages:
             control = self._control_in_answers if turn["role"] == "assistant" else self._control
             if len(turn) == 2:  # the usual case, in a fraction of the time
-                turn = {"role": turn["role"], "content": self._disarm(turn["content"], control, notes)}
+                turn = {"role": turn["role"], "content": self._escape(turn["content"], control, notes)}
             else:
-                turn = self._disarm(turn, control, notes)
+                turn = self._escape(turn, control, notes)
             # Templates know reasoning under either name.
             adapted.append({"thinking": turn["reasoning_content"], **turn} if "reasoning_content" in turn else turn)
         roles = [turn["role"] for turn in adapted[:2]]
@@ -156,20 +156,20 @@ class ChatRenderer:
         system, user, *rest = adapted
         return [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest], -1
 
-    def _disarm(self, value: Any, control: Any, notes: set[str]) -> Any:
+    def _escape(self, value: Any, control: Any, notes: set[str]) -> Any:
         if isinstance(value, str):
-            disarmed = self.template.vocabulary.disarm(value, control)
-            if disarmed is not value and (match := control.search(value)):
+            escaped = self.template.vocabulary.escape(value, control)
+            if escaped is not value and (match := control.search(value)):
                 notes.add(_LITERAL_TOKENS.format(match[0]))
-            return disarmed
+            return escaped
         if isinstance(value, list):
-            return [self._disarm(item, control, notes) for item in value]
+            return [self._escape(item, control, notes) for item in value]
         if isinstance(value, dict):
-            return dict(self._disarm([key, item], control, notes) for key, item in value.items())
+            return dict(self._escape([key, item], control, notes) for key, item in value.items())
         return value
 
     def _split(self, turns: list[Message], tools: Any, notes: set[str]) -> tuple[str, str]:
-        """The context of the last turn, and that turn's text after its header."""
+        """Returns the context of the last turn, and that turn's text after its header."""
         render, earlier = self.template.render, turns[:-1]
         full = render(turns, tools)
         if earlier:
@@ -205,7 +205,7 @@ class ChatRenderer:
         return context, answer
 
     def _closed(self, answer: str, turn: Message, notes: set[str]) -> str:
-        """The answer up to and including a token to stop at."""
+        """Returns the answer up to and including a token to stop at."""
         template, end = self.template, self.template.turn_end
         answer = answer.removesuffix(end.trailer)
         if end.closer:
@@ -219,6 +219,6 @@ class ChatRenderer:
 
 
 def _marked_turn(turn: Message) -> Message:
-    """The turn with its text changed from the first character on."""
+    """Returns the turn with its text changed from the first character on."""
     texts = {key: MARK + turn[key] for key in ("content", "reasoning_content", "thinking") if turn.get(key)}
     return {**turn, **texts} if texts else {"role": "assistant", "content": MARK}

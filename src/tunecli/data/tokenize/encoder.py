@@ -1,4 +1,4 @@
-"""Records to token sequences, in the model's own prompt format."""
+"""Encodes records as token sequences, in the model's own prompt format."""
 
 import copy
 import hashlib
@@ -52,7 +52,7 @@ class ChatEncoder(RowEncoder):
 
     @property
     def chat(self) -> ChatRenderer:
-        """Built on first use, so that a template can't get in the way of data that doesn't need it."""
+        """Returns the renderer, built on first use so that a template can't hinder data that doesn't need it."""
         if self._chat is None:
             template = ChatTemplate(self._template_source, self.vocabulary, self._stops, self._today)
             self._chat = ChatRenderer(template, self._added)
@@ -68,7 +68,7 @@ class ChatEncoder(RowEncoder):
 
     @property
     def end_of_turn_ids(self) -> list[int]:
-        """The token that ends an answer in the template, if that is in use and has one."""
+        """Returns the token that ends an answer in the template, if that is in use and has one."""
         stop = self.chat.template.turn_end.stop if self.wraps_prompts else None
         return [number for token, number in self.vocabulary.added.items() if token == stop]
 
@@ -105,8 +105,15 @@ class ChatEncoder(RowEncoder):
     def fingerprint(self) -> str:
         template = json.dumps(self._template_source)
         today = str(self._today) if "strftime_now" in template else None
-        settings: list[Any] = [template, today, self.system, self.wraps_prompts, self._stops, self._added]
-        settings.append(self.vocabulary.named_tokens)
+        settings = [
+            template,
+            today,
+            self.system,
+            self.wraps_prompts,
+            self._stops,
+            self._added,
+            self.vocabulary.named_tokens,
+        ]
         return hashlib.sha256((self.vocabulary.definition + json.dumps(settings, default=str)).encode()).hexdigest()
 
     def with_system(self, system: str | None) -> Self:
@@ -125,9 +132,10 @@ class ChatEncoder(RowEncoder):
             return [self._plain("", sample.text)]
         if isinstance(sample, Completion):
             if sample.raw or not self.wraps_prompts:
-                return [self._plain(self._plain_prompt(sample.prompt, sample.system), sample.answer)]
-            messages = [*_turns(sample.prompt, sample.system), {"role": "assistant", "content": sample.answer}]
-            sample = Conversation(messages, (len(messages) - 1,))
+                system = sample.system or self.system
+                return [self._plain(f"{system}\n\n{sample.prompt}" if system else sample.prompt, sample.answer)]
+            messages = [{"role": "user", "content": sample.prompt}, {"role": "assistant", "content": sample.answer}]
+            sample = _with_system(Conversation(messages, (1,)), sample.system)
         if not self._template_source:
             notes.add(TRANSCRIBED)
             if any(turn.get("reasoning_content") for turn in sample.messages):
@@ -136,7 +144,7 @@ class ChatEncoder(RowEncoder):
         return self.chat.passages(_with_system(sample, self.system), notes)
 
     def final_answers(self, samples: Sequence[Sample], notes: set[str]) -> list[Passage]:
-        """One passage for each side, of which only the final answer is trained."""
+        """Returns one passage for each side, of which only the final answer is trained."""
         samples = [
             replace(each, trained=each.trained[-1:]) if isinstance(each, Conversation) else each for each in samples
         ]
@@ -150,17 +158,13 @@ class ChatEncoder(RowEncoder):
         return sides
 
     def prompt(
-        self,
-        prompt: str | list[Message],
-        *,
-        system: str | None = None,
-        tools: list[dict[str, Any]] | None = None,
+        self, prompt: str | list[Message], *, system: str | None = None, tools: list[dict[str, Any]] | None = None
     ) -> TokenSequence:
-        """The tokens to generate from, for an answer to this text or to these turns.
+        """Returns the tokens to generate from, for an answer to this text or to these turns.
 
         `system` goes before `data.system`, and a system turn before both.
         """
-        turns = _turns(prompt, None) if isinstance(prompt, str) else prompt
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         answered = Conversation([*turns, {"role": "assistant", "content": TRIAL_ANSWER}], (len(turns),), tools)
         answered = _with_system(answered, system or self.system)
         is_plain = isinstance(prompt, str) and not tools and not self.wraps_prompts
@@ -176,10 +180,6 @@ class ChatEncoder(RowEncoder):
         if not len(sequence):
             raise UserError("The prompt is empty, so the model has nothing to continue.")
         return sequence
-
-    def _plain_prompt(self, prompt: str, system: str | None) -> str:
-        system = system or self.system
-        return f"{system}\n\n{prompt}" if system else prompt
 
     @property
     def _eos(self) -> str:
@@ -198,7 +198,7 @@ class ChatEncoder(RowEncoder):
         for index, turn in enumerate(conversation.messages[: conversation.trained[-1] + 1]):
             text += ("\n\n" if index else "") + f"{turn['role'].title()}:"
             start = len(text)
-            content = self.vocabulary.disarm(turn["content"], self._special)
+            content = self.vocabulary.escape(turn["content"], self._special)
             text += f" {content}" + (self._eos if turn["role"] == "assistant" else "")
             if index in conversation.trained:
                 spans.append((start, len(text)))
@@ -210,7 +210,3 @@ def _with_system(conversation: Conversation, system: str | None) -> Conversation
         return conversation
     messages = [{"role": "system", "content": system}, *conversation.messages]
     return Conversation(messages, tuple(turn + 1 for turn in conversation.trained), conversation.tools)
-
-
-def _turns(prompt: str, system: str | None) -> list[Message]:
-    return [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": prompt}]

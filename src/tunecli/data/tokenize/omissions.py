@@ -25,7 +25,7 @@ Piece = tuple[int, str, int]  # its turn; "text", "reasoning", "call" or "argume
 
 
 class OmissionCheck:
-    """It raises BadRow for a piece that the row needs, and adds to `notes` for one that it can do without."""
+    """Raises BadRow for a lost piece that the row needs, and adds to `notes` for one that it can do without."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
@@ -37,7 +37,7 @@ class OmissionCheck:
         notes.update(self._tool_notes(json.dumps(tools, default=str)))
 
     def check_turns(self, turns: list[Message], tools: Any, context: str, answer: str, notes: set[str]) -> None:
-        """The last turn must be in the answer, and the others in its context."""
+        """Checks that the last turn is in the answer, and that the others are in its context."""
         last = len(turns) - 1
         for index, turn in enumerate(turns):
             text = answer if index == last else context
@@ -54,7 +54,7 @@ class OmissionCheck:
                 raise BadRow(Correction(f"the chat template leaves out {what}; {advice}"))
 
     def _check_texts(self, turns: list[Message], index: int, tools: Any, text: str, notes: set[str]) -> None:
-        """For what a template drops because of what the text says, as it may an inline reasoning block."""
+        """Finds what a template drops because of what the text says, such as an inline reasoning block."""
         turn, shows = turns[index], self._template.shows
         content = turn["content"]
         inline, closed, _ = content.rpartition("</think>") if turn["role"] == "assistant" else ("", "", "")
@@ -113,7 +113,8 @@ class OmissionCheck:
                 raise BadRow(f"it has tools, which the chat template ignores; {_ADVICE}")
             raise BadRow(Correction(f"the chat template leaves out tool {missing[0] + 1} of its tools; {_ADVICE}"))
         lost = {kind for mark, kind in pieces.items() if mark not in text}
-        lost.update("a parameter" for name in _parameters(tools) if name.isidentifier() and name not in text)
+        schemas = [each["properties"] for each in _objects(tools) if isinstance(each.get("properties"), dict)]
+        lost.update("a parameter" for schema in schemas for name in schema if name.isidentifier() and name not in text)
         return [_PART_OF_TOOL.format(kind) for kind in lost]
 
 
@@ -131,7 +132,7 @@ def _report_text(turns: list[Message], index: int, notes: set[str], reason: Call
 
 
 def _layout(turn: Message) -> tuple[Any, ...]:
-    """All that a template may go by, other than the words of the turn."""
+    """Returns all that a template may go by, other than the words of the turn."""
     start = (turn["role"], bool(turn["content"].strip()))
     if len(turn) == 2:
         return start
@@ -147,7 +148,7 @@ def _layout(turn: Message) -> tuple[Any, ...]:
 
 
 def _replaced(value: Any, mark: Callable[[], str] | None) -> Any:
-    """The arguments with a mark for each key and each text; without `mark`, with the same filling for all rows."""
+    """Replaces each key and text of the arguments by a mark; without `mark`, by the same filling for all rows."""
     if isinstance(value, dict):
         return {mark() if mark else str(index): _replaced(item, mark) for index, item in enumerate(value.values())}
     if isinstance(value, list):
@@ -163,14 +164,10 @@ def _objects(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def _tool_texts(function: dict[str, Any]) -> Iterator[tuple[Any, Any, str]]:
-    """Where each description and each allowed value lies, and which of the two it is."""
+    """Returns where each description and each allowed value lies, and which of the two it is."""
     for schema in _objects(function):
         if isinstance(schema.get("description"), str) and schema["description"]:
             yield schema, "description", "a description"
         for index, value in enumerate(schema["enum"] if isinstance(schema.get("enum"), list) else ()):
             if isinstance(value, str):
                 yield schema["enum"], index, "an allowed value"
-
-
-def _parameters(tools: list[Any]) -> Iterator[str]:
-    return (name for each in _objects(tools) if isinstance(each.get("properties"), dict) for name in each["properties"])

@@ -1,4 +1,4 @@
-"""Pictures: opening them as they are meant to be seen, changing them at random, and standing them in for tokens."""
+"""Opens and augments pictures, and encodes them as placeholder tokens."""
 
 import hashlib
 import math
@@ -42,7 +42,7 @@ class PictureEncoder(RowEncoder):
 
 
 def open_picture(path: str) -> Image.Image:
-    """Upright and in RGB, on white where it is transparent."""
+    """Opens a picture upright and in RGB, on white where it is transparent."""
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
@@ -58,8 +58,8 @@ def open_picture(path: str) -> Image.Image:
         raise BadRow(f"the picture {path} can't be read: {reason}") from error
 
 
-def drawn(picture: Picture) -> Image.Image:
-    """With its augmentations, which follow from its seed alone."""
+def augmented(picture: Picture) -> Image.Image:
+    """Opens a picture with its augmentations, which follow from its seed alone."""
     rng = np.random.default_rng(picture.seed or picture.ids[:1])
     if not picture.path:
         return Image.fromarray(rng.integers(256, size=(16, 16, 3), dtype=np.uint8))

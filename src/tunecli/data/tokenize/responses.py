@@ -40,16 +40,12 @@ class ToolCall:
     arguments: Any
 
     def as_dict(self, number: int) -> dict[str, Any]:
-        """As a message has it. Some templates want an id of nine characters."""
-        return {
-            "id": f"call{number:05}",
-            "type": "function",
-            "function": {"name": self.name, "arguments": self.arguments},
-        }
+        """Returns the call as a message has it. Some templates want an id of nine characters."""
+        return {"id": f"call{number:05}", "type": "function", "function": dict(vars(self))}
 
 
 def trial_calls(kind: str | None) -> list[dict[str, Any]]:
-    """Two calls, whose values are of this kind, or which have no arguments."""
+    """Returns two calls whose values are of this kind, or which have no arguments."""
     arguments = dict(zip(_KEYS, _VALUES[kind], strict=True)) if kind else {}
     return [
         {"id": f"{_ID}{number}", "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -68,7 +64,7 @@ class _Markup:
 
 
 class CallParser:
-    """Arguments are either one JSON object, or keys and values with markup between them."""
+    """Parses tool calls in a template's own markup: arguments are one JSON object, or marked-up keys and values."""
 
     def __init__(self, render: Render) -> None:
         one, beside_text = (render(trial_calls("text")[:1], text) for text in ("", _TEXT))
@@ -99,14 +95,8 @@ class CallParser:
                 _loose(end) if end.strip() else r"\s*\Z",
             )
 
-    @classmethod
-    def learn(cls, render: Render) -> "CallParser | None":
-        """None for a template that writes no calls."""
-        text = render(trial_calls("text")[:1], "")
-        return cls(render) if _NAME in text and _VALUES["text"][1] in text.partition(_NAME)[2] else None
-
     def parse(self, text: str) -> tuple[str, list[ToolCall]]:
-        """The text around the calls, and the calls. Where their markup is broken, there are none."""
+        """Returns the text around the calls, and the calls. Where their markup is broken, there are none."""
         for start in self._start.finditer(text):
             with suppress(ValueError, RecursionError):
                 calls, end = self._calls(text, start.end())
@@ -164,14 +154,14 @@ class CallParser:
         raise ValueError("no argument")
 
     def _is_whole(self, value: str, kind: str) -> bool:
-        """A text doesn't end at an escaped quote, nor anything else inside its own brackets."""
+        """Returns whether a value may end here: not at an escaped quote, nor inside its own brackets."""
         if kind == "text":
             return not self._escapes or (len(value) - len(value.rstrip("\\"))) % 2 == 0
         value = re.sub(r'"(?:[^"\\]|\\.)*"', "", self._as_json(value))
         return sum(map(value.count, "[{")) <= sum(map(value.count, "]}"))
 
     def _as_json(self, value: str) -> str:
-        """A template that quotes with a token of its own does so inside lists and objects too, and leaves keys bare."""
+        """Rewrites as JSON a list or an object that a template quotes with its own token, leaving the keys bare."""
         if len(self._quote) < 2:
             return value
         pieces = value.split(self._quote)
@@ -181,7 +171,7 @@ class CallParser:
 
 
 def _loose(markup: str) -> str:
-    """A pattern for the markup with any white space, and with any name and id where it repeats those of the trial."""
+    """Returns a pattern for the markup with any white space, and any name and id in place of the trial's."""
     words = re.findall(r"\w+|\S", markup)
     patterns = [re.sub(rf"{_NAME}|{_OTHER_NAME}|{_ID}\d", lambda _: r"[\w.:/-]+", re.escape(word)) for word in words]
     if not words:
@@ -192,7 +182,7 @@ def _loose(markup: str) -> str:
 
 
 def _value(text: str, otherwise: str) -> Any:
-    """A value in JSON, or as Python prints it."""
+    """Parses a value written in JSON, or as Python prints it."""
     with suppress(ValueError, RecursionError):
         return json.loads(text, parse_constant=int)  # int refuses NaN and Infinity
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
@@ -227,16 +217,14 @@ class ResponseParser:
 
         Of an answer that isn't `finished`, what may be the start of some markup is held back.
         """
-        text = text if finished else self._settled(text)
+        text = text if finished else self._without_partial_markup(text)
         reasoning, rest, output, is_inline = self._split_reasoning(text, prompt, finished)
         answer = self._without_opening(rest).removesuffix(self._closing).strip()
         content, calls = self._calls.parse(self._without_opening(rest)) if self._calls else ("", [])
         content = content.removesuffix(self._closing).strip() if calls else answer
         output = (output + answer).rstrip()
-        message: Message = {
-            "role": "assistant",
-            "content": output.removesuffix(answer) + content if is_inline else content,
-        }
+        content = output.removesuffix(answer) + content if is_inline else content
+        message: Message = {"role": "assistant", "content": content}
         if reasoning and not is_inline:
             message["reasoning_content"] = reasoning
         if calls:
@@ -244,7 +232,7 @@ class ResponseParser:
         return Response(reasoning, answer, calls, output, message)
 
     def _split_reasoning(self, text: str, prompt: str, finished: bool) -> tuple[str, str, str, bool]:
-        """The reasoning, the rest, the reasoning as it is shown, and whether the template has no place for it."""
+        """Returns the reasoning, the rest, the reasoning as shown, and whether the template has no place for it."""
         for opener, closer in filter(None, (self._block, _THINK)):
             if prompt.rstrip().endswith(opener):
                 text = prompt[prompt.rindex(opener) :] + text
@@ -257,10 +245,8 @@ class ResponseParser:
                 text, prompt = rest, ""
                 continue
             if is_think:  # as it was written
-                shown, end = (
-                    ("" if opener in inside else opener) + inside,
-                    closer + rest[: len(rest) - len(rest.lstrip())],
-                )
+                shown = ("" if opener in inside else opener) + inside
+                end = closer + rest[: len(rest) - len(rest.lstrip())]
             else:
                 shown, end = f"<think>\n{reasoning}", "\n</think>\n\n"
             return reasoning, rest, shown + (end if closed or finished else ""), (opener, closer) != self._block
@@ -270,7 +256,7 @@ class ResponseParser:
         text = text.strip()
         return next((text.removeprefix(each).lstrip() for each in self._openings if text.startswith(each)), text)
 
-    def _settled(self, text: str) -> str:
+    def _without_partial_markup(self, text: str) -> str:
         markers = [*_THINK, *(self._block or ()), *self._openings, self._closing]
         if self._block:
             markers += [self._block[1] + space + each for each in self._openings for space in ("", " ", "\n")]
@@ -306,4 +292,6 @@ class ResponseParser:
         # Where the text follows the calls, what precedes it is no opening.
         befores = [text.partition(_TEXT)[0].strip() for text in (plain, beside_call) if _TEXT in text]
         self._openings = [text for text in befores if text and "Zq7" not in text]
-        self._calls = CallParser.learn(lambda calls, content: self._without_opening(rest(content, tool_calls=calls)))
+        one_call = self._without_opening(rest("", tool_calls=trial_calls("text")[:1]))
+        if _VALUES["text"][1] in one_call.partition(_NAME)[2]:  # else the template writes no calls
+            self._calls = CallParser(lambda calls, content: self._without_opening(rest(content, tool_calls=calls)))

@@ -19,11 +19,11 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from tunecli.errors import UserError
 
-MOST_STEPS, MOST_SECONDS = 2_000_000, 5  # in one rendering, and as much again for each _TURNS turns
-MOST_CHARACTERS = 2**27  # in one value
-_MOST_BUILT = 2 * MOST_CHARACTERS  # in all values together
-_MOST_ADDED, _MOST_GROWTH = 2**20, 16  # in the result, since tokenising takes a hundred bytes a character
-_TURNS, _MACRO_STEPS, _MOST_BITS, _LONGEST_SOURCE = 2_000, 10, 2**16, 2**20
+MAX_STEPS, MAX_SECONDS = 2_000_000, 5  # in one rendering, and as much again for each _TURNS turns
+MAX_CHARACTERS = 2**27  # in one value
+_MAX_BUILT = 2 * MAX_CHARACTERS  # in all values together
+_MAX_ADDED, _MAX_GROWTH = 2**20, 16  # in the result, since tokenising takes a hundred bytes a character
+_TURNS, _MACRO_STEPS, _MAX_BITS, _LONGEST_SOURCE = 2_000, 10, 2**16, 2**20
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
 ITEM = 64  # what an item of a list counts for, in characters
@@ -45,7 +45,7 @@ _PERCENT_FIELD = re.compile(r"[%)][-+ #0]*([\d*]*\.?[\d*]*)")
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    """One template. Not for several threads at once."""
+    """Compiles and renders one template. It is not thread-safe."""
 
     intercepted_binops = frozenset({"*", "**", "%"})
 
@@ -71,7 +71,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._template = self.from_string(self._tree)
 
     def read_names(self) -> set[str]:
-        """The variables that the template may take from its caller."""
+        """Returns the variables that the template may take from its caller."""
         read = {node.name for node in self._tree.find_all(nodes.Name) if node.ctx == "load"}
         return meta.find_undeclared_variables(self._tree) & read
 
@@ -80,28 +80,25 @@ class Sandbox(ImmutableSandboxedEnvironment):
         # Template.render would copy every global twice, which takes longer than a simple template does.
         context = Context(self, self.variables | values, None, self._template.blocks)
         text = self.concat(self._template.root_render_func(context))
-        if len(text) > _MOST_ADDED and len(text) > _MOST_ADDED + _MOST_GROWTH * self.size(values):
-            raise _refusal(f"writes over {_MOST_ADDED:,} characters more than {_MOST_GROWTH} times the conversation")
+        if len(text) > _MAX_ADDED and len(text) > _MAX_ADDED + _MAX_GROWTH * self.size(values):
+            raise _refusal(f"writes over {_MAX_ADDED:,} characters more than {_MAX_GROWTH} times the conversation")
         return text
 
     def _start(self, messages: list[Any]) -> None:
         self._messages, self._scale = messages, 1 + len(messages) / _TURNS
-        self._steps, self._built, self._most_built = 0, 0, _MOST_BUILT
-        self._most_steps = int(MOST_STEPS * self._scale)
+        self._steps, self._built, self._max_built = 0, 0, _MAX_BUILT
+        self._max_steps = int(MAX_STEPS * self._scale)
         self._sizes: dict[int, tuple[Any, int]] = {}  # each value is held, so that no other gets its id
         self._next_look, self._cpu_start = time.monotonic() + 0.1, 0.0
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Short cuts for the commonest look-ups, which the sandbox always allows."""
+        """Takes a fast path for the commonest look-ups, which the sandbox always allows."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
             return obj[attribute]
         if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
             return getattr(obj, attribute)
-        if (
-            type(obj) is self._namespace
-            and attribute[0] != "_"
-            and type(found := getattr(obj, attribute, self)) is bool
-        ):
+        is_namespace = type(obj) is self._namespace
+        if is_namespace and attribute[0] != "_" and type(found := getattr(obj, attribute, self)) is bool:
             return found
         return super().getattr(obj, attribute)
 
@@ -116,14 +113,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
             name = getattr(function, "__name__", "")
             if name == "join":
                 arguments = tuple(map(self._listed, arguments))
-            self._expect(name, owner, arguments, options)
+            _check_size(_predicted_size(name, owner, arguments, options, self.size))
         return self._result(super().call(context, function, *arguments, **options))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):
             _check_bits(left.bit_length() * right if operator == "**" else left.bit_length())
         elif operator == "%":
-            self._expect("%", left, (right,), {})
+            _check_size(_predicted_size("%", left, (right,), {}, self.size))
         elif operator == "*":
             for sequence, count in ((left, right), (right, left)):
                 if isinstance(sequence, str | bytes | list | tuple) and isinstance(count, int):
@@ -142,7 +139,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return checked
 
     def size(self, value: Any) -> int:
-        """About how many characters it would print as. A part that it holds twice counts twice."""
+        """Returns about how many characters it would print as. A part that it holds twice counts twice."""
         if isinstance(value, str | bytes):
             return len(value)
         if isinstance(value, int):
@@ -162,12 +159,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
     @pass_context
     def step(self, _: Any, value: Any, steps: int = 1) -> Any:
         self._steps += steps
-        if self._steps > self._most_steps:
-            raise _refusal(f"takes over {self._most_steps:,} steps for one conversation")
+        if self._steps > self._max_steps:
+            raise _refusal(f"takes over {self._max_steps:,} steps for one conversation")
         if time.monotonic() > self._next_look:  # steps differ in cost; the CPU's clock is the slower to read
             self._next_look, self._cpu_start = time.monotonic() + 0.1, self._cpu_start or time.thread_time()
-            if time.thread_time() - self._cpu_start > MOST_SECONDS * self._scale:
-                raise _refusal(f"takes over {MOST_SECONDS * self._scale:.0f} seconds for one conversation")
+            if time.thread_time() - self._cpu_start > MAX_SECONDS * self._scale:
+                raise _refusal(f"takes over {MAX_SECONDS * self._scale:.0f} seconds for one conversation")
         return value
 
     @pass_context
@@ -203,13 +200,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
         @functools.wraps(function)
         def metered(*arguments: Any, **options: Any) -> Any:
             value = self._listed(arguments[first]) if name in ("join", "sum") else arguments[first]
-            self._expect(f"|{name}", value, arguments[first + 1 :], options)
+            _check_size(_predicted_size(f"|{name}", value, arguments[first + 1 :], options, self.size))
             return self._result(function(*arguments[:first], value, *arguments[first + 1 :], **options))
 
         return metered
-
-    def _expect(self, name: str, value: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        _check_size(predicted_size(name, value, arguments, options, self.size))
 
     def _result(self, value: Any) -> Any:
         if type(value) is str:
@@ -234,12 +228,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def _spend(self, size: int) -> None:
         self._built += size
-        if size > MOST_CHARACTERS or self._built > self._most_built:
+        if size > MAX_CHARACTERS or self._built > self._max_built:
             _check_size(size)
             # A template may copy all that it has written at each turn.
-            self._most_built = _MOST_BUILT + 8 * len(self._messages) * self.size(self._messages)
-            if self._built > self._most_built:
-                raise _refusal(f"builds texts of over {self._most_built:,} characters in all")
+            self._max_built = _MAX_BUILT + 8 * len(self._messages) * self.size(self._messages)
+            if self._built > self._max_built:
+                raise _refusal(f"builds texts of over {self._max_built:,} characters in all")
 
 
 class _MeteredFormatter(SandboxedFormatter):
@@ -282,11 +276,8 @@ class _Metering(NodeTransformer):
         elif isinstance(node, nodes.Compare) and node.ops[0].op in ("in", "notin"):
             return _through("_step", node, nodes.Const(0))
         elif isinstance(node, nodes.List | nodes.Dict) or (isinstance(node, nodes.Tuple) and node.ctx == "load"):
-            items = [
-                part
-                for each in node.items
-                for part in (each.iter_child_nodes() if isinstance(each, nodes.Pair) else [each])
-            ]
+            is_dict = isinstance(node, nodes.Dict)
+            items = [part for each in node.items for part in (each.iter_child_nodes() if is_dict else [each])]
             return node if all(map(_is_plain, items)) else _through("_built", node)
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
             return _through("_built", node)
@@ -302,20 +293,20 @@ def _through(name: str, node: Any, *arguments: Any) -> nodes.Filter:
 
 
 def _check_size(size: int) -> None:
-    if size > MOST_CHARACTERS:
-        raise _refusal(f"builds a value of over {MOST_CHARACTERS:,} characters, or does as much work in one call")
+    if size > MAX_CHARACTERS:
+        raise _refusal(f"builds a value of over {MAX_CHARACTERS:,} characters, or does as much work in one call")
 
 
 def _check_bits(bits: int) -> None:
-    if bits > _MOST_BITS:
-        raise _refusal(f"computes a number of over {_MOST_BITS:,} bits")
+    if bits > _MAX_BITS:
+        raise _refusal(f"computes a number of over {_MAX_BITS:,} bits")
 
 
 def _refusal(reason: str) -> UserError:
     return UserError(f"The chat template {reason}. Mend it, or set model.chat_template to another.")
 
 
-def predicted_size(
+def _predicted_size(
     name: str, value: Any, arguments: Sequence[Any], options: Mapping[str, Any], size: Callable[[Any], int]
 ) -> int:
     """Predicts the size of what a filter (whose name starts with a bar) or a method builds from `value`.
@@ -374,7 +365,7 @@ def predicted_size(
 
 
 def format_widths(specification: str) -> int:
-    """The sum of the widths and precisions in a format's fields."""
+    """Returns the sum of the widths and precisions in a format's fields."""
     return sum(int(digits.lstrip("0")[:18] or 0) for digits in re.findall(r"\d+", specification))
 
 
@@ -388,7 +379,7 @@ def _percent_size(template: str, given: list[Any], size: int) -> int:
 
 
 def _json_size(value: Any, arguments: Sequence[Any], options: Mapping[str, Any], indent: int) -> int:
-    """Indents and separators are repeated for every item, so the text is measured as it is written."""
+    """Measures JSON as it is written, since indents and separators are repeated for every item."""
     settings = dict(zip(("ensure_ascii", "indent", "separators", "sort_keys"), arguments, strict=False)) | dict(options)
     total = indent
     if total < 2**27:

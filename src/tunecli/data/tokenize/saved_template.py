@@ -33,18 +33,18 @@ _SHORTEST_ENDING = 8  # characters, so that no other prompt ends so by chance
 
 
 def with_variables(source: Source, variables: Mapping[str, Any]) -> Source:
-    """The template with defaults for these variables. A caller's own values still go first."""
+    """Returns the template with defaults for these variables. A caller's own values still go first."""
     lines = _defaults(variables)
     return _each(source, lambda text: text if _ADDITION.sub("", text).startswith(lines) else lines + text)
 
 
 def with_prompt_variables(source: Source, variables: Mapping[str, Any]) -> Source:
-    """Likewise, for variables that training left unset and that only change the generation prompt."""
+    """Adds defaults for variables that training left unset and that only change the generation prompt."""
     return _each(source, lambda text: f"{_START}\n{_defaults(variables)}{_END}{text}")
 
 
 def with_prompt_endings(source: Source, endings: Mapping[str, str]) -> Source:
-    """The template, with each of these endings of its generation prompt replaced by another."""
+    """Returns the template, with each of these endings of its generation prompt replaced by another."""
     branches = "".join(
         f"{{%- {'elif' if index else 'if'} add_generation_prompt and rendered.endswith({_literal(old)}) %}}"
         f"{{{{- rendered[:-{len(old)}] + {_literal(endings[old])} }}}}\n"
@@ -64,7 +64,7 @@ def with_prompt_endings(source: Source, endings: Mapping[str, str]) -> Source:
 
 
 def for_training(source: Source) -> Source:
-    """The template without changes to its generation prompt, so that a run's rows always get the same tokens."""
+    """Removes the changes to a template's generation prompt, so that a run's rows always get the same tokens."""
     return _each(source, lambda text: _ADDITION.sub("", text))
 
 
@@ -90,7 +90,7 @@ def _literal(value: Any) -> str:
 
 
 def with_trained_prompt(chat: ChatRenderer, source: Source, *, reasoning: bool) -> Source:
-    """The source as it is if that will do; else with a switch of its own set; else with its prompt's end replaced."""
+    """Returns the source unchanged if that will do; else with a switch set; else with its prompt's end replaced."""
     template, wanted = chat.template, []
     for turns in ([QUESTION], [QUESTION, _EARLIER, QUESTION], _AFTER_TOOL):
         try:
@@ -116,7 +116,7 @@ def with_trained_prompt(chat: ChatRenderer, source: Source, *, reasoning: bool) 
 
 
 def trained_context(chat: ChatRenderer, turns: list[Message], reasoning: bool) -> str:
-    """The text of the tokens that come before the first trained one."""
+    """Returns the text of the tokens that come before the first trained one."""
     return _whole_tokens(chat, *chat.split([*turns, chat.answer(TRIAL_ANSWER, TRIAL_ANSWER if reasoning else "")]))
 
 
@@ -131,7 +131,7 @@ def _trained_prompt(chat: ChatRenderer, turns: list[Message], reasoning: bool) -
 
 
 def _whole_tokens(chat: ChatRenderer, context: str, answer: str) -> str:
-    """The context, less any white space that shares a token with the answer."""
+    """Returns the context, less any white space that shares a token with the answer."""
     options = [context[:size] for size in range(len(context), len(context.rstrip()) - 1, -1)]
     whole, *starts = chat.template.vocabulary.tokenize([Passage(text, []) for text in (context + answer, *options)])
     fitting = (

@@ -1,4 +1,4 @@
-"""A chat template, and what can be learnt about it by rendering trial conversations."""
+"""Renders a chat template, and learns its properties from trial conversations."""
 
 import bisect
 import re
@@ -26,7 +26,7 @@ _MARKER = re.compile(r"<\|\w+\|>")
 
 @dataclass(frozen=True)
 class TurnEnd:
-    """How the template ends an assistant's turn."""
+    """Describes how the template ends an assistant's turn."""
 
     closer: str  # up to and including the end-of-turn token; empty if the template writes none
     trailer: str  # what follows the closer at the end of a conversation, such as a newline
@@ -34,7 +34,7 @@ class TurnEnd:
 
 
 def shared_length(first: str, second: str) -> int:
-    """The length of two texts' common start. `commonprefix` would take a step of Python for each character."""
+    """Returns the length of two texts' common start. `commonprefix` would take a step of Python for each character."""
     sizes = range(1, min(len(first), len(second)) + 1)
     return bisect.bisect_left(sizes, True, key=lambda size: not first.startswith(second[:size]))
 
@@ -63,24 +63,24 @@ class ChatTemplate:
         if not self.shows([QUESTION, _ANSWER]):
             self._wants_parts = True  # templates made for images take a list of parts
             if not self.shows([QUESTION, _ANSWER]):
-                raise UserError(f"The chat template can't be used: {self._complaint()}. Set model.chat_template.")
+                raise UserError(f"The chat template can't be used: {self._failure_reason()}. Set model.chat_template.")
 
     def with_source(self, source: str | Mapping[str, str]) -> "ChatTemplate":
         return ChatTemplate(source, self.vocabulary, self._known_stops, self._today)
 
     @cached_property
     def reserved_names(self) -> set[str]:
-        """The variables and functions that every template is given."""
+        """Returns the variables and functions that every template is given."""
         given = {name for sandbox in self._compiled.values() for name in sandbox.variables}
         return {*_GIVEN, *given, "bos_token", "eos_token", "pad_token", "unk_token"}
 
     @cached_property
     def variables(self) -> list[str]:
-        """The names that the template reads and that a caller may set."""
+        """Returns the names that the template reads and that a caller may set."""
         return sorted(set().union(*(each.read_names() for each in self._compiled.values())) - self.reserved_names)
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False, **variables: Any) -> str:
-        """With `prompt`, the text ends where the assistant's answer is to begin."""
+        """Renders the turns. With `prompt`, the text ends where the assistant's answer is to begin."""
         if self._wants_parts:
             messages = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         name = "tool_use" if tools and "tool_use" in self._compiled else "default"
@@ -94,17 +94,17 @@ class ChatTemplate:
             raise BadRow(f"the chat template rejects it ({first_line(error)})") from error
 
     def shows(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> bool:
-        """Whether MARK, placed somewhere in the input, comes out."""
+        """Returns whether MARK, placed somewhere in the input, comes out."""
         return MARK in self.try_render(messages, tools, prompt=prompt)
 
     def try_render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False, **variables: Any) -> str:
-        """Empty if the template rejects the conversation."""
+        """Renders the turns, or returns an empty text if the template rejects them."""
         try:
             return self.render(messages, tools, prompt=prompt, **variables)
         except BadRow:
             return ""
 
-    def _complaint(self) -> str:
+    def _failure_reason(self) -> str:
         self._wants_parts = False
         try:
             self.render([QUESTION, _ANSWER])
@@ -129,23 +129,23 @@ class ChatTemplate:
         return TurnEnd("", final[len(final.rstrip()) :], stop)
 
     def next_marker(self, role: str) -> str | None:
-        """The control token that opens this role's turn straight after an answer."""
+        """Returns the control token that opens this role's turn straight after an answer."""
         match = self._added.match(self._before_next(role).lstrip())
         return match[0] if match else None
 
     def final_token(self, text: str) -> str:
-        """The control token that the text ends in, if any."""
+        """Returns the control token that the text ends in, if any."""
         tail = text[-100:]
         return next((match[0] for match in self._added.finditer(tail) if match.end() == len(tail)), "")
 
     @cached_property
     def takes_reasoning(self) -> bool:
-        """Whether an answer's `reasoning_content` is rendered."""
+        """Returns whether an answer's `reasoning_content` is rendered."""
         return self.shows([QUESTION, {**_ANSWER, "content": "The", "reasoning_content": MARK, "thinking": MARK}])
 
     @cached_property
     def structural_tokens(self) -> set[str]:
-        """The control tokens that open and close turns."""
+        """Returns the control tokens that open and close turns."""
         opening = self.try_render([QUESTION])
         header = self.try_render([QUESTION], prompt=True)[len(opening) :]
         opening += self.try_render([{"role": "system", "content": MARK}, QUESTION]).partition(MARK)[0]
@@ -154,12 +154,12 @@ class ChatTemplate:
 
     @cached_property
     def written_tokens(self) -> set[str]:
-        """Every control token that the template's text mentions."""
+        """Returns every control token that the template's text mentions."""
         return {token for source in self.sources.values() for token in self._added.findall(source)}
 
     @cached_property
     def spelled_markers(self) -> list[str]:
-        """What looks like a control token in an ordinary exchange, and is none to this tokenizer."""
+        """Returns what looks like a control token in an ordinary exchange, and is none to this tokenizer."""
         text = self._added.sub(" ", self.try_render([QUESTION, _ANSWER]))
         return list(dict.fromkeys(_MARKER.findall(text)))
 
@@ -168,7 +168,7 @@ class ChatTemplate:
         return text.partition(MARK)[2].partition(OTHER_MARK)[0]
 
     def _through_stop(self, tail: str) -> str:
-        """The tail up to its first known stop token, or else to the end of its first run of control tokens."""
+        """Returns the tail up to its first known stop token, or else to the end of its first run of control tokens."""
         end = 0
         for match in self._added.finditer(tail):
             if end and match.start() > end:

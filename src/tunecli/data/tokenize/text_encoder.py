@@ -1,4 +1,4 @@
-"""Texts that a classifier or an embedding model reads whole."""
+"""Encodes the texts that a classifier or an embedding model reads whole."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from tunecli.data.tokenize.vocabulary import Passage
 
 @dataclass(frozen=True)
 class TextFormat:
-    """What a sentence-embedding model does to a text before its tokenizer."""
+    """Describes what a sentence-embedding model does to a text before its tokenizer."""
 
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str | None = None  # by its name
@@ -24,7 +24,7 @@ class TextFormat:
     lower_case: bool = False
 
     def prompt(self, *names: str) -> str:
-        """The first of these that it has, or else its default."""
+        """Returns the first of these that it has, or else its default."""
         return next((self.prompts[name] for name in (*names, self.default_prompt or "") if self.prompts.get(name)), "")
 
 
@@ -55,7 +55,7 @@ class TextEncoder(RowEncoder):
         return list(map(self._sequence, passages, encodings))
 
     def shorten(self, passage: Passage, sequence: TokenSequence, limit: int) -> TokenSequence:
-        """The closing tokens stay, and of a pair the longer text gives way first."""
+        """Truncates a text but keeps its closing tokens. Of a pair, the longer text is cut first."""
         room = max(limit, self._whole.num_special_tokens_to_add(passage.second is not None) + 1)
         self._cutting.enable_truncation(room, direction=self._tokenizer.truncation_side)
         return self._sequence(passage, self._cutting.encode_batch([self._spelled(passage)])[0])

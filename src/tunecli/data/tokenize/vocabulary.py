@@ -17,12 +17,12 @@ from tunecli.data.examples import TokenSequence
 
 # Unicode noncharacters, set aside for a program's own use, bracket the id of a control token.
 _OPEN, _CLOSE = "\ufdd0\ufdee\ufdd7\ufde3", "\ufdd1"
-_STAND_IN = re.compile(f"{_OPEN}([0-9]{{1,9}}){_CLOSE}")
-_MEMO_FROM = 64  # passages at once
+_PLACEHOLDER = re.compile(f"{_OPEN}([0-9]{{1,9}}){_CLOSE}")
+_CACHE_FROM = 64  # passages at once
 _MANY_SPANS = 16
 Span = tuple[int, int]
 _CUT = re.compile(r" (?=[A-Za-z])(?<=[!-~] )")  # a lone space, before a letter
-_MOST_WORDS, _LONGEST_WORD = 200_000, 32
+_MAX_WORDS, _LONGEST_WORD = 200_000, 32
 _TRIAL = "It's one of the  best, in 2024 or (so) I'd say.\n\n 1. And don't: 'x' s\t- a/b é or 中 in_the END of it "
 
 
@@ -36,12 +36,12 @@ class Passage:
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for any of the tokens, the longest first. Without tokens it matches nothing."""
+    """Returns a pattern for any of the tokens, the longest first. Without tokens it matches nothing."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=lambda token: (-len(token), token)))) or "(?!)")
 
 
 class Vocabulary:
-    """A tokenizer that finds spans, and that can tell a template's control tokens from the same text in a row."""
+    """Wraps a tokenizer, to find spans and to tell a template's control tokens from the same text in a row."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.definition: str = tokenizer.backend_tokenizer.to_str()
@@ -53,17 +53,17 @@ class Vocabulary:
         self.named_tokens: dict[str, Any] = dict(tokenizer.special_tokens_map)
         wrapped, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         self._opening: list[int] = wrapped[: wrapped.index(bare[0])] if bare and bare[0] in wrapped else []
-        self._disarmed = set(self.special)
+        self._escaped = set(self.special)
 
-    def disarm(self, text: str, tokens: re.Pattern[str]) -> str:
-        """Hide these control tokens in a row's text from the template; `tokenize` spells them out as text."""
+    def escape(self, text: str, tokens: re.Pattern[str]) -> str:
+        """Hides these control tokens in a row's text from the template; `tokenize` spells them out as text."""
         while _OPEN in text:
             text = text.replace(_OPEN, "")
-        return tokens.sub(self._stand_in, text)
+        return tokens.sub(self._placeholder, text)
 
     def protect(self, tokens: Iterable[str]) -> None:
-        """Declare the tokens, beside the special ones, that `disarm` may be asked to hide."""
-        self._disarmed = self._disarmed.union(tokens)
+        """Declares the tokens, beside the special ones, that `escape` may be asked to hide."""
+        self._escaped = self._escaped.union(tokens)
         vars(self).pop("_swapped", None)
 
     def tokenize(self, passages: Sequence[Passage]) -> list[TokenSequence]:
@@ -100,29 +100,26 @@ class Vocabulary:
         return any_of(each.content for each in added if each.content.strip() and not (each.lstrip or each.single_word))
 
     def _tokenize_by_words(self, passages: Sequence[Passage]) -> list[TokenSequence]:
-        if len(passages) >= _MEMO_FROM and self._memo:
-            found = self._memo.tokenize([each.text for each in passages], [each.spans for each in passages])
+        if len(passages) >= _CACHE_FROM and self._word_cache:
             sequences = [
-                self._tokenize_disarmed(passage) if _OPEN in passage.text else self._marked(passage, *tokens)
-                for passage, tokens in zip(passages, found, strict=True)
+                self._tokenize_escaped(passage) if _OPEN in passage.text else self._marked(passage, *tokens)
+                for passage, tokens in zip(passages, self._word_cache.tokenize(passages), strict=True)
             ]
             # A tokenizer may split text by any pattern, so each batch is checked on a sample.
             if np.array_equal(sequences[0].ids, self.tokenize_plainly(passages[:1])[0].ids):
                 return sequences
-            self._memo = None
+            self._word_cache = None
         return self.tokenize_plainly(passages)
 
     def tokenize_plainly(self, passages: Sequence[Passage]) -> list[TokenSequence]:
         encodings = self._tokenizer.encode_batch([passage.text for passage in passages], add_special_tokens=False)
         return [
-            self._tokenize_disarmed(passage)
-            if _OPEN in passage.text
-            else self._sequence(passage, encoding, encoding.ids)
-            for passage, encoding in zip(passages, encodings, strict=True)
+            self._tokenize_escaped(passage) if _OPEN in passage.text else self._sequence(passage, each, each.ids)
+            for passage, each in zip(passages, encodings, strict=True)
         ]
 
     def tokenize_context(self, passage: Passage) -> TokenSequence:
-        """The tokens before the last span. White space that would join the answer's first token is left to it."""
+        """Returns the tokens before the last span, less white space that would join the answer's first token."""
         context = passage.text[: passage.spans[-1][0]]
         if not (context.strip() and context[-1].isspace()):
             return self.tokenize([Passage(context, [], passage.templated)])[0]
@@ -133,7 +130,7 @@ class Vocabulary:
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode([int(number) for number in ids], skip_special_tokens=False)
 
-    def _stand_in(self, match: re.Match[str]) -> str:
+    def _placeholder(self, match: re.Match[str]) -> str:
         return f"{_OPEN}{self.added[match[0]]}{_CLOSE}"
 
     def _sequence(self, passage: Passage, encoding: Encoding, ids: list[int]) -> TokenSequence:
@@ -154,18 +151,18 @@ class Vocabulary:
         return TokenSequence(ids, trained)
 
     @cached_property
-    def _memo(self) -> "WordMemo | None":
-        memo = WordMemo(self._tokenizer)
-        return memo if memo.suits() else None
+    def _word_cache(self) -> "WordCache | None":
+        cache = WordCache(self._tokenizer)
+        return cache if cache.suits() else None
 
-    def _tokenize_disarmed(self, passage: Passage) -> TokenSequence:
-        """Swap the two kinds, and use a tokenizer to which only the stand-ins are control tokens."""
+    def _tokenize_escaped(self, passage: Passage) -> TokenSequence:
+        """Swaps control tokens and placeholders, and uses a tokenizer to which only the latter are control tokens."""
         tokenizer, real_ids, genuine = self._swapped
         edges = [0, *(edge for span in passage.spans for edge in span), len(passage.text)]
         text, new_edges = "", []
         for start, stop in itertools.pairwise(edges):
-            pieces = _STAND_IN.split(passage.text[start:stop])
-            pieces[::2] = [genuine.sub(self._stand_in, piece) for piece in pieces[::2]]
+            pieces = _PLACEHOLDER.split(passage.text[start:stop])
+            pieces[::2] = [genuine.sub(self._placeholder, piece) for piece in pieces[::2]]
             pieces[1::2] = [self._tokenizer.id_to_token(int(number)) or "" for number in pieces[1::2]]
             text += "".join(pieces)
             new_edges.append(len(text))
@@ -179,15 +176,15 @@ class Vocabulary:
         tokenizer = _bare(json.dumps(json.loads(self.definition) | {"added_tokens": []}))
         real_ids: dict[Any, int] = {}
         for number, token in self._tokenizer.get_added_tokens_decoder().items():
-            content = f"{_OPEN}{number}{_CLOSE}" if token.content in self._disarmed else token.content
+            content = f"{_OPEN}{number}{_CLOSE}" if token.content in self._escaped else token.content
             flags = {flag: getattr(token, flag) for flag in ("single_word", "lstrip", "rstrip", "normalized")}
             tokenizer.add_tokens([AddedToken(content, **flags)])
             real_ids[tokenizer.token_to_id(content)] = number
-        return tokenizer, real_ids, any_of(self._disarmed)
+        return tokenizer, real_ids, any_of(self._escaped)
 
 
 def _bare(definition: str) -> Tokenizer:
-    """A copy that adds, cuts and trims nothing, so that its offsets cover the text."""
+    """Returns a copy that adds, cuts and trims nothing, so that its offsets cover the text."""
     tokenizer = Tokenizer.from_str(definition)
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -196,7 +193,7 @@ def _bare(definition: str) -> Tokenizer:
 
 
 def _token_range(encoding: Encoding, start: int, stop: int) -> tuple[int, int]:
-    """The tokens that overlap these characters. One across the border counts, or a character would be lost."""
+    """Returns the tokens that overlap these characters. One across the border counts, or a character would be lost."""
     first, last = encoding.char_to_token(start), encoding.char_to_token(stop - 1)
     if first is not None and last is not None:
         while (chars := encoding.token_to_chars(last + 1)) and chars[0] < stop:  # the rest of its bytes
@@ -206,7 +203,7 @@ def _token_range(encoding: Encoding, start: int, stop: int) -> tuple[int, int]:
     return (overlapping[0], overlapping[-1] + 1) if overlapping else (0, 0)
 
 
-class WordMemo:
+class WordCache:
     """Tokenises word by word from a cache, since a tokenizer spends most of its time on words that it has seen before.
 
     A byte-level tokenizer cuts before " word" whatever surrounds it, so the tokens of a text are those of its words.
@@ -221,46 +218,47 @@ class WordMemo:
         steps = tokenizer.pre_tokenizer
         steps = list(steps) if isinstance(steps, pre_tokenizers.Sequence) else [steps]  # type: ignore[call-overload]
         added = tokenizer.get_added_tokens_decoder().values()
+        expected = tokenizer.encode(_TRIAL, add_special_tokens=False).ids
         return (
             any(isinstance(step, pre_tokenizers.ByteLevel) and not step.add_prefix_space for step in steps)
             and any(isinstance(step, pre_tokenizers.Split) or getattr(step, "use_regex", False) for step in steps)
             and isinstance(tokenizer.normalizer, normalizers.NFC | None)
-            and not any(each.lstrip or each.rstrip or each.single_word or _has_cut(each.content) for each in added)
-            and self.tokenize([_TRIAL], [[]])[0][0].tolist() == tokenizer.encode(_TRIAL, add_special_tokens=False).ids
+            and not any(each.lstrip or each.rstrip or each.single_word for each in added)
+            and not any(" " in each.content and not each.content.isspace() for each in added)
+            and self.tokenize([Passage(_TRIAL, [])])[0][0].tolist() == expected
         )
 
-    def tokenize(
-        self, texts: Sequence[str], spans: Sequence[Sequence[Span]]
-    ) -> list[tuple[NDArray[np.int32], list[Span]]]:
-        """Each text's ids, and the tokens that overlap each of its spans of characters."""
-        if len(self._ids) > _MOST_WORDS:
+    def tokenize(self, passages: Sequence[Passage]) -> list[tuple[NDArray[np.int32], list[Span]]]:
+        """Returns each text's ids, and the tokens that overlap each of its spans of characters."""
+        if len(self._ids) > _MAX_WORDS:
             self._ids.clear()
-        memo, rows = self._ids, list(map(_CUT.split, texts))
-        edges = list(map(_edges, rows, spans))
-        new = set().union(*(words[1:] for words in rows)).difference(memo)
+        cache, rows = self._ids, [_CUT.split(passage.text) for passage in passages]
+        edges = [_edges(words, passage.spans) for words, passage in zip(rows, passages, strict=True)]
+        new = set().union(*(words[1:] for words in rows)).difference(cache)
         # Words in which a span begins or ends need their offsets too.
         pieces = {f" {word}" for word in new} | {words[0] for words in rows}
         pieces.update(piece for row in edges for _, piece, _ in row)
         encodings = dict(zip(pieces, self._tokenizer.encode_batch(list(pieces), add_special_tokens=False), strict=True))
-        memo.update((word, _packed(encodings[f" {word}"])) for word in new)
+        cache.update((word, _packed(encodings[f" {word}"])) for word in new)
         results = []
         for words, row in zip(rows, edges, strict=True):
-            ids = [_packed(encodings[words[0]]), *map(memo.__getitem__, words[1:])]
+            ids = [_packed(encodings[words[0]]), *map(cache.__getitem__, words[1:])]
             before = [0, *itertools.accumulate(map(len, ids))]
-            places = [
-                before[word] // 4 + _tokens_before(encodings[piece], offset, is_stop=number % 2 == 1)
-                for number, (word, piece, offset) in enumerate(row)
+            # A token that has only a part of a span's first or last character is inside the span.
+            starts = [
+                before[word] // 4 + sum(right <= at for _, right in encodings[piece].offsets)
+                for word, piece, at in row[::2]
             ]
-            ranges = list(zip(places[::2], places[1::2], strict=True))
+            stops = [
+                before[word] // 4 + sum(left <= at for left, _ in encodings[piece].offsets)
+                for word, piece, at in row[1::2]
+            ]
+            ranges = list(zip(starts, stops, strict=True))
             results.append((np.frombuffer(bytearray().join(ids), np.int32), ranges))
         for word in new:
             if len(word) > _LONGEST_WORD:
-                del memo[word]
+                del cache[word]
         return results
-
-
-def _has_cut(token: str) -> bool:
-    return " " in token and not token.isspace()
 
 
 def _packed(encoding: Encoding) -> bytes:
@@ -268,17 +266,10 @@ def _packed(encoding: Encoding) -> bytes:
 
 
 def _edges(words: list[str], spans: Sequence[Span]) -> list[tuple[int, str, int]]:
-    """For each span's first and last character: the number of its word, that word with its space, and its place."""
+    """Locates each span's first and last character: its word's number, that word with its space, and its offset."""
     letters, edges = list(itertools.accumulate(map(len, words))), []
     for place in (place for start, stop in spans for place in (start, stop - 1)):
         word = bisect.bisect_right(range(len(words) - 1), place, key=lambda index: letters[index] + index)
         start = letters[word - 1] + word - 1 if word else 0
         edges.append((word, f" {words[word]}" if word else words[0], place - start))
     return edges
-
-
-def _tokens_before(encoding: Encoding, character: int, *, is_stop: bool) -> int:
-    """The tokens wholly before this character; for a span's last one, those that have a part of it too."""
-    if is_stop:
-        return sum(left <= character for left, _ in encoding.offsets)
-    return sum(right <= character for _, right in encoding.offsets)

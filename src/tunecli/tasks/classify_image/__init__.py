@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tunecli.data.examples import Picture
-from tunecli.data.formats.sources import beside
+from tunecli.data.formats.sources import resolve_path
 from tunecli.data.layouts import names
 from tunecli.data.layouts.layout import Layout
 from tunecli.data.records import Document, Sample
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def read_picture(cells: Cells) -> tuple[Sample, ...]:
     if not isinstance(path := cells.need("image"), str):
         raise cells.fault("image", "must hold a path; save the pictures as files")
-    return (Document(beside(cells.source, path)),)
+    return (Document(resolve_path(cells.source, path)),)
 
 
 _LAYOUT = Layout("image", read_picture, {"image": names.IMAGE})

@@ -80,7 +80,7 @@ class _PictureScorer(SequenceScorer):
         self._processor = processor
 
     def padded_inputs(self, sequences: Sequence[Picture]) -> dict[str, Tensor]:
-        pixels = self._processor(images=list(map(drawn, sequences)), return_tensors="pt")["pixel_values"]
+        pixels = self._processor(images=list(map(augmented, sequences)), return_tensors="pt")["pixel_values"]
         return {"pixel_values": pixels.to(self.device, self.dtype)}
 
     def trial_inputs(self) -> list[Picture]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tunecli.data.layouts import names
-from tunecli.data.layouts.cells import Cells, as_label, as_text, is_empty, unpacked
+from tunecli.data.layouts.cells import Cells, as_label, as_text, is_empty, parse_nested
 from tunecli.data.layouts.layout import Layout
 from tunecli.data.records import Document, Label, Sample
 from tunecli.data.row_kind import RowKind
@@ -33,7 +33,7 @@ def read_group(cells: Cells) -> Label:
 
 
 def _listed(cell: Any) -> list[Any]:
-    items = unpacked(cell)
+    items = parse_nested(cell)
     is_list = isinstance(items, list) and all(item is None or isinstance(item, str) for item in items)
     return [item for item in (items if is_list else [cell]) if not is_empty(item)]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunecli.data.dataset.statistics import length_bias
 from tunecli.data.layouts import names, readers
-from tunecli.data.layouts.cells import Cells, as_verdict
+from tunecli.data.layouts.cells import Cells, as_bool
 from tunecli.data.layouts.layout import FileLayout, Layout, Names
 from tunecli.data.layouts.names import list_names, spell_columns
 from tunecli.data.layouts.recognition import guess_rest, possible_labels
@@ -62,7 +62,7 @@ _CHATS_AND_COMPLETIONS = (
     _MESSAGES,
     _completion(("prompt",), ("completion",)),
     _completion(_INSTRUCTION_FIRST, names.COMPLETION),
-    *(_completion(prompt, completion) for prompt, completion in names.COUPLES),
+    *(_completion(prompt, completion) for prompt, completion in names.PROMPT_COMPLETION_PAIRS),
 )
 _INPUT_READERS = {"preference": readers.read_shared_prompt, "messages": readers.read_open_chat}
 _GOOD, _BAD = ("yes", "good", "up", "desirable", "positive"), ("no", "bad", "down", "undesirable", "negative", "-1")
@@ -70,7 +70,7 @@ _GOOD, _BAD = ("yes", "good", "up", "desirable", "positive"), ("no", "bad", "dow
 
 def read_verdict(cells: Cells) -> Label:
     word = str(cell := cells.need("label")).strip().lower()
-    if (verdict := word in _GOOD if word in _GOOD + _BAD else as_verdict(cell)) is None:
+    if (verdict := word in _GOOD if word in _GOOD + _BAD else as_bool(cell)) is None:
         raise cells.fault("label", f"holds {word[:40]!r}; it must be true for a good answer and false for a bad one")
     return float(verdict)
 
@@ -219,7 +219,7 @@ class Prompts(_ChatRows):
     layouts = (
         *map(_as_prompt, _CHATS_AND_COMPLETIONS),
         _question(_INSTRUCTION_FIRST),
-        _question((*names.TEXT, *(name for prompt, _ in names.COUPLES for name in prompt))),
+        _question((*names.TEXT, *(name for prompt, _ in names.PROMPT_COMPLETION_PAIRS for name in prompt))),
         _as_prompt(_NAMED_SIDES),
     )
     needed_roles = ("prompt",)
