@@ -11,7 +11,7 @@ from tunecli.data.layouts.recognition import recognise
 from tunecli.data.records import Completion
 from tunecli.data.rows import Row
 from tunecli.errors import UserError
-from tunecli.tasks.generate.rows import ANSWERS
+from tunecli.tasks.generate.rows import ANSWERS, PAIRS
 
 FOLDER = os.environ.get("TUNECLI_TEST_DATA")
 pytestmark = pytest.mark.skipif(not FOLDER, reason="TUNECLI_TEST_DATA is not set")
@@ -58,7 +58,7 @@ def sharegpt_answers(row):
 )
 def test_every_row_gives_its_answers(name, columns, shape_name, expected):
     rows = load(name)
-    shape = recognise(rows[:100], columns, ANSWERS)
+    shape = recognise(rows[:100], columns, PAIRS if shape_name == "preference" else ANSWERS)
     assert (shape.name, shape.unused) == (shape_name, [])
     for row in rows:
         record = shape.read(row.values)
