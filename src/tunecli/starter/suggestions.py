@@ -122,7 +122,7 @@ def _read(config: Config, base: TaskModel, kind: RowKind, events: Events) -> tup
 def _describe_data(starter: Starter, data: DataSettings, splits: Splits, events: Events) -> None:
     store, rows = splits.train.store, len(splits.train)
     report, summary = store.report, lengths(store.rows["length"])
-    found = f"{plural(report.rows, 'row')}, read as {', '.join(dict.fromkeys(s['name'] for s in report.shapes))}"
+    found = f"{plural(report.rows, 'row')}, read as {', '.join(dict.fromkeys(s['name'] for s in report.layouts))}"
     events.say(f"Found {found}.")
     starter.data["train"] = Setting(starter.data["train"].value, found)
     held_out = f"holds out {plural(len(splits.held_out), 'row')}" if splits.held_out else "holds out no rows here"

@@ -16,7 +16,7 @@ from transformers import AutoImageProcessor
 from tunecli.config.schema import Config, ModelSettings
 from tunecli.data.examples import Picture, TokenSequence
 from tunecli.data.records import Prompt
-from tunecli.data.tokenize.pictures import PictureEncoder, drawn
+from tunecli.data.tokenize.pictures import PictureEncoder, augmented
 from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.errors import UserError
 from tunecli.inference.options import InferenceOptions
