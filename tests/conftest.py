@@ -11,8 +11,10 @@ if "real_model" not in sys.argv:  # read when huggingface_hub is imported
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and test processes run side by side
 
-import tunecli
-from tests import tiny, tiny_tasks
+gc.set_threshold(100_000)  # the default would walk the libraries' objects again and again
+
+import tunecli  # noqa: E402
+from tests import tiny, tiny_tasks  # noqa: E402
 
 ROWS = {"sft": tiny.answer_rows, "kto": tiny.feedback_rows, "classify": tiny.label_rows, "embed": tiny.anchor_rows}
 
@@ -20,8 +22,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each of the many collections after a model is dropped would walk all of the libraries' objects
+def pytest_addoption(parser):
+    parser.addoption("--require-tools", action="store_true", help="Fail, rather than skip, when a tool is missing.")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
+def pytest_runtest_setup(item):
+    for tool, is_present in (marker.args for marker in item.iter_markers("needs")):
+        if not is_present:
+            (pytest.fail if item.config.getoption("require_tools") else pytest.skip)(f"needs {tool}")
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """tunecli collects garbage whenever it drops a model, and that is not to walk all that earlier tests imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,4 +21,5 @@ jobs:
         run: |
           python -m venv .venv
           .venv/bin/pip install -c constraints.txt torch --index-url https://download.pytorch.org/whl/cpu
+      - uses: mamba-org/setup-micromamba@v2 # for llama.cpp; the image has a compiler and Chrome
       - run: .ci/run

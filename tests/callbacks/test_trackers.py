@@ -20,7 +20,7 @@ from tunecli.callbacks.trackers import Tracker
 
 
 def needs(library):
-    return pytest.mark.skipif(find_spec(library) is None, reason=f"{library} is not installed")
+    return pytest.mark.needs(library, find_spec(library) is not None)
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,8 @@
-"""Real processes over gloo on loopback. Starting them is slow, so each group trains many configs."""
+"""Real processes over gloo on loopback. Each group trains many configs."""
 
 import json
-import os
 import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,6 +14,7 @@ from torch.distributed import TCPStore
 
 import tunecli
 from tests import oracle, tiny, tiny_tasks
+from tests.processes import Python
 from tests.stopping import checkpoints_of, record_of, resume, stop_at
 
 WORKER = """
@@ -35,16 +33,9 @@ def free_port():
 
 
 @contextmanager
-def running(commands):
+def running(processes):
     with ExitStack() as stack:
-        processes = []
-        for arguments, variables in commands:
-            environment = os.environ | variables
-            command = [sys.executable, *map(str, arguments)]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            processes.append(stack.enter_context(subprocess.Popen(command, env=environment, **pipes)))
-            stack.callback(processes[-1].kill)
-        yield processes
+        yield [stack.enter_context(process) for process in processes]
 
 
 @contextmanager
@@ -54,7 +45,7 @@ def group(size, *arguments):
     store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
     shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    with running([(arguments, shared | {"RANK": str(rank)}) for rank in range(size)]) as processes:
+    with running(Python(*arguments, **shared, RANK=str(rank)) for rank in range(size)) as processes:
         yield processes
 
 
@@ -78,6 +69,7 @@ def assert_equal_up_to_rounding(first, second):
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.slow
 def test_several_processes_equal_one(make_config, model_of, tmp_path, size):
     # The second step has one example and the held-out set one row: fewer than there are processes.
     rows, held_out = tiny.pair_rows(6), tiny.write_rows(tmp_path / "held-out.jsonl", tiny.pair_rows(1, seed=7))
@@ -136,7 +128,7 @@ def test_a_process_that_dies_ends_the_others(make_config, tmp_path):
     config = make_config(train__max_steps=10**6)
     with group(2, "-m", "tunecli", "train", config_file(config, tmp_path)) as (main, other):
         assert any(line.startswith("Step") for line in main.stderr)
-        other.kill()
+        other.send_signal(signal.SIGKILL)
         assert main.wait(30) == 1
         assert "Another process has ended" in main.stderr.read()
     assert record_of(config["output"])["status"] == "failed"
@@ -146,7 +138,7 @@ def test_two_torchrun_nodes_train_together_and_one_process_prints(make_config, t
     config = make_config(tiny.answer_rows(3), **tiny.PLAIN_SGD | {"train__batch_size": 2})
     launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = ["-m", "tunecli", "train", config_file(config, tmp_path), "--json"]
-    with running([([*launcher, f"--node-rank={node}", *command], {}) for node in (0, 1)]) as nodes:
+    with running(Python(*launcher, f"--node-rank={node}", *command) for node in (0, 1)) as nodes:
         (printed, _), (silent, _) = outputs_of(nodes)
     assert (json.loads(printed)["processes"], silent) == (2, "")
     assert_equal_up_to_rounding(config["output"], alone(config))

@@ -7,9 +7,7 @@ import subprocess
 import pytest
 from safetensors.torch import load_file, save_file
 
-needs_llama_cpp = pytest.mark.skipif(
-    not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH; see scripts/install-llama-cpp"
-)
+needs_llama_cpp = pytest.mark.needs("llama.cpp; see scripts/install-llama-cpp", bool(shutil.which("llama-completion")))
 
 
 def contents(folder):

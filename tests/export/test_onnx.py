@@ -19,6 +19,7 @@ TEXTS = ["red", "green big house by the river", "a cat", "no no no", "why " * 20
     ("architecture", "method"),
     [("bert", "classify"), ("llama", "classify"), ("sentences", "embed"), ("vit", "classify-image")],
 )
+@pytest.mark.slow
 def test_it_gives_what_predict_gives(train, model_of, tmp_path, architecture, method):
     data = {"data__train": tiny_tasks.write_pictures(tmp_path / "pictures", 5)} if method == "classify-image" else {}
     run = train(None, method, model=model_of(architecture), train__learning_rate=0.003, **data)["output"]

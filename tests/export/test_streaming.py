@@ -207,6 +207,7 @@ for adapter in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_peak_memory_follows_the_shard_and_not_the_model(model, tmp_path):
     large = tiny.make_model(tmp_path / "large", hidden_size=512, intermediate_size=1024, num_hidden_layers=24)
     adapters = [oracle.make_adapter(base, tmp_path / f"on-{base.name}") for base in (model, large)]

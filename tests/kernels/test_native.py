@@ -12,7 +12,10 @@ from tunecli.kernels.cpu.check import checked_ops
 from tunecli.kernels.cpu.library import Library, Target, targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
 
-pytestmark = pytest.mark.skipif(not tiny.HAS_KERNELS, reason="needs Linux, AVX2 and a C++ compiler")
+pytestmark = [
+    pytest.mark.skipif(not targets(torch.float32, usable_instructions()), reason="needs Linux and AVX2"),
+    pytest.mark.needs("a C++ compiler", bool(tiny.COMPILER)),
+]
 
 
 @pytest.fixture

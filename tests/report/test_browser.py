@@ -3,13 +3,13 @@
 import shutil
 
 import pytest
+from playwright import sync_api as playwright
 
 from tests.report.contents import made_up, metric
 from tunecli.report.page import render
 
-playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no Chromium on the PATH")
+pytestmark = pytest.mark.needs("Chromium on the PATH", bool(CHROMIUM))
 
 MARKUP = """</p></title></style>"'><script>document.title = 1</script><img src=x.png><b>{{ 7 * 7 }} &amp;"""
 

@@ -15,6 +15,7 @@ import yaml
 
 import tunecli
 from tests import oracle, tiny
+from tests.processes import Python
 from tests.stopping import assert_same_run, checkpoints_of, record_of, resume, stop_at
 from tunecli import TunecliError, UserError, files
 from tunecli.methods.sft import SFT
@@ -53,6 +54,7 @@ class Saboteur:
             cls.pass_by(event)
 
 
+@pytest.mark.slow
 def test_every_write_sync_and_rename_of_a_save_may_fail(make_config, monkeypatch):
     """Of a checkpoint, and then of the result."""
     sys.addaudithook(Saboteur.audit)
@@ -79,19 +81,12 @@ def test_every_write_sync_and_rename_of_a_save_may_fail(make_config, monkeypatch
     assert set(statuses[:-4]) == {"failed"}  # the last four are the writing of the status itself
 
 
-# Imports once, then trains in a fork for each line that it reads, which makes a kill cheap.
-FORKING = """
-import os, sys, tunecli, tunecli.training.run
-tunecli.train(sys.argv[1], overrides=["output=" + sys.argv[2]], quiet=True)
+ANNOUNCING = """
+import sys, tunecli
 class Announce:
     def on_step_end(self, event):
-        if not vars(self):
-            self.done = print(os.getpid(), flush=True)
-for line in sys.stdin:
-    if not os.fork():
-        tunecli.train(sys.argv[1], [Announce()], resume=True, quiet=True)
-        os._exit(0)
-    os.wait()
+        print(flush=True)
+tunecli.train(sys.argv[1], [Announce()], resume=True, quiet=True)
 """
 
 
@@ -99,23 +94,21 @@ for line in sys.stdin:
 def test_a_run_killed_at_random_moments_resumes_to_the_same_bits(make_config, tmp_path):
     config = make_config(train__max_steps=60, train__save_every=1, adapter__dropout=0.1, data__eval=0.25)
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
-    command, rng = [sys.executable, "-c", FORKING, tmp_path / "run.yaml", tmp_path / "whole"], random.Random(0)
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        for _ in range(8):
-            print(file=server.stdin, flush=True)
-            child = int(server.stdout.readline())
+    tunecli.train(config, overrides=[f"output={tmp_path / 'whole'}"], quiet=True)
+    rng = random.Random(0)
+    for _ in range(8):
+        with Python("-c", ANNOUNCING, tmp_path / "run.yaml") as process:  # which kills it on leaving
+            assert process.stdout.readline()
             time.sleep(rng.uniform(0, 0.08))
-            os.kill(child, signal.SIGKILL)
     assert record_of(config["output"])["status"] == "running"
     assert_checkpoints_are_whole(config["output"])
     assert_same_run(tmp_path / "whole", resume(config)["output"])
     assert not list(Path(config["output"]).rglob(".partial*"))
 
 
-def start(config, folder, **options):
+def start(config, folder):
     (folder / "run.yaml").write_text(yaml.safe_dump(config))
-    command = [sys.executable, "-m", "tunecli", "train", "run.yaml", "--overwrite"]
-    return subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True, **options)
+    return Python("-m", "tunecli", "train", "run.yaml", "--overwrite", cwd=folder)
 
 
 def wait_for_a_step(process):
@@ -133,6 +126,7 @@ def test_ctrl_c_saves_and_prints_the_way_on_and_no_other_run_gets_in(make_config
         finally:
             process.send_signal(signal.SIGINT)
         assert process.stderr.read().endswith("  tunecli train run.yaml --resume\n")
+        process.wait()
     run = record_of(config["output"])
     assert (process.returncode, run["status"], checkpoints_of(config["output"])) == (130, "stopped", [run["steps"]])
 
@@ -149,7 +143,9 @@ def test_a_second_ctrl_c_leaves_at_once(make_config, tmp_path):
 
 def test_a_closed_pipe_does_not_end_the_run(make_config, tmp_path):
     config = make_config(train__epochs=10)
-    with start(config, tmp_path) as process:
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
+    command = [sys.executable, "-m", "tunecli", "train", tmp_path / "run.yaml"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         process.stderr.close()
     assert (process.returncode, record_of(config["output"])["status"]) == (0, "finished")
 

@@ -4,6 +4,7 @@ transformers rewrites both in its newest form, which its older versions and othe
 loaded again, and transformers' form is written instead if it doesn't give what was trained.
 """
 
+import errno
 import json
 import shutil
 from collections.abc import Callable, Iterable, Sequence
@@ -169,7 +170,9 @@ def _name_class(tokenizer: Any, folder: Path) -> None:
 def _succeeds(write: Callable[[ModelSettings], bool], origin: ModelSettings) -> bool:
     try:
         return write(origin)
-    except Exception:  # tokenizers raises no narrower type; a fault of the disk comes up again in the plain save
+    except Exception as error:  # tokenizers raises no narrower type
+        if getattr(error, "errno", None) == errno.ENOSPC:
+            raise
         return False
 
 

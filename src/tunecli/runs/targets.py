@@ -59,11 +59,13 @@ class Target:
 
     def check_output(self, path: Path, *sources: str | None) -> None:
         """Refuses to write over anything that the target reads, or over the command's own `sources` of data."""
+        if not path.exists():
+            return
         config = self.folder.read_config() if self.folder and self.record else self.config
         models = [self.name, *model_paths(config)]
         is_in_model = any(RunFolder(name).holds(path) for name in models if Path(name).exists())
         data = [*data_sources(config), *filter(None, sources)]
-        if path.exists() and (is_in_model or any(includes(source, path) for source in data)):
+        if is_in_model or any(includes(source, path) for source in data):
             raise UserError(f"{path} is also an input, of this command or of {self.name}. Choose another output.")
 
 

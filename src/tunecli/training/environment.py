@@ -1,6 +1,7 @@
 """`env`: describes this machine's devices, fast paths and library versions."""
 
 import platform
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ _LIBRARIES = ("tunecli", "torch", "transformers", "peft", "bitsandbytes", "accel
 _TRIAL_SHAPE = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
 
 
+@cache
 def versions() -> dict[str, str]:
     libraries = {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
     return {"python": platform.python_version(), **libraries}

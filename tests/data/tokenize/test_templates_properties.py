@@ -182,7 +182,8 @@ def test_ten_times_the_turns_take_ten_times_the_work(path, monkeypatch):
     monkeypatch.setattr(encoder.chat.template, "render", counted_render)
     monkeypatch.setattr(encoder.vocabulary, "tokenize_plainly", counted_tokenize)
     totals = []
-    for turns in (100, 1000):
+    # Gemma 4's template itself looks back over all turns at each turn, which takes long at a thousand.
+    for turns in (50, 500) if "gemma4" in path.stem else (100, 1000):
         work[:] = 0, 0
         sample = conversation(random.Random(0), turns // 2, most_calls=0, reasoning=0)
         sequences = encoder.tokenize(encoder.passages(sample, set()))

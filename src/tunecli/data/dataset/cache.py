@@ -6,6 +6,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -99,16 +100,20 @@ def _cached_warnings(folder: Path) -> list[str] | None:
 
 
 def _key(content: list[tuple[str, str]], builder: StoreBuilder) -> str:
-    # The code that makes the tokens is part of the key, so no change to it can leave a stale store.
-    package, kind = Path(charsets.__file__).parent, builder.kind
-    paths = {*package.glob("data/**/*.py"), *package.glob("tasks/**/*.py"), Path(charsets.__file__)}
-    paths |= {Path(inspect.getfile(type(each))) for each in (kind, builder.encoder)}  # which a plug-in may define
-    code = [_digest(path) for path in sorted(paths)]
-    libraries = [version(name) for name in ("tokenizers", "transformers", "jinja2", "chardet")]
+    kind = builder.kind
+    code = _code_version(*(Path(inspect.getfile(type(each))) for each in (kind, builder.encoder)))
     relevant = builder.settings.model_dump(exclude={"train", "eval", "limit"})
     is_own = builder.options.is_own or relevant["encoding"] == relevant["header"] == "auto"  # else it has no effect
-    parts = [code, libraries, relevant, is_own, content, kind.name, kind.keeps_columns, builder.encoder.fingerprint()]
+    parts = [code, relevant, is_own, content, kind.name, kind.keeps_columns, builder.encoder.fingerprint()]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@cache
+def _code_version(*plug_ins: Path) -> list[str]:
+    """Identifies the code that makes the tokens, so that no change to it can leave a stale store."""
+    package = Path(charsets.__file__).parent
+    paths = {*package.glob("data/**/*.py"), *package.glob("tasks/**/*.py"), Path(charsets.__file__), *plug_ins}
+    return [*map(_digest, sorted(paths)), *map(version, ("tokenizers", "transformers", "jinja2", "chardet"))]
 
 
 def _content(files: Sequence[str], builder: StoreBuilder) -> list[tuple[str, str]]:
