@@ -18,8 +18,8 @@ from tests.stopping import assert_same_run, resume, stop_at
 from tunecli import methods
 from tunecli.config.loading import load_config
 from tunecli.data.layouts.layout import Layout
-from tunecli.data.records import Document
 from tunecli.data.row_kind import RowKind
+from tunecli.data.rows import Document
 from tunecli.evaluation.intervals import mean_of
 from tunecli.methods.base import LOWER, Method, per_example, per_token
 from tunecli.models.pooling import Pooling

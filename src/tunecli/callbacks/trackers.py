@@ -17,8 +17,7 @@ import yaml
 from pydantic import field_validator
 
 from tunecli import terminal
-from tunecli.config import Section
-from tunecli.config.schema import Text
+from tunecli.config.schema import Section, Text
 from tunecli.errors import TunecliError, UserError, first_line
 from tunecli.events import Callback, Evaluation, RunEnd, RunStart, StepEnd
 from tunecli.runs import RunFolder

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tunecli.data.dataset.splits import Splits
     from tunecli.data.dataset.store import ExampleSet
     from tunecli.data.layouts.layout import FileLayout, Layout
-    from tunecli.data.records import Label, Sample
+    from tunecli.data.rows import Label, Sample
     from tunecli.data.tokenize.vocabulary import Passage
     from tunecli.tasks.registry import Task
 

@@ -14,8 +14,7 @@ from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.examples import Example
 from tunecli.evaluation.intervals import MetricStats, Numbers, ratio
 from tunecli.events import Events, Progress
-from tunecli.methods import CoupledMethod, Method
-from tunecli.methods.base import metric_direction
+from tunecli.methods.base import CoupledMethod, Method, metric_direction
 from tunecli.scoring.batcher import MicroBatcher
 from tunecli.scoring.frozen import FrozenModel
 from tunecli.scoring.measurements import Measurement, means, measure_all, to_measurements

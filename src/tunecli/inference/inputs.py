@@ -12,9 +12,8 @@ from tunecli.data.layouts import names
 from tunecli.data.layouts.layout import find
 from tunecli.data.layouts.names import some_columns
 from tunecli.data.layouts.recognition import read_prompt
-from tunecli.data.records import Prompt
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import BadRow, Problem, Row, UnusableRow
+from tunecli.data.rows import BadRow, Problem, Prompt, Row, UnusableRow
 from tunecli.errors import UserError, suggest
 from tunecli.events import Events
 from tunecli.terminal import plural

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tunecli.kernels.forest import Forest
-from tunecli.kernels.ops import Ops, Plans
+from tunecli.kernels.ops import AttentionSpec, Ops
 
 IMPLEMENTATION = "tunecli_forest"
 
@@ -25,7 +25,7 @@ class ForestAttention:
 
     def __init__(self, forest: Forest, ops: Ops) -> None:
         self._forest, self._ops = forest, ops
-        self._plans: Plans = {}
+        self._plans: dict[Any, Any] = {}
         self._longest = int(forest.positions.max()) + 1
 
     def __call__(
@@ -35,7 +35,7 @@ class ForestAttention:
         size = window.size if window.size is not None and window.size < self._longest else None
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary leaves them in fp32
         with torch.autocast(value.device.type, enabled=False):
-            return self._ops.attend(query, key, value, self._forest, self._plans, size, scale, softcap)
+            return self._ops.attend(query, key, value, AttentionSpec(self._forest, self._plans, size, scale, softcap))
 
 
 def _attention(

@@ -9,21 +9,12 @@ import torch
 from torch import Tensor
 
 from tunecli.kernels.forest import Forest
-from tunecli.kernels.ops import Ops, Plans
+from tunecli.kernels.ops import AttentionSpec, Ops
 
 
 class CudaOps(Ops):
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        forest: Forest,
-        plans: Plans,
-        window: int | None,
-        scale: float,
-        softcap: float | None,
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        forest, plans, window, scale, softcap = spec
         if "starts" not in plans:
             plans["starts"] = None if forest.has_branches else sequence_starts(forest).to(query.device)
             plans["longest"] = int(forest.positions.max()) + 1

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,14 @@ from tunecli.kernels.weights import dense_weight
 _LOG2_E = math.log2(math.e)
 
 Term = tuple[Tensor, Tensor]
-Plans = dict[Any, Any]  # what a back end works out about a forest in one layer, and reuses in the others
+
+
+class AttentionSpec(NamedTuple):
+    forest: Forest
+    plans: dict[Any, Any]  # what a back end works out about the forest in one layer, and reuses in the others
+    window: int | None
+    scale: float
+    softcap: float | None
 
 
 class Ops:
@@ -24,21 +31,11 @@ class Ops:
     is_native = False
     cpu_logits = 2**20  # how many the head holds at once on a CPU: what stays in its cache
 
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        forest: Forest,
-        plans: Plans,
-        window: int | None,
-        scale: float,
-        softcap: float | None,
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """Runs attention over a forest, with [tokens, heads, width] in and out."""
-        if window not in plans:
-            plans[window] = plan_tiles(forest, window, value)
-        return TiledAttention.apply(query, key, value, plans[window], scale, softcap)
+        if spec.window not in spec.plans:
+            spec.plans[spec.window] = plan_tiles(spec.forest, spec.window, value)
+        return TiledAttention.apply(query, key, value, spec.plans[spec.window], spec.scale, spec.softcap)
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, head: nn.Module, transform: LogitTransform

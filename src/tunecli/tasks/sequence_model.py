@@ -13,9 +13,8 @@ from torch import Tensor
 from tunecli.config.schema import Config, ModelSettings
 from tunecli.data.dataset.splits import Splits
 from tunecli.data.examples import Example, TokenSequence
-from tunecli.data.records import Prompt
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Prompt
 from tunecli.data.tokenize.text_encoder import TextEncoder, TextFormat
 from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.errors import UserError, suggest

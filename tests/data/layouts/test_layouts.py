@@ -8,8 +8,7 @@ import pytest
 import yaml
 
 from tunecli.data.layouts.recognition import guess_columns, read_prompt, recognise
-from tunecli.data.records import Completion, Conversation, Document, Prompt
-from tunecli.data.rows import BadRow, Correction, Row, UnusableRow
+from tunecli.data.rows import BadRow, Completion, Conversation, Correction, Document, Prompt, Row, UnusableRow
 from tunecli.errors import UserError
 from tunecli.tasks.generate.rows import ANSWERS, PROMPTS
 from tunecli.tasks.registry import find_row_kind

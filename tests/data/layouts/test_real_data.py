@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from tunecli.data.layouts.recognition import recognise
-from tunecli.data.records import Completion
-from tunecli.data.rows import Row
+from tunecli.data.rows import Completion, Row
 from tunecli.errors import UserError
 from tunecli.tasks.generate.rows import ANSWERS, PAIRS
 

@@ -12,8 +12,7 @@ from transformers import AutoTokenizer
 
 from tests import tiny
 from tunecli.config.schema import DataSettings
-from tunecli.data.records import Completion, Conversation
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Completion, Conversation
 from tunecli.data.tokenize.encoder import ChatEncoder
 from tunecli.errors import UserError
 

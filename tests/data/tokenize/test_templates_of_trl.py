@@ -12,8 +12,7 @@ from tokenizers import AddedToken
 
 from tests import tiny
 from tunecli.config.schema import DataSettings
-from tunecli.data.records import Conversation
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Conversation
 from tunecli.data.tokenize.encoder import ChatEncoder
 from tunecli.tasks.generate.questions import PromptEndings
 

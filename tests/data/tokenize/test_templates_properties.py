@@ -8,8 +8,7 @@ import re
 import pytest
 
 from tests.data.tokenize.test_templates_of_trl import FIRST, TEMPLATES, Case, turn
-from tunecli.data.records import Conversation
-from tunecli.data.rows import BadRow, Correction
+from tunecli.data.rows import BadRow, Conversation, Correction
 
 WORD = re.compile(r"[A-Z][a-z]+\d+z")
 ARGUMENTS = [

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
 from tunecli.config.schema import DataSettings
-from tunecli.data.records import Completion, Conversation
+from tunecli.data.rows import Completion, Conversation
 from tunecli.data.tokenize.encoder import ChatEncoder
 
 

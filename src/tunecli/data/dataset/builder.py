@@ -20,9 +20,17 @@ from tunecli.data.formats import first_rows, read_rows
 from tunecli.data.formats.file import ReadOptions
 from tunecli.data.layouts.layout import FileLayout
 from tunecli.data.layouts.recognition import recognise
-from tunecli.data.records import Completion, Conversation, Document, Label, Sample
 from tunecli.data.row_kind import RowEncoder, RowKind
-from tunecli.data.rows import BadRow, Correction, Problem, Row, RowsRefused, UnusableRow
+from tunecli.data.rows import (
+    BadRow,
+    Correction,
+    Document,
+    Label,
+    Problem,
+    Row,
+    RowsRefused,
+    UnusableRow,
+)
 from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.errors import UserError
 from tunecli.events import Events, Progress
@@ -130,7 +138,6 @@ class StoreBuilder:
         except UnusableRow as error:
             self.report.dropped.append(Problem(row.source, row.line, str(error)))
         else:
-            self.report.reasoning = self.report.reasoning or _has_reasoning(samples[0])
             is_text = self.kind.has_targets and isinstance(samples[0], Document)
             return _Rendered(row.line, passages, notes, record.label, is_text, record.columns)
         return None
@@ -211,13 +218,6 @@ class StoreBuilder:
 def _own_texts(passages: list[Passage]) -> list[str]:
     """Returns the passages' texts without the model's prompts."""
     return [text for each in passages for text in (each.text[each.spans[0][0] :], each.second) if text is not None]
-
-
-def _has_reasoning(sample: Sample) -> bool:
-    if isinstance(sample, Conversation):
-        answers = (sample.messages[index] for index in sample.trained)
-        return any(turn.get("reasoning_content") or "</think>" in turn["content"] for turn in answers)
-    return isinstance(sample, Completion) and "</think>" in sample.answer
 
 
 def _parts(text: TokenSequence, opening: NDArray[np.int32], limit: int) -> Iterator[TokenSequence]:

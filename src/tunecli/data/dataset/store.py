@@ -17,9 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunecli.data.examples import Example, InputSequence, TokenSequence
-from tunecli.data.records import Label
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import Problem
+from tunecli.data.rows import Label, Problem
 
 ROW = np.dtype(
     [
@@ -63,7 +62,6 @@ class DataReport:
     corrections: dict[str, tuple[int, str]] = field(default_factory=dict)  # likewise, for each `Correction`
     overlong: int = 0  # rows over max_length, whatever became of them
     long_texts: int = 0  # those of them that are bare text, which can be split
-    reasoning: bool = False  # whether any trained answer has some
     stop_ids: list[int] = field(default_factory=list)  # the tokens that end answers
     labels: list[str] = field(default_factory=list)  # in the order in which they first came
     fingerprint: str = ""  # of the tokens

@@ -10,9 +10,8 @@ from tunecli.data.layouts.cells import Cells, as_bool, is_empty
 from tunecli.data.layouts.names import list_names, spell_columns
 from tunecli.data.layouts.readers import check_answers
 from tunecli.data.layouts.turns import as_turns
-from tunecli.data.records import Label, Record, Sample
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import BadRow, Formatted, Row
+from tunecli.data.rows import BadRow, Formatted, Label, Record, Row, Sample
 
 Reader = Callable[[Cells], tuple[Sample, ...]]
 Names = Mapping[str, tuple[str, ...]]  # role: the column names that play it without being told to

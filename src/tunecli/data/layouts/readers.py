@@ -15,8 +15,7 @@ from tunecli.data.layouts.turns import (
     read_transcript,
     read_turns,
 )
-from tunecli.data.records import Completion, Conversation, Document, Message, Sample
-from tunecli.data.rows import BadRow, Correction, UnusableRow
+from tunecli.data.rows import BadRow, Completion, Conversation, Correction, Document, Message, Sample, UnusableRow
 
 _SIDES = ("chosen", "rejected")
 _NO_PROMPT = "the chosen and rejected sides share no prompt; if a column holds it, name that in data.columns"

@@ -9,9 +9,8 @@ from tunecli.data.layouts.layout import FileLayout, columns_of, find
 from tunecli.data.layouts.names import list_names, spell_columns
 from tunecli.data.layouts.readers import read_text
 from tunecli.data.layouts.turns import as_turns
-from tunecli.data.records import Completion, Document, Prompt
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import Row, UnclearColumns
+from tunecli.data.rows import Completion, Document, Prompt, Row, UnclearColumns
 from tunecli.errors import UserError, nearest, suggest
 
 _ANSWER_ROLES = ("completion", "chosen", "rejected", "reasoning")

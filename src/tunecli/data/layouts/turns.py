@@ -6,8 +6,7 @@ from typing import Any
 
 from tunecli.data.layouts.cells import as_bool, as_text, is_empty, parse_nested
 from tunecli.data.layouts.names import COMPLETION, PROMPT, normal
-from tunecli.data.records import Message
-from tunecli.data.rows import BadRow, Correction
+from tunecli.data.rows import BadRow, Correction, Message
 from tunecli.errors import nearest, suggest
 
 UNTRAINED = "untrained"  # the key of a turn that is context only

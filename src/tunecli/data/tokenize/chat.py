@@ -9,8 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tunecli.data.records import Conversation, Message
-from tunecli.data.rows import BadRow, Correction
+from tunecli.data.rows import BadRow, Conversation, Correction, Message
 from tunecli.data.tokenize.omissions import OmissionCheck
 from tunecli.data.tokenize.template import MARK, QUESTION, ChatTemplate, shared_length
 from tunecli.data.tokenize.vocabulary import Passage, any_of

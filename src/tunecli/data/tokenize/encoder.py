@@ -12,9 +12,8 @@ from typing import Any, Self
 
 from tunecli.config.schema import DataSettings
 from tunecli.data.examples import TokenSequence
-from tunecli.data.records import Completion, Conversation, Document, Message, Sample
 from tunecli.data.row_kind import RowEncoder
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Completion, Conversation, Document, Message, Sample
 from tunecli.data.tokenize.chat import ChatRenderer
 from tunecli.data.tokenize.responses import ResponseParser
 from tunecli.data.tokenize.saved_template import TRIAL_ANSWER, for_training, with_trained_prompt, with_variables

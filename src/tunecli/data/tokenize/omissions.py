@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from tunecli.data.records import Message
-from tunecli.data.rows import BadRow, Correction
+from tunecli.data.rows import BadRow, Correction, Message
 from tunecli.data.tokenize.template import MARK, OTHER_MARK, QUESTION, ChatTemplate
 
 _EARLIER_REASONING = "the chat template drops the reasoning of earlier turns from later answers' context"

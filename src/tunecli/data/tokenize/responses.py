@@ -13,8 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tunecli.data.records import Message
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Message
 from tunecli.data.tokenize.chat import ChatRenderer
 from tunecli.data.tokenize.template import QUESTION
 

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tunecli.data.records import Message
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Message
 from tunecli.data.tokenize.chat import ChatRenderer
 from tunecli.data.tokenize.template import QUESTION, shared_length
 from tunecli.data.tokenize.vocabulary import Passage

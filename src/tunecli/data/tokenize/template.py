@@ -11,8 +11,7 @@ from typing import Any
 
 import jinja2
 
-from tunecli.data.records import Message
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Message
 from tunecli.data.tokenize.sandbox import Sandbox
 from tunecli.data.tokenize.vocabulary import Vocabulary, any_of
 from tunecli.errors import UserError, first_line

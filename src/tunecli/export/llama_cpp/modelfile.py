@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tunecli.data.records import Message
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Message
 from tunecli.export.outputs import is_marked
 
 MARK = "# Written by tunecli"

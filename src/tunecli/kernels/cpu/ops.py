@@ -12,8 +12,7 @@ from torch import Tensor
 from tunecli.kernels.cpu.attention import MOST_WIDTH, NativeAttention
 from tunecli.kernels.cpu.buffers import Buffers
 from tunecli.kernels.cpu.library import Library, Target
-from tunecli.kernels.forest import Forest
-from tunecli.kernels.ops import Ops, Plans, Term
+from tunecli.kernels.ops import AttentionSpec, Ops, Term
 from tunecli.kernels.weights import bitsandbytes_class, block_scales
 
 _QUANTISED_BLOCK = 64  # as in rows.cpp
@@ -113,20 +112,11 @@ class NativeOps(Ops):
         self._over_rows("exponentiate", logits, logits, float(scale), floors, peaks, masses)
         return logits, peaks, masses
 
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        forest: Forest,
-        plans: Plans,
-        window: int | None,
-        scale: float,
-        softcap: float | None,
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        forest, _, window, scale, softcap = spec
         if softcap is None and value.dtype == self.dtype and key.shape == value.shape and query.shape[-1] <= MOST_WIDTH:
             return NativeAttention.apply(query, key, value, self._library, self._buffers, forest, window, scale)
-        return super().attend(query, key, value, forest, plans, window, scale, softcap)
+        return super().attend(query, key, value, spec)
 
 
 def _is_native_term(left: Tensor, right: Tensor) -> bool:

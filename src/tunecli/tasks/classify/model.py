@@ -11,9 +11,8 @@ from torch import Tensor
 
 from tunecli.config.schema import Config, ModelSettings
 from tunecli.data.dataset.splits import Splits
-from tunecli.data.records import Prompt
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import BadRow
+from tunecli.data.rows import BadRow, Prompt
 from tunecli.data.tokenize.text_encoder import TextEncoder
 from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.events import Events
@@ -24,8 +23,7 @@ from tunecli.runs.record import RunRecord
 from tunecli.scoring.scorer import Scorer
 from tunecli.scoring.sequence_scorer import TextScorer
 from tunecli.tasks.base import Usage
-from tunecli.tasks.classify.classifier import Classifier
-from tunecli.tasks.classify.head import POOLED_HEAD
+from tunecli.tasks.classify.classifier import POOLED_HEAD, Classifier
 from tunecli.tasks.classify.rows import SingleTexts, Texts
 from tunecli.tasks.registry import Task
 from tunecli.tasks.sequence_model import TextModel

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from tunecli.data.layouts import names
 from tunecli.data.layouts.cells import Cells, as_label, as_text
 from tunecli.data.layouts.layout import Layout
-from tunecli.data.records import Document, Label, Sample
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import BadRow, Formatted
+from tunecli.data.rows import BadRow, Document, Formatted, Label, Sample
 from tunecli.tasks.registry import Task
 
 if TYPE_CHECKING:

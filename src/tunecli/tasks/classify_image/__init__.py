@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tunecli.data.examples import Picture
+from tunecli.data.examples import Picture, Tokens, TokenSequence
 from tunecli.data.formats.sources import resolve_path
 from tunecli.data.layouts import names
 from tunecli.data.layouts.layout import Layout
-from tunecli.data.records import Document, Sample
 from tunecli.data.row_kind import RowKind
+from tunecli.data.rows import Document, Sample
 from tunecli.tasks.classify.rows import Labels, read_class
 from tunecli.tasks.registry import CHAT_KEYS, Task, TaskSpec
 
 if TYPE_CHECKING:
-    from tunecli.data.examples import Tokens, TokenSequence
     from tunecli.data.layouts.cells import Cells
     from tunecli.data.tokenize.pictures import PictureEncoder
     from tunecli.data.tokenize.vocabulary import Passage

@@ -15,7 +15,7 @@ from transformers import AutoImageProcessor
 
 from tunecli.config.schema import Config, ModelSettings
 from tunecli.data.examples import Picture, TokenSequence
-from tunecli.data.records import Prompt
+from tunecli.data.rows import Prompt
 from tunecli.data.tokenize.pictures import PictureEncoder, augmented
 from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.errors import UserError

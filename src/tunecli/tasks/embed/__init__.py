@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from tunecli.data.layouts import names
 from tunecli.data.layouts.cells import Cells, as_label, as_text, is_empty, parse_nested
 from tunecli.data.layouts.layout import Layout
-from tunecli.data.records import Document, Label, Sample
 from tunecli.data.row_kind import RowKind
+from tunecli.data.rows import Document, Label, Sample
 from tunecli.tasks.registry import CHAT_KEYS, Task, TaskSpec
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from tunecli.data.examples import Tokens
-from tunecli.data.records import Prompt
+from tunecli.data.rows import Prompt
 from tunecli.data.tokenize.responses import Response
 from tunecli.errors import UserError
 from tunecli.events import Events

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import cast
 
 from tunecli.data.examples import Tokens
-from tunecli.data.records import Message, Prompt
+from tunecli.data.rows import Message, Prompt
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.inference.generation import Answer, stream

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunecli.data.dataset.store import ExampleSet
-from tunecli.data.records import Completion, Conversation
+from tunecli.data.rows import Completion, Conversation
 from tunecli.data.tokenize.encoder import TRANSCRIBED, ChatEncoder
 from tunecli.data.tokenize.responses import Response
 from tunecli.data.tokenize.saved_template import trained_context

@@ -13,7 +13,7 @@ from tunecli.data.layouts.layout import FileLayout, Layout, Names
 from tunecli.data.layouts.names import list_names, spell_columns
 from tunecli.data.layouts.recognition import guess_rest, possible_labels
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import Row, UnclearColumns, UnusableRow
+from tunecli.data.rows import Label, Row, Sample, UnclearColumns, UnusableRow
 from tunecli.errors import UserError
 from tunecli.tasks.registry import Task
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from tunecli.data.dataset.splits import Splits
     from tunecli.data.dataset.store import ExampleSet
     from tunecli.data.examples import Example, TokenSequence
-    from tunecli.data.records import Label, Sample
     from tunecli.data.tokenize.encoder import ChatEncoder
     from tunecli.data.tokenize.vocabulary import Passage
 
