@@ -1,6 +1,7 @@
 """What ships beside the code: configs, samples and docs."""
 
 import itertools
+import pickle
 import re
 import runpy
 from pathlib import Path
@@ -87,3 +88,8 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_public_functions_can_be_sent_to_other_processes():
+    for name in tunecli.__all__:
+        assert pickle.loads(pickle.dumps(getattr(tunecli, name))) is getattr(tunecli, name)

@@ -11,7 +11,7 @@ from tunecli.config import load_config
 from tunecli.config.schema import ModelSettings
 from tunecli.export.card import model_card
 from tunecli.methods import Task
-from tunecli.runs import RunRecord
+from tunecli.runs.record import RunRecord
 from tunecli.tasks.generate.model import USAGE
 from tunecli.tasks.loading import open_model
 

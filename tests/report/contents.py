@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 from tunecli.config import load_config
 from tunecli.report.content import RunContent
-from tunecli.runs import RunRecord
+from tunecli.runs.record import RunRecord
 
 
 def metric(base, tuned, verdict="better"):

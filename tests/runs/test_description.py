@@ -12,6 +12,7 @@ import tunecli
 from tests import oracle, tiny
 from tests.stopping import assert_same_run, record_of, resume, stop_at
 from tunecli import UserError
+from tunecli.export import merge
 
 COMMANDS = {
     "eval": lambda run, place, **flag: tunecli.evaluate(run, quiet=True, **flag),
@@ -44,8 +45,27 @@ def test_an_adapter_is_not_continued_on_a_changed_base(train, model, tmp_path):
     base = shutil.copytree(model, tmp_path / "base")
     run = train(model=base)["output"]
     change_one_weight(base)
+    (tmp_path / "link").symlink_to(base)
+    for name in (base, tmp_path / "link"):
+        with pytest.raises(UserError, match="have changed since"):
+            train(model=name, adapter__from=run)
+
+
+def test_a_base_that_changes_during_a_merge_is_refused(train, model, tmp_path, monkeypatch):
+    base = shutil.copytree(model, tmp_path / "base")
+    run, opening = train(model=base)["output"], merge.open_merged
+    monkeypatch.setattr(merge, "open_merged", lambda *given: change_one_weight(base) or opening(*given))
     with pytest.raises(UserError, match="have changed since"):
-        train(model=base, adapter__from=run)
+        tunecli.merge_adapter(run, tmp_path / "merged", check=False, quiet=True)
+    assert not (tmp_path / "merged").exists()
+
+
+def test_a_released_full_run_merges_without_its_base(train, model, tmp_path):
+    base = shutil.copytree(model, tmp_path / "base")
+    run = train(model=base, adapter__type="full")
+    Path(run["output"], "run.json").write_text(json.dumps(run | {"tokenization": 1, "prompts": None}))
+    shutil.rmtree(base)
+    assert tunecli.merge_adapter(run["output"], tmp_path / "merged", quiet=True)["gap"]["same_top_token"] == 1
 
 
 def test_a_full_run_needs_its_base_only_to_be_compared_with_it(train, model, tmp_path):
@@ -68,6 +88,8 @@ def test_the_last_checkpoint_acts_as_its_run(train, model, tmp_path, kind):
     checkpoint = Path(run, "checkpoints/step-2")
     for command in ("eval", "predict"):
         assert COMMANDS[command](checkpoint, tmp_path) == COMMANDS[command](run, tmp_path)
+    moved = shutil.copytree(checkpoint, tmp_path / "elsewhere" / "best")
+    assert COMMANDS["eval"](moved, tmp_path) == COMMANDS["eval"](run, tmp_path)
     for name, folder in (("a", run), ("b", checkpoint)):
         tunecli.merge_adapter(folder, tmp_path / name, check=False, quiet=True)
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()

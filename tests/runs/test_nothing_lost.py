@@ -1,5 +1,6 @@
 """No command destroys an input, and no kill, hang-up or full disk leaves a misleading folder."""
 
+import json
 import os
 import pty
 import shutil
@@ -161,3 +162,23 @@ def test_files_have_the_mode_that_the_umask_gives(train, kind):
     finally:
         os.umask(earlier)
     assert {stat.S_IMODE(path.stat().st_mode) for path in content(run) if path.name != ".lock"} == {0o640}
+
+
+def test_no_output_replaces_a_config_or_a_part_of_a_model(make_config, model, tmp_path):
+    base = shutil.copytree(model, tmp_path / "base")
+    (config := tmp_path / "tune.json").write_text(json.dumps(make_config(model=base, data__eval=0.25)))
+    run = tunecli.train(config, quiet=True)["output"]
+    before = content(tmp_path)
+    with pytest.raises(UserError, match="also an input"):
+        tunecli.evaluate(config, output=config, overwrite=True, quiet=True)
+    for output in (base / "config.json", Path(run, "config.yaml")):
+        with pytest.raises(UserError, match="part of a model or a run"):
+            tunecli.init(model=str(base), output=output, overwrite=True, quiet=True)
+    assert content(tmp_path) == before
+
+
+def test_overwriting_a_copy_spares_the_original(train, tmp_path):
+    original = train()["output"]
+    before, copy = content(original), shutil.copytree(original, tmp_path / "copy")
+    tunecli.train(copy / "config.yaml", overrides=["train.max_steps=1"], overwrite=True, quiet=True)
+    assert (content(original), record_of(copy)["steps"]) == (before, 1)

@@ -20,7 +20,7 @@ from tunecli import terminal
 from tunecli.config.schema import Section, Text
 from tunecli.errors import TunecliError, UserError, first_line
 from tunecli.events import Callback, Evaluation, RunEnd, RunStart, StepEnd
-from tunecli.runs import RunFolder
+from tunecli.runs.folder import RunFolder
 
 _TENSORBOARD_SUFFIX = ".tunecli"
 _MLFLOW_STATUSES = {"finished": "FINISHED", "stopped": "KILLED"}

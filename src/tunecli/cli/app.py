@@ -46,7 +46,7 @@ Check = Annotated[bool, typer.Option(help="Measure how much of the tuning is kep
 
 def _print_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"tunecli {version('tunecli')}")
+        terminal.write(f"tunecli {version('tunecli')}\n")
         raise typer.Exit
 
 

@@ -31,7 +31,11 @@ def print_result(command: Callable[[], Any], as_json: bool, show: Callable[[Cons
     """Runs a command and prints its result. For JSON, whatever else prints meanwhile goes to standard error."""
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         result = command()
-    if as_json:
+    if as_json and isinstance(result, list):  # a row at a time, since each may hold thousands of probabilities
+        for number, row in enumerate(result):
+            terminal.write(("," if number else "[") + json.dumps([files.json_safe(row)], indent=2)[1:-2])
+        terminal.write("\n]\n")
+    elif as_json:
         terminal.write(json.dumps(files.json_safe(result), indent=2) + "\n")
     elif show:
         show(terminal.console(stderr=False), result)

@@ -6,6 +6,7 @@ from tunecli.callbacks.console import reporting
 from tunecli.commands import PathLike
 from tunecli.errors import UserError
 from tunecli.methods import find_method
+from tunecli.runs.folder import RunFolder
 from tunecli.runs.targets import includes
 from tunecli.starter.writing import write_config, write_starter
 
@@ -21,6 +22,9 @@ def init(
 ) -> None:
     """Write a commented config for `data`, or for the bundled sample."""
     path = Path(output).expanduser()
+    folders = [RunFolder(name) for name in (model, path.parent) if name]
+    if path.is_file() and any((each.is_run or each.has_model) and each.holds(path) for each in folders):
+        raise UserError(f"{path} is a part of a model or a run. Name another file for the config with --output.")
     if data is None:
         write_starter(path, model, method or "sft", overwrite=overwrite)
         return

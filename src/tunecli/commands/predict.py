@@ -25,6 +25,7 @@ def _with_plain_values(function: Callable[Arguments, list[Row]]) -> Callable[Arg
             for row in rows
         ]
 
+    plain.__name__ = plain.__qualname__ = "predict"  # by which pickle finds it
     return plain
 
 
@@ -66,10 +67,8 @@ def predict_compactly(
 
         trained = TrainedModel(target)
         trained.require(prompt_name=prompt_name, top_labels=top_labels, generation=options.needs_generation)
-        model, settings = trained.base, trained.config.data
-        inputs = (
-            read_inputs(source, column, settings, model.input_kind, events) if source else text_inputs(texts, events)
-        )
+        model, kind, settings = trained.base, trained.base.input_kind, trained.config.data
+        inputs = read_inputs(source, column, settings, kind, events) if source else text_inputs(texts, events)
         found = model.predict(trained, inputs, options, events)
         blank = dict.fromkeys(found[min(found)])
         results = [found.get(index, blank) for index in range(len(inputs))]

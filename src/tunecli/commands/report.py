@@ -10,8 +10,7 @@ from tunecli.config import load_config
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.inference.options import EvalOptions
-from tunecli.runs import RunFolder
-from tunecli.runs.folder import output_of
+from tunecli.runs.folder import RunFolder, output_of
 from tunecli.runs.targets import Target, find_target
 
 

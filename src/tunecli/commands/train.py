@@ -8,8 +8,7 @@ from tunecli.config import Config, ConfigSource, load_config
 from tunecli.distributed import launch
 from tunecli.errors import UserError
 from tunecli.methods import create_method
-from tunecli.runs import RunFolder
-from tunecli.runs.folder import output_of
+from tunecli.runs.folder import RunFolder, output_of
 from tunecli.runs.inheritance import inherit_adapter
 from tunecli.runs.targets import data_sources, model_paths
 
@@ -27,7 +26,7 @@ def train(
     if resume and overwrite:
         raise UserError("--resume continues a run and --overwrite replaces it. Pass one of them.")
     settings = load_config(config, overrides)
-    if resume:
+    if resume or overwrite:
         settings = settings.with_values({"output": output_of(settings, config)})
     method = create_method(settings)
     settings = inherit_adapter(settings)

@@ -81,7 +81,7 @@ class Example:
     label: float | None = None  # a class's or a group's number, a number to predict, or 1 for a good answer
     texts: tuple[str, ...] = ()  # of whole inputs, as the file has them
     mismatched: TokenSequence | None = None  # for feedback: its prompt with another row's answer
-    seed: tuple[int, ...] = ()  # for its own random draws in training
+    seed: tuple[int, ...] | None = None  # for its own random draws; None outside training
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row's unused ones, if its kind keeps them
 
     @property

@@ -33,6 +33,7 @@ class RowKind:
     has_targets = True  # whether its sequences have tokens to predict, or are read whole
     has_sides = False  # whether a row is a chosen and a rejected answer
     has_pictures = False  # whether its cells name pictures, which are never cut to a length
+    label_is_number = False
     keeps_columns = False  # whether an example carries the row's unused columns
     sequence_names: tuple[str, ...] = ()  # for `check`; the last also stands for any further ones
     sample: tuple[str, str] | None = None  # for `init`: a file in samples/, and what its rows hold

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from tunecli.config import Config
-from tunecli.runs import RunRecord
+from tunecli.runs.record import RunRecord
 from tunecli.tasks.base import Usage
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)

@@ -18,7 +18,7 @@ from tunecli.errors import UserError
 from tunecli.export.tensors import NotStreamable, StoredTensors
 from tunecli.kernels.linear import ADAPTER
 from tunecli.models.adapters import add_adapter_like, mismatch_error
-from tunecli.runs import RunFolder
+from tunecli.runs.folder import RunFolder
 
 _PREFIX = "base_model.model."
 _ROWS = "token_adapter.trainable_tokens_delta"  # new values, despite the name

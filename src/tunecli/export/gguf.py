@@ -93,7 +93,7 @@ def run_gguf_export(
     has_control = check and source.start is not None and quant != "f16"
     files_at_once = (1 + has_control) / 2 + 1 if needs_quantizer else 1 + has_control  # q4_k_m is under half of f16
     events.say(f"Exporting {target.name} as GGUF in {quant}.")
-    with outputs.writing(output.parent, int(model.size * files_at_once)) as stage:
+    with outputs.writing(output, int(model.size * files_at_once)) as stage:
         write(model, stage / output.name)
         if _llama_tokenize(stage / output.name, text.removeprefix(added_bos)) not in (None, ids):
             events.warn("llama.cpp splits a sample prompt into other tokens than training did, so answers may differ.")
@@ -105,6 +105,8 @@ def run_gguf_export(
             checked = check_written(target, source, encoder, load, _PRECISION_ADVICE[quant], events, control)
         modelfile_path = _check_outputs(target, output, overwrite)  # again, as writing takes a while
         (stage / modelfile_path.name).write_text(modelfile_text, encoding="utf-8", newline="")
+        if target.adapter:
+            target.check_base()  # it may have been rewritten meanwhile
         output.parent.mkdir(parents=True, exist_ok=True)
         files.publish(stage, output.parent)
     return {

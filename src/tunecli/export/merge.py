@@ -48,6 +48,7 @@ def run_merge(
     dtype = dtype or next((name for name, kind in DTYPES.items() if kind == source.base.config.dtype), "fp32")
     origins = [target.config.model, target.config.model.in_folder(target.folder.path)]
 
+    if_lost = "Use the adapter unmerged." if dtype == "fp32" else "Merge with --dtype fp32, which loses nothing."
     events.say(f"Merging {target.name} into {target.config.model.name}.")
     merged = open_merged(source, events)
     config, parameters = merged.config, sum(map(math.prod, merged.shapes.values()))
@@ -63,19 +64,16 @@ def run_merge(
             (stage / "README.md").write_text(f"{advice}\n", encoding="utf-8")
 
         if check:
-            if_lost = (
-                "Use the adapter unmerged." if dtype == "fp32" else "Merge with --dtype fp32, which loses nothing."
-            )
             load = partial(load_predictor, Source(open_model(source.base.settings.in_folder(stage))))
             checked = check_written(target, source, encoder, load, if_lost, events)
         if checked["gap"]:
             _refuse_large(checked["gap"], dtype)
         for path in stage.iterdir():
             target.check_output(output / path.name)
-        facts = (
-            {"description": source.base.complete_description(target).model_dump(mode="json")} if target.record else {}
-        )
-        outputs.publish_folder(stage, output, overwrite, facts)
+        description = source.base.complete_description(target).model_dump(mode="json") if target.record else None
+        if target.adapter:
+            target.check_base()  # it may have been rewritten meanwhile
+        outputs.publish_folder(stage, output, overwrite, {"description": description} if description else {})
     if advice:
         events.say(advice)
     return {"output": str(output), "dtype": dtype, **checked}

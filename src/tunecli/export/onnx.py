@@ -36,7 +36,7 @@ def run_onnx_export(target: Target, output: Path, events: Events, *, overwrite: 
     model = merge_in_memory(load_dense_base(source, torch.float32), source)
     scorer = cast(SequenceScorer, base.create_scorer(model.requires_grad_(False), torch.float32))
     samples = base.sample_inputs(encoder, base.resolve_data(target.config.data).max_length)
-    with outputs.writing(output.parent, 4 * sum(math.prod(each.shape) for each in scorer.parameters())) as stage:
+    with outputs.writing(output, 4 * sum(math.prod(each.shape) for each in scorer.parameters())) as stage:
         inputs = write_onnx(base, scorer, samples, stage / output.name)
         run = _open_graph(scorer, stage / output.name)
         with torch.no_grad():  # at other batch sizes and lengths than the graph was traced with
@@ -51,6 +51,8 @@ def run_onnx_export(target: Target, output: Path, events: Events, *, overwrite: 
             written, advice = (lambda sequence: run([sequence])), "Use the adapter unmerged."
             tuning = check_written(target, source, encoder, lambda _: written, advice, events)["tuning"]
         _check_outputs(target, output, overwrite)  # again, as exporting takes a while
+        if target.adapter:
+            target.check_base()  # it may have been rewritten meanwhile
         output.parent.mkdir(parents=True, exist_ok=True)
         files.publish(stage, output.parent)
     return {

@@ -17,9 +17,9 @@ MANIFEST = "tunecli-merge.json"
 
 
 @contextmanager
-def writing(folder: Path, size: int) -> Iterator[Path]:
-    """Yields an empty staging folder on `folder`'s disk, for about `size` bytes. `folder` itself is not made yet."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+def writing(output: Path, size: int) -> Iterator[Path]:
+    """Gives an empty folder on the output's disk, for about `size` bytes. The output itself is not made yet."""
+    existing = next(path for path in (output, *output.absolute().parents) if path.is_dir())
     if (free := shutil.disk_usage(existing).free) < size:
         raise UserError(f"The output takes {gibibytes(size)}, and the disk of {existing} has {gibibytes(free)} free.")
     try:
@@ -27,7 +27,7 @@ def writing(folder: Path, size: int) -> Iterator[Path]:
             (private / "new").mkdir()  # with the permissions of an ordinary folder
             yield private / "new"
     except (OSError, SafetensorError) as error:
-        raise TunecliError(f"Writing to {folder} failed: {first_line(error)}") from error
+        raise TunecliError(f"Writing to {output} failed: {first_line(error)}. Is the disk full?") from error
 
 
 def check_folder(folder: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> list[str]:

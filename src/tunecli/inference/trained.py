@@ -71,5 +71,5 @@ class TrainedModel:
         target.check_base()
         bits = self.config.adapter.quantized_bits
         model = load_weights(self.base, self.dtype, self.device, bits).requires_grad_(False)
-        adapter = target.adapter if tuned else folder.start if folder else None
+        adapter = target.adapter if tuned else target.start
         return load_adapter(model, adapter) if adapter else model

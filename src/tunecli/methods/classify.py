@@ -94,4 +94,4 @@ class ClassifyImage(_CrossEntropy):
         def augmented(picture: Any, seed: tuple[int, ...]) -> Any:
             return replace(picture, augment=tuple(self.augment), seed=seed)
 
-        return [replace(each, sequences=(augmented(each.sequences[0], each.seed),)) for each in examples]
+        return [replace(each, sequences=(augmented(each.sequences[0], each.seed or ()),)) for each in examples]

@@ -12,7 +12,7 @@ from tunecli.evaluation.comparison import run_evaluation
 from tunecli.events import Events
 from tunecli.inference.options import EvalOptions
 from tunecli.inference.trained import TrainedModel
-from tunecli.runs import RunRecord
+from tunecli.runs.record import RunRecord
 from tunecli.runs.rows import own_splits
 from tunecli.runs.targets import Target
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tunecli.config import Config
 from tunecli.errors import UserError
-from tunecli.runs import RunFolder
+from tunecli.runs.folder import RunFolder
 from tunecli.runs.record import has_same_weights
 
 
@@ -37,7 +37,8 @@ def inherit_adapter(config: Config) -> Config:
     defaults: dict[str, Any] = {"type": "dora" if saved.get("use_dora") else "lora"}
     if folder.is_run or folder.is_checkpoint:
         trained_on, earlier = folder.read_record().base_model, folder.read_config()
-        if earlier.model.name == config.model.name and has_same_weights(config.model.name, trained_on) is False:
+        is_same_place = Path(earlier.model.name).resolve() == Path(config.model.name).resolve()
+        if is_same_place and has_same_weights(config.model.name, trained_on) is False:
             raise UserError(
                 f"{place}: the weights in {config.model.name} have changed since {folder.path} was trained on them. "
                 "Put the old ones back or, to go on, name a folder with a copy of the run's adapter_* files."

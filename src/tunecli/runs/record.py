@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -93,12 +94,17 @@ def has_same_weights(model: str, recorded: Mapping[str, str | None]) -> bool | N
 
 def _full_checksum(folder: Path) -> str | None:
     paths = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    return _checksum(*((path.absolute(), path.stat().st_ctime_ns, path.stat().st_mtime_ns) for path in paths))
+
+
+@cache  # a command checks several times, and reads again only what has been written since
+def _checksum(*files: tuple[Path, int, int]) -> str | None:
     digest = xxhash.xxh3_64()  # as fast as the disk, so it costs little before the weights are loaded
-    for path in paths:
+    for path, *_ in files:
         with path.open("rb") as file:
             while block := file.read(2**20):
                 digest.update(block)
-    return digest.hexdigest() if paths else None
+    return digest.hexdigest() if files else None
 
 
 def _sampled_checksum(folder: Path) -> str | None:

@@ -7,7 +7,7 @@ from tunecli.data.row_kind import RowEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.methods import create_method
-from tunecli.runs import RunRecord
+from tunecli.runs.record import RunRecord
 from tunecli.runs.targets import Target
 from tunecli.tasks.registry import find_row_kind
 from tunecli.terminal import plural
@@ -47,9 +47,8 @@ def correction_notice(record: RunRecord, settings: DataSettings, **sets: Example
 def own_splits(target: Target, encoder: RowEncoder, events: Events) -> Splits:
     assert target.record
     splits = _load(target, target.config.data, encoder, events)
-    if not (
-        is_same_data(target.record, "train", splits.train) and is_same_data(target.record, "eval", splits.held_out)
-    ):
+    record = target.record
+    if not (is_same_data(record, "train", splits.train) and is_same_data(record, "eval", splits.held_out)):
         raise UserError("It has changed since the run was trained.")
     return splits
 

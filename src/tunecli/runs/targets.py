@@ -11,9 +11,8 @@ from pathlib import Path
 from tunecli.config import Config, load_config
 from tunecli.data.formats.file import split_part
 from tunecli.errors import UserError
-from tunecli.runs import ModelDescription, RunFolder, RunRecord
-from tunecli.runs.folder import output_of
-from tunecli.runs.record import has_same_weights
+from tunecli.runs.folder import RunFolder, output_of
+from tunecli.runs.record import ModelDescription, RunRecord, has_same_weights
 
 _HUB_ID = re.compile(r"(?!runs/)\w[\w.-]*(/[\w.-]+)?")
 
@@ -25,10 +24,17 @@ class Target:
     folder: RunFolder | None = None  # None for a plain model
     record: RunRecord | None = None  # None for anything but a run or a checkpoint
     allow_changed_base: bool = False
+    config_file: Path | None = None  # if the run was named by one
 
     @property
     def adapter(self) -> Path | None:
         return self.folder.path if self.folder and self.folder.has_adapter else None
+
+    @property
+    def start(self) -> Path | None:
+        """The adapter that the run continued: its own copy, which a checkpoint that was moved out has lost."""
+        named = self.config.adapter.start
+        return (self.folder and self.folder.start) or (Path(named) if named else None)
 
     @cached_property
     def description(self) -> ModelDescription:
@@ -47,15 +53,12 @@ class Target:
 
     def check_base(self) -> None:
         """Refuses a base whose weights are not those that were trained on."""
-        if self.record and not self.allow_changed_base and self._base_has_changed:
+        is_checked = self.record and not self.allow_changed_base
+        if is_checked and has_same_weights(self.config.model.name, self.description.base_model) is False:
             raise UserError(
                 f"The weights in {self.config.model.name} have changed since {self.name} was trained on them, so the "
                 "result would be that of another model. Put the old ones back, or pass --allow-changed-base to go on."
             )
-
-    @cached_property
-    def _base_has_changed(self) -> bool:
-        return has_same_weights(self.config.model.name, self.description.base_model) is False
 
     def check_output(self, path: Path, *sources: str | None) -> None:
         """Refuses to write over anything that the target reads, or over the command's own `sources` of data."""
@@ -64,19 +67,19 @@ class Target:
         config = self.folder.read_config() if self.folder and self.record else self.config
         models = [self.name, *model_paths(config)]
         is_in_model = any(RunFolder(name).holds(path) for name in models if Path(name).exists())
-        data = [*data_sources(config), *filter(None, sources)]
+        data = [*data_sources(config), *map(str, filter(None, [*sources, self.config_file]))]
         if is_in_model or any(includes(source, path) for source in data):
             raise UserError(f"{path} is also an input, of this command or of {self.name}. Choose another output.")
 
 
 def find_target(run: str | os.PathLike[str], allow_changed_base: bool = False, *, needs_run: bool = False) -> Target:
     """Finds what `run` names. `needs_run` refuses a plain model, which has no use for `--base`."""
-    path = Path(run).expanduser()
+    path, config_file = Path(run).expanduser(), None
     if path.is_file() or (path.suffix in (".yaml", ".yml") and not path.exists()):
         output = output_of(load_config(path), path)
         if not RunFolder(output).is_run:
             raise UserError(f"There is no run in {output}, the output of {path}. Run `tunecli train {path}` first.")
-        path = Path(output)
+        path, config_file = Path(output), path
     folder = RunFolder(path)
     if folder.is_run or folder.is_checkpoint:
         record, config = folder.read_record(), folder.read_config()
@@ -86,7 +89,7 @@ def find_target(run: str | os.PathLike[str], allow_changed_base: bool = False, *
             raise UserError(f"The run in {path} has saved no weights: its status is '{record.status}'.")
         # The folder has the tokenizer and template as they were trained, whatever became of the originals.
         config = config.with_values({"model.tokenizer": None, "model.chat_template": None})
-        target = Target(str(path), config, folder, record, allow_changed_base)
+        target = Target(str(path), config, folder, record, allow_changed_base, config_file)
         if target.adapter:  # a whole model needs its base only to be compared with it
             target.check_base()
         return target
@@ -101,9 +104,8 @@ def find_target(run: str | os.PathLike[str], allow_changed_base: bool = False, *
         if needs_run:
             raise UserError(f"--base is for a run or an adapter, and {path} is a plain model. Leave it out.")
         merged = folder.read_merged_description()
-        return Target(
-            str(path), _defaults(os.fspath(run), None, "auto" if not merged or merged.chat is None else merged.chat)
-        )
+        chat = "auto" if not merged or merged.chat is None else merged.chat
+        return Target(str(path), _defaults(os.fspath(run), None, chat))
     raise UserError(f"{path} {'holds no run, adapter or model' if path.exists() else 'does not exist'}.")
 
 

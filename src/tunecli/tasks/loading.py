@@ -15,7 +15,7 @@ from tunecli.config.schema import ModelSettings
 from tunecli.errors import UserError
 from tunecli.methods import Task
 from tunecli.models.hub import explain_hub_errors, find_file, hub_options, read_json
-from tunecli.runs import RunFolder
+from tunecli.runs.folder import RunFolder
 from tunecli.tasks.base import TaskModel
 from tunecli.tasks.registry import TASK_FILE, TASKS
 

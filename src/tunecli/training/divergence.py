@@ -6,7 +6,7 @@ from statistics import median_low
 
 from tunecli.errors import TunecliError
 from tunecli.events import Events
-from tunecli.runs import RunRecord
+from tunecli.runs.record import RunRecord
 from tunecli.training.step import StepResult
 
 _MOST_IN_A_ROW = 5

@@ -66,7 +66,7 @@ def plan_run(
     _check_sharding(config, processes, events)
 
     base = open_model(config.model, start, method.task)
-    skeleton = build_skeleton(base)  # for its errors, before the data is read
+    build_skeleton(base)  # for its errors, before the data is read
     encoder, data = base.create_encoder(config, today), base.resolve_data(config.data)
     splits = load_splits(settings_for(data, resumed), encoder, find_row_kind(method.row_kind), train.seed, events)
     base, splits = base.fit_data(config, method, splits, resumed, events)
@@ -75,7 +75,7 @@ def plan_run(
     if config.adapter.dropout and not method.allows_dropout:
         events.warn(f"adapter.dropout is off with {config.method.name}, whose scores must not be drawn at random.")
 
-    skeleton = build_skeleton(base) if base.task.labels else skeleton
+    skeleton = build_skeleton(base)
     skeleton = (
         add_adapter_like(skeleton, start) if start else add_adapter(skeleton, config.adapter, base.peft_task_type)
     )

@@ -26,8 +26,8 @@ from tunecli.methods import Method
 from tunecli.models.adapters import add_adapter, load_adapter
 from tunecli.models.structure import is_in_head
 from tunecli.models.weights import load_weights, save_model
-from tunecli.runs import RunFolder, RunRecord
-from tunecli.runs.record import TOKENIZATION, weights_fingerprints
+from tunecli.runs.folder import RunFolder
+from tunecli.runs.record import TOKENIZATION, RunRecord, weights_fingerprints
 from tunecli.runs.rows import correction_notice
 from tunecli.scoring.batcher import MicroBatcher
 from tunecli.scoring.frozen import create_frozen_model

@@ -21,16 +21,7 @@ from tunecli.data.formats.file import ReadOptions
 from tunecli.data.layouts.layout import FileLayout
 from tunecli.data.layouts.recognition import recognise
 from tunecli.data.row_kind import RowEncoder, RowKind
-from tunecli.data.rows import (
-    BadRow,
-    Correction,
-    Document,
-    Label,
-    Problem,
-    Row,
-    RowsRefused,
-    UnusableRow,
-)
+from tunecli.data.rows import BadRow, Correction, Document, Label, Problem, Row, RowsRefused, UnusableRow
 from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.errors import UserError
 from tunecli.events import Events, Progress

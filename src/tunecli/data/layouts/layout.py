@@ -127,7 +127,7 @@ class FileLayout:
             check_answers(cells, samples)
             notes += [] if self.has_sides else [_CHOSEN_ONLY]
         for role, column in bound.columns.items():
-            is_number = role == "label" and self._kind.task.regression  # which has no use for a cell's format
+            is_number = role == "label" and self._kind.label_is_number  # which has no use for a cell's format
             if isinstance(cell := values[column], Formatted) and cell.note and not is_number:
                 notes.append(cell.note)
         if not bound.columns.items() <= self.columns.items():

@@ -70,7 +70,7 @@ class Classifier(SequenceModel):
     ) -> tuple[Self, Splits]:
         base = self
         if self.task.has_labels:
-            labels = self._choose_labels(splits.train, getattr(method, "exact_labels", False), resumed, events)
+            labels = self._choose_labels(splits.train, getattr(method, "exact_labels", True), resumed, events)
             held_out = splits.held_out and for_evaluation(splits.held_out, labels, events)
             base, splits = self.with_labels(labels), Splits(splits.train.with_classes(labels), held_out)
         if base.own_task.has_head and not (base.keeps_head or config.adapter.start):

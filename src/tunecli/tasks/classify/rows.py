@@ -81,6 +81,7 @@ class Numbers(Labels):
     task = Task("classify", regression=True)
     layouts = tuple(layout.with_label(names.NUMBER, read_number) for layout in _TEXTS)
     description = "a text and a number as its label"
+    label_is_number = True
     sample = None
 
 

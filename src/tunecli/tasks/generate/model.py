@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -164,10 +165,11 @@ class CausalLM(TaskModel):
         return [encoder.prompt(text).truncated(max_length) for text in SAMPLE_TEXTS]
 
     def complete_description(self, target: Target) -> ModelDescription:
-        if target.description.prompts:
-            return target.description
-        known = TrainedPrompts(TrainedModel(target))
-        return target.description.model_copy(update={"prompts": known.format, "labels": known.labels})
+        if not target.description.prompts:
+            with suppress(UserError):  # a merge needs neither the run's plug-in nor a whole model's base
+                known = TrainedPrompts(TrainedModel(target))
+                return target.description.model_copy(update={"prompts": known.format, "labels": known.labels})
+        return target.description
 
     def adjust_merged_config(self, config: Any, origin: ModelSettings) -> None:
         stored, stops = read_json(origin, "generation_config.json") or {}, self.stop_ids
