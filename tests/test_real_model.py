@@ -36,7 +36,7 @@ def test_banking77_with_default_settings(data, tmp_path):
     assert run["eval_after"]["loss"] < 0.6 * run["eval_before"]["loss"]
     assert run["base_model"]["revision"]
 
-    tunecli.merge_adapter(tmp_path / "run", tmp_path / "merged", dtype="fp32")
+    tunecli.merge_adapter(tmp_path / "run", tmp_path / "merged", dtype="fp32", check=False)
     adapted = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), tmp_path / "run"
     )

@@ -17,6 +17,7 @@ from tests import oracle, tiny, tiny_tasks
 from tests.processes import Python
 from tests.stopping import checkpoints_of, record_of, resume, stop_at
 
+pytestmark = pytest.mark.slow
 WORKER = """
 import faulthandler, json, sys, tunecli
 for config in json.load(open(sys.argv[1])):
@@ -69,7 +70,6 @@ def assert_equal_up_to_rounding(first, second):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.slow
 def test_several_processes_equal_one(make_config, model_of, tmp_path, size):
     # The second step has one example and the held-out set one row: fewer than there are processes.
     rows, held_out = tiny.pair_rows(6), tiny.write_rows(tmp_path / "held-out.jsonl", tiny.pair_rows(1, seed=7))

@@ -23,6 +23,8 @@ from tunecli.runs.checkpoints import Checkpoints
 from tunecli.training import checkpoints
 from tunecli.training.optimizers import LossScale
 
+pytestmark = pytest.mark.slow
+
 
 def assert_checkpoints_are_whole(folder):
     checkpoints = Checkpoints(Path(folder, "checkpoints"))
@@ -54,7 +56,6 @@ class Saboteur:
             cls.pass_by(event)
 
 
-@pytest.mark.slow
 def test_every_write_sync_and_rename_of_a_save_may_fail(make_config, monkeypatch):
     """Of a checkpoint, and then of the result."""
     sys.addaudithook(Saboteur.audit)

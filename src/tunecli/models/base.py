@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 from transformers import AutoTokenizer
@@ -43,9 +44,11 @@ class BaseModel:
     def peft_task_type(self) -> str | None:
         return None
 
-    @property
-    def is_supported(self) -> bool:
-        return type(self.config) in self.auto_class._model_mapping or self.settings.trust_remote_code
+    def check_supported(self) -> None:
+        is_known = type(self.config) in self.auto_class._model_mapping or self.settings.trust_remote_code
+        if not is_known or (self.config.is_encoder_decoder and self.auto_class is transformers.AutoModel):
+            name, kind = self.settings.name, self.config.model_type
+            raise UserError(f"{name} is a {kind} model, and this method needs {self.suitable_models}.")
 
     @property
     def load_options(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from accelerate import init_empty_weights
 from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig
+from transformers.initialization import no_init_weights
 
 from tunecli.errors import UserError, first_line
 from tunecli.models.adapters import save_adapter
@@ -23,9 +24,8 @@ from tunecli.models.structure import bypassed_modules, is_outside_body
 def build_skeleton(base: BaseModel) -> Any:
     """Builds the model without weights, to check names against and to count parameters."""
     name, config = base.settings.name, base.config
-    if not base.is_supported:
-        raise UserError(f"{name} is a {config.model_type} model, and this method needs {base.suitable_models}.")
-    with explain_hub_errors(name, "model"), init_empty_weights():
+    base.check_supported()
+    with explain_hub_errors(name, "model"), init_empty_weights(), no_init_weights():
         skeleton = base.auto_class.from_config(copy.deepcopy(config), trust_remote_code=base.settings.trust_remote_code)
         base.init_head(skeleton)
     skeleton.tie_weights()

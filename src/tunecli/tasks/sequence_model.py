@@ -103,10 +103,6 @@ class TextModel(SequenceModel):
         return "FEATURE_EXTRACTION"
 
     @property
-    def is_supported(self) -> bool:
-        return super().is_supported and not (self.config.is_encoder_decoder and self.pooling)
-
-    @property
     def max_length(self) -> int | None:
         limits = super().max_length, self.tokenizer.model_max_length, self.pooling.max_length if self.pooling else None
         return min(filter(None, limits), default=None)

@@ -66,7 +66,7 @@ def plan_run(
     _check_sharding(config, processes, events)
 
     base = open_model(config.model, start, method.task)
-    build_skeleton(base)  # for its errors, before the data is read
+    base.check_supported()
     encoder, data = base.create_encoder(config, today), base.resolve_data(config.data)
     splits = load_splits(settings_for(data, resumed), encoder, find_row_kind(method.row_kind), train.seed, events)
     base, splits = base.fit_data(config, method, splits, resumed, events)
