@@ -9,7 +9,7 @@ import tunecli
 from tests import tiny
 from tests.stopping import resume, stop_at
 from tunecli import UserError
-from tunecli.runs.checkpoints import Checkpoints
+from tunecli.runs.checkpoint_files import Checkpoints
 
 
 def write_rows(path, number, method):

@@ -19,7 +19,7 @@ from tests.processes import Python
 from tests.stopping import assert_same_run, checkpoints_of, record_of, resume, stop_at
 from tunecli import TunecliError, UserError, files
 from tunecli.methods.sft import SFT
-from tunecli.runs.checkpoints import Checkpoints
+from tunecli.runs.checkpoint_files import Checkpoints
 from tunecli.training import checkpoints
 from tunecli.training.optimizers import LossScale
 

@@ -98,7 +98,7 @@ def test_a_containers_limit_is_read(tmp_path, folder, files):
     for name, content in files.items():
         (tmp_path / folder / name).write_text(content)
     (tmp_path / "cgroup").write_text("0::/jobs/mine\n")
-    assert devices.container_room(tmp_path, tmp_path / "cgroup") == [600]
+    assert devices.cgroup_free_bytes(tmp_path, tmp_path / "cgroup") == [600]
 
 
 def test_a_cpu_without_bf16_instructions_gets_fp32():

@@ -65,7 +65,7 @@ class InputSequence(TokenSequence):
 
 @dataclass(frozen=True, slots=True)
 class Picture(InputSequence):
-    """A picture has an id for each patch. They spell its file's hash, so budgets and duplicates work as for text."""
+    """Stands for a picture, with a placeholder id for each patch that is derived from its file's hash."""
 
     path: str = ""  # without one, it is noise
     augment: tuple[str, ...] = ()

@@ -21,10 +21,10 @@ from tunecli.events import Events
 from tunecli.inference.options import EvalOptions
 from tunecli.inference.trained import TrainedModel
 from tunecli.methods import Method, create_method, find_method
-from tunecli.runs.rows import correction_notice, is_same_data, settings_for
+from tunecli.runs.rows import correction_notice, is_same_data, legacy_data_settings
 from tunecli.runs.targets import Target
 from tunecli.scoring.batcher import MicroBatcher
-from tunecli.scoring.frozen import FrozenModel, create_frozen_model
+from tunecli.scoring.frozen_models import FrozenModel, create_frozen_model
 from tunecli.scoring.measurements import Measurement
 from tunecli.scoring.scorer import Scorer
 from tunecli.tasks.base import Predictions
@@ -51,7 +51,7 @@ def run_evaluation(
     base = tuned = evaluation.measure_model(evaluation.load(tuned=False), "the base")
     decided_by = evaluation.deciding_metric(base)
     if target.folder:
-        evaluation.frozen.finish(Processes())
+        evaluation.frozen.stop_recording(Processes())
         tuned = evaluation.measure_model(evaluation.load(tuned=True), "the tuned model")
     rows = evaluation.rows(base, tuned)
     chosen = list(choose(rows)) if choose else []
@@ -172,7 +172,7 @@ class RowReader:
 
     def held_out(self) -> ExampleSet:
         target = self._target
-        settings = self._settings = settings_for(self._settings, target.record)
+        settings = self._settings = legacy_data_settings(self._settings, target.record)
         if target.record is None or not target.record.data_fingerprints["eval"]:
             raise UserError(f"{target.name} has no held-out rows. Give some with --data FILE.")
         try:

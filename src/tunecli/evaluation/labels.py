@@ -16,7 +16,7 @@ _CONFUSIONS_SHOWN = 5
 
 
 def closed_set(answers: Iterable[str]) -> list[str] | None:
-    """Returns the distinct answers, if they are few and short, and one more row would hardly bring a new one."""
+    """Returns the distinct answers if they look like a fixed set of labels."""
     counts: Counter[str] = Counter()
     for answer in answers:
         counts[answer] += 1

@@ -16,7 +16,7 @@ from tunecli.evaluation.intervals import MetricStats, Numbers, ratio
 from tunecli.events import Events, Progress
 from tunecli.methods.base import CoupledMethod, Method, metric_direction
 from tunecli.scoring.batcher import MicroBatcher
-from tunecli.scoring.frozen import FrozenModel
+from tunecli.scoring.frozen_models import FrozenModel
 from tunecli.scoring.measurements import Measurement, means, measure_all, to_measurements
 from tunecli.scoring.scorer import Output
 from tunecli.tasks.base import TaskModel

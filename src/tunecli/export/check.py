@@ -46,7 +46,7 @@ _MIN_ROWS = 3
 
 
 @dataclass(frozen=True)
-class Share:
+class TuningRetention:
     kept: float | None  # how far it is along the way from the base, 0, to the trained model, 1; None if noise hides it
     error: float  # its distance from the trained model, where the base's is 1
 
@@ -147,7 +147,7 @@ def compare(
     control: Loader | None,
     in_fp32: bool,
     events: Events,
-) -> tuple[dict[str, float], Share | None]:
+) -> tuple[dict[str, float], TuningRetention | None]:
     """Returns the written model's gap to the trained one on `samples`, and the share of the tuning kept on `rows`.
 
     `control` is the base, written in the same way. The models are loaded in turn. The gap's first metric is the one
@@ -206,7 +206,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return ((actual - expected).norm() / expected.norm().clamp(min=1)).item()
 
 
-def share_kept(outputs: Sequence[Tensor], *, are_logprobs: bool) -> Share | None:
+def share_kept(outputs: Sequence[Tensor], *, are_logprobs: bool) -> TuningRetention | None:
     """Measures how much of the tuning the written model keeps. Returns None if training changed nothing.
 
     `outputs` are [positions, outputs] of the trained model, the written one, the base, and perhaps the base written
@@ -228,4 +228,5 @@ def share_kept(outputs: Sequence[Tensor], *, are_logprobs: bool) -> Share | None
     moved = torch.log_softmax(moved, -1) if are_logprobs else moved
     kept = product(start, trained, moved) / tuning
     noise = product(trained, moved, moved) / tuning - (1 - kept) ** 2  # squared, and across the way
-    return Share(kept if noise <= _MAX_NOISE**2 else None, math.sqrt(abs(product(trained, written, written)) / tuning))
+    error = math.sqrt(abs(product(trained, written, written)) / tuning)
+    return TuningRetention(kept if noise <= _MAX_NOISE**2 else None, error)

@@ -19,7 +19,7 @@ from tunecli.export import outputs
 from tunecli.export.check import Predictor, check_written, predictor_of
 from tunecli.export.llama_cpp import modelfile
 from tunecli.export.llama_cpp.architecture import Architecture, Unsupported
-from tunecli.export.llama_cpp.file import MARK, GgufFile, load_gguf, rounding_grid
+from tunecli.export.llama_cpp.file import MARK, GgufFile, dtype_before_quantising, load_gguf
 from tunecli.export.llama_cpp.vocabulary import GgufVocabulary
 from tunecli.export.merge import open_merged
 from tunecli.export.source import Merged, Source, open_source
@@ -55,7 +55,7 @@ def run_gguf_export(
     ids = tokenizer.encode(text, add_special_tokens=not encoder.wraps_prompts)
 
     def create_file(weights: Merged) -> GgufFile:
-        name, via = Path(target.name).resolve().name, rounding_grid(source, quant)
+        name, via = Path(target.name).resolve().name, dtype_before_quantising(source, quant)
         file = GgufFile(weights, name, "f16" if needs_quantizer else quant, via)
         vocabulary.describe(file.writer, weights.config.vocab_size, is_templated=encoder.wraps_prompts)
         return file

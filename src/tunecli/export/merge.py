@@ -58,7 +58,7 @@ def run_merge(
         config.dtype = config.get_text_config().dtype = DTYPES[dtype]
         source.base.adjust_merged_config(config, target.config.model)
         save_config(config, origins, stage)
-        source.base.save_companions(stage, origins, merged.read)
+        source.base.save_other_files(stage, origins, merged.read)
         del merged
         if advice := source.base.usage.advice:
             (stage / "README.md").write_text(f"{advice}\n", encoding="utf-8")

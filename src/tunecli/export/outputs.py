@@ -1,4 +1,4 @@
-"""Stages an export, and publishes it over nothing but an earlier one of tunecli's."""
+"""Writes an export to a staging folder, and overwrites only earlier exports of tunecli's."""
 
 import json
 import shutil

@@ -98,7 +98,7 @@ def _decode(
         logits = decoder.start(prompts)
     while True:
         logprobs = logits.float().log_softmax(-1)
-        chosen = _choose(logprobs, [answers[row] for row in rows], [draws[row] for row in rows], decoding)
+        chosen = sample_tokens(logprobs, [answers[row] for row in rows], [draws[row] for row in rows], decoding)
         scores, going_on = logprobs.gather(1, chosen[:, None])[:, 0].tolist(), {}
         for row, token, score in zip(rows, chosen.tolist(), scores, strict=True):
             answer = answers[row]
@@ -115,7 +115,9 @@ def _decode(
             logits = decoder.advance(rows, list(going_on.values()))
 
 
-def _choose(logprobs: Tensor, answers: list[Answer], draws: list[np.random.Generator], decoding: Decoding) -> Tensor:
+def sample_tokens(
+    logprobs: Tensor, answers: list[Answer], draws: list[np.random.Generator], decoding: Decoding
+) -> Tensor:
     if decoding.allowed is not None:
         is_allowed = np.zeros(logprobs.shape, np.bool_)
         for row, answer in zip(is_allowed, answers, strict=True):

@@ -43,7 +43,7 @@ def text_inputs(texts: Sequence[str], events: Events) -> list[Input]:
 
 
 def read_inputs(source: str, column: str | None, settings: DataSettings, kind: RowKind, events: Events) -> list[Input]:
-    options = replace(ReadOptions.of(settings, is_own=False), keep_all=True)
+    options = replace(ReadOptions.of(settings, is_run_data=False), keep_all=True)
     options = replace(options, names=(column,)) if column else options
     inputs: list[Input] = []
     for file in resolve_files([source], held_out=True, pictures=kind.has_pictures, warn=events.warn):

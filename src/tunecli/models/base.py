@@ -33,7 +33,7 @@ class BaseModel:
     added_ids: tuple[int, ...] = ()  # the tokens whose embeddings a new adapter trains
 
     suitable_models: ClassVar[str]  # what to choose instead of a model that has no `auto_class`
-    separate_modules: ClassVar[tuple[str, ...]] = ()  # those that `save_companions` writes to files of their own
+    separate_modules: ClassVar[tuple[str, ...]] = ()  # those that `save_other_files` writes to files of their own
 
     @property
     def auto_class(self) -> Any:
@@ -58,7 +58,7 @@ class BaseModel:
     def init_head(self, model: Any, missing: Collection[str] = ()) -> None:
         """Sets up a new head, and lists its modules in `model.head_names`. The files lack the `missing` tensors."""
 
-    def save_companions(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
+    def save_other_files(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
         """Writes what goes with the weights, which `read` gives by name.
 
         `origins` are the models whose own files are to be kept, the likeliest first; by default, the base.

@@ -52,10 +52,10 @@ def free_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    return min(psutil.virtual_memory().available, *container_room(), sys.maxsize)
+    return min(psutil.virtual_memory().available, *cgroup_free_bytes(), sys.maxsize)
 
 
-def container_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
+def cgroup_free_bytes(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
     """Returns the bytes left under each memory limit of this process's control groups, version 1 or 2."""
     try:
         groups = [line.split(":", 2)[-1].strip("/") for line in membership.read_text().splitlines()]

@@ -106,7 +106,7 @@ def save_model(model: Any, base: BaseModel, folder: Path) -> None:
     else:
         save_weights(model, base, folder)
         save_config(model.config, [base.settings], folder)
-    base.save_companions(folder, (), lambda name: attrgetter(name)(model))
+    base.save_other_files(folder, (), lambda name: attrgetter(name)(model))
 
 
 def save_weights(model: Any, base: BaseModel, folder: Path) -> None:

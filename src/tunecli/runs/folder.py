@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from tunecli import files
 from tunecli.config import Config, ConfigSource, load_config
 from tunecli.errors import UserError
-from tunecli.runs.checkpoints import Checkpoint, Checkpoints
+from tunecli.runs.checkpoint_files import Checkpoint, Checkpoints
 from tunecli.runs.record import ModelDescription, RunRecord, check_version
 
 _RECORD = "run.json"

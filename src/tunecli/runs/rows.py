@@ -13,7 +13,7 @@ from tunecli.tasks.registry import find_row_kind
 from tunecli.terminal import plural
 
 
-def settings_for(settings: DataSettings, record: RunRecord | None) -> DataSettings:
+def legacy_data_settings(settings: DataSettings, record: RunRecord | None) -> DataSettings:
     """Returns settings that skip bad rows for an earlier release's run, which may have trained on rows now refused."""
     return settings.model_copy(update={"bad_rows": "skip"}) if record and record.predates_corrections else settings
 
@@ -69,4 +69,4 @@ def training_rows(target: Target, encoder: RowEncoder) -> ExampleSet | None:
 def _load(target: Target, settings: DataSettings, encoder: RowEncoder, events: Events) -> Splits:
     config = target.config
     kind = find_row_kind(create_method(config).row_kind)
-    return load_splits(settings_for(settings, target.record), encoder, kind, config.train.seed, events)
+    return load_splits(legacy_data_settings(settings, target.record), encoder, kind, config.train.seed, events)

@@ -13,7 +13,7 @@ from tunecli.data.examples import Example
 from tunecli.distributed.processes import Processes
 from tunecli.distributed.sharding import is_sharded
 from tunecli.errors import TunecliError
-from tunecli.scoring.scorer import Output, Scorer, detached_copy, differentiable
+from tunecli.scoring.scorer import Output, Scorer, detached_copy, output_tensor
 
 Attach = Callable[[Example, list[Any]], list[Any]]  # adds a frozen model's scores to an example's outputs
 
@@ -22,7 +22,7 @@ Attach = Callable[[Example, list[Any]], list[Any]]  # adds a frozen model's scor
 class MicroBatch:
     examples: list[Example]
     outputs: list[list[Any]]  # for each example, an `Output` for each sequence
-    zeros: list[Tensor]  # of filler sequences; a backward pass must go through them too
+    filler_losses: list[Tensor]  # of filler sequences; a backward pass must go through them too
 
 
 @dataclass
@@ -39,7 +39,7 @@ class MicroBatcher:
             stream = iter(self.scorer(sequences + [self.scorer.filler] * fillers))
             outputs = [[next(stream) for _ in example.sequences] for example in group]
             outputs = list(map(attach, group, outputs)) if attach else outputs
-            yield MicroBatch(group, outputs, [0 * differentiable(filler).sum() for filler in stream])
+            yield MicroBatch(group, outputs, [0 * output_tensor(filler).sum() for filler in stream])
 
     @torch.no_grad()
     def forward_all(self, examples: Sequence[Example], attach: Attach) -> list[list[Output]]:

@@ -28,7 +28,7 @@ from tunecli.models.structure import is_in_head, repeated_layers, unwrapped
 Output = Scores | Tensor  # what a model makes of one sequence: its tokens' scores, its logits or its vector
 
 
-def differentiable(output: Output) -> Tensor:
+def output_tensor(output: Output) -> Tensor:
     return output.logprobs if isinstance(output, Scores) else output
 
 

@@ -210,6 +210,6 @@ class TaskModel(BaseModel):
     def check_export(self, name: str) -> None:
         """Refuses a model that its `export_format` would get wrong."""
 
-    def save_companions(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
-        super().save_companions(folder, origins, read)
+    def save_other_files(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
+        super().save_other_files(folder, origins, read)
         write_task(self.task, folder)

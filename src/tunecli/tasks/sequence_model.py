@@ -149,8 +149,8 @@ class TextModel(SequenceModel):
                 "Use `tunecli merge-adapter` and sentence-transformers."
             )
 
-    def save_companions(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
-        super().save_companions(folder, origins, read)
+    def save_other_files(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
+        super().save_other_files(folder, origins, read)
         if pooling := self.saved_pooling(read):
             write_pooling(pooling, self.text_config.hidden_size, self.tokenizer.model_max_length, folder)
 

@@ -16,7 +16,7 @@ from tunecli.distributed.processes import buckets
 from tunecli.distributed.sharding import distribute_like, full_tensor, is_dtensor
 from tunecli.events import Events, Save
 from tunecli.methods.base import LOWER, metric_direction
-from tunecli.runs.checkpoints import SavedState
+from tunecli.runs.checkpoint_files import SavedState
 from tunecli.runs.folder import RunFolder
 from tunecli.training.optimizers import trained_parameters
 from tunecli.training.step import TrainState

@@ -8,11 +8,11 @@ from tunecli.errors import Interrupted, TunecliError, suggest
 from tunecli.evaluation.measure import measure_examples, output_metrics, summarise
 from tunecli.events import EpochEnd, EpochStart, Evaluation, Events, StepEnd
 from tunecli.methods.base import LOWER, metric_direction
-from tunecli.runs.checkpoints import SavedState
+from tunecli.runs.checkpoint_files import SavedState
 from tunecli.runs.record import RunRecord
 from tunecli.training.checkpoints import CheckpointManager
 from tunecli.training.divergence import DivergenceMonitor, check_evaluation
-from tunecli.training.optimizers import LossScale, rate_factor, trained_parameters
+from tunecli.training.optimizers import LossScale, lr_multiplier, trained_parameters
 from tunecli.training.step import TrainState, train_step
 
 
@@ -34,10 +34,10 @@ class Trainer:
             batches = ([rows[index] for index in range(len(rows))[start : start + size]] for start in starts)
             for progress in frozen.precompute(state.batcher, batches, len(starts)):
                 self.events.emit(progress)
-            frozen.finish(self.processes)
+            frozen.stop_recording(self.processes)
         self.checkpoints.load(saved.record.steps)
         for frozen in state.frozen.values() if saved.record.steps else ():
-            frozen.finish(self.processes)
+            frozen.stop_recording(self.processes)
         self.steps.total_steps, self._saved_step = saved.record.total_steps, saved.record.steps
         self.evaluations, self.monitor = saved.evaluations, DivergenceMonitor(**saved.health)
         if state.loss_scale.is_dynamic and saved.loss_scale["is_dynamic"]:
@@ -80,7 +80,7 @@ class Trainer:
 
     def _step(self, step: int, epoch: int) -> None:
         record, settings, start = self.record, self.config.train, time.perf_counter()
-        factor = rate_factor(step, self.steps.total_steps, settings)
+        factor = lr_multiplier(step, self.steps.total_steps, settings)
         result = train_step(self.state, step, factor, self.events)
         seconds = time.perf_counter() - start
 
@@ -142,7 +142,7 @@ class Trainer:
         self.events.emit(self.evaluation_event(step))
 
     def _precompute(self) -> None:
-        """Lets a frozen model see the first epoch ahead, cut into steps as in training so that both round alike.
+        """Precomputes a frozen model's scores, batched as in training so that the rounding matches.
 
         The first step is left out, since it runs on the starting weights anyway.
         """

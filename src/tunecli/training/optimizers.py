@@ -37,7 +37,7 @@ def create_optimizer(
     return kind(groups, **options.given(), **({"fused": True} if can_fuse else {}))
 
 
-def rate_factor(step: int, total_steps: int, settings: TrainSettings) -> float:
+def lr_multiplier(step: int, total_steps: int, settings: TrainSettings) -> float:
     """Returns the share of the peak rate at a step, counted from 1. No step is spent at a rate of zero."""
     warmup = math.ceil(round(settings.warmup * total_steps, 9)) if settings.warmup < 1 else int(settings.warmup)
     if step <= warmup:

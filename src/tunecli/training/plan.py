@@ -21,7 +21,7 @@ from tunecli.methods import CoupledMethod, Method, method_settings
 from tunecli.models.adapters import adapter_warnings, add_adapter, add_adapter_like
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
 from tunecli.models.weights import build_skeleton
-from tunecli.runs.rows import settings_for
+from tunecli.runs.rows import legacy_data_settings
 from tunecli.tasks.base import TaskModel
 from tunecli.tasks.loading import open_model
 from tunecli.tasks.registry import find_row_kind
@@ -33,7 +33,7 @@ _NEEDS_ROWS = "needs held-out rows, and there are none. Set data.eval to a file 
 
 @dataclass(frozen=True)
 class RunPlan:
-    config: Config  # with every `auto` resolved
+    config: Config  # with each `auto` resolved that depends on the model, the method or the machine
     base: TaskModel
     encoder: RowEncoder
     splits: Splits
@@ -68,7 +68,8 @@ def plan_run(
     base = open_model(config.model, start, method.task)
     base.check_supported()
     encoder, data = base.create_encoder(config, today), base.resolve_data(config.data)
-    splits = load_splits(settings_for(data, resumed), encoder, find_row_kind(method.row_kind), train.seed, events)
+    kind = find_row_kind(method.row_kind)
+    splits = load_splits(legacy_data_settings(data, resumed), encoder, kind, train.seed, events)
     base, splits = base.fit_data(config, method, splits, resumed, events)
     steps = StepSampler(splits.train, train)
     _check_held_out_set(config, method, base, splits)

@@ -9,7 +9,7 @@ from tunecli.data.dataset.splits import Splits
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.methods import create_method, method_settings
-from tunecli.runs.checkpoints import SavedState
+from tunecli.runs.checkpoint_files import SavedState
 from tunecli.runs.folder import RunFolder
 from tunecli.runs.record import RunRecord, has_same_weights
 from tunecli.runs.rows import is_same_data

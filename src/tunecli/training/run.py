@@ -30,7 +30,7 @@ from tunecli.runs.folder import RunFolder
 from tunecli.runs.record import TOKENIZATION, RunRecord, weights_fingerprints
 from tunecli.runs.rows import correction_notice
 from tunecli.scoring.batcher import MicroBatcher
-from tunecli.scoring.frozen import create_frozen_model
+from tunecli.scoring.frozen_models import create_frozen_model
 from tunecli.terminal import gibibytes
 from tunecli.training.checkpoints import MOST_ON_DISK, CheckpointManager
 from tunecli.training.environment import versions

@@ -20,9 +20,9 @@ from tunecli.inference.generation import Decoding
 from tunecli.methods.base import CoupledMethod, Method
 from tunecli.models.devices import peak_memory
 from tunecli.scoring.batcher import MicroBatcher
-from tunecli.scoring.frozen import FrozenModel
+from tunecli.scoring.frozen_models import FrozenModel
 from tunecli.scoring.measurements import Measurement, means, measure_all, sum_counts, to_measurements
-from tunecli.scoring.scorer import Output, differentiable
+from tunecli.scoring.scorer import Output, output_tensor
 from tunecli.training.optimizers import LossScale
 from tunecli.training.plan import RunPlan
 
@@ -51,7 +51,7 @@ class StepResult:
     scale_was_too_high: bool  # a skip that dynamic loss scaling expects, and mends
 
 
-def train_step(state: TrainState, step: int, rate_factor: float, events: Events) -> StepResult:
+def train_step(state: TrainState, step: int, lr_multiplier: float, events: Events) -> StepResult:
     """Runs one step, on the same examples in every process. A signal abandons it before any weight changes."""
     method, optimizer, scale = state.method, state.optimizer, state.loss_scale
     scorer, processes = state.batcher.scorer, state.batcher.processes
@@ -66,40 +66,38 @@ def train_step(state: TrainState, step: int, rate_factor: float, events: Events)
     scorer.set_dropout(method.allows_dropout)
     measurements = _backward_within_memory(state, examples, step, events)
 
-    # Reduce: the processes pool their metrics and gradients.
-    has_gradient = [each.grad is not None for each in parameters]
-    own = measurements, has_gradient, scorer.computed_tokens, peak_memory(scorer.device)
-    measured, has_gradients, computed, memory = zip(*processes.gather_or_stop(own), strict=True)
+    # Reduce: the processes pool their metrics and gradients. If any has caught a signal, all stop here.
+    local = measurements, [p.grad is not None for p in parameters], scorer.computed_tokens, peak_memory(scorer.device)
+    measured, has_gradient, computed, memory = zip(*processes.gather_or_stop(local), strict=True)
     metrics = means(list(chain.from_iterable(measured)))
     if scale.value != 1 or scale.is_dynamic:
         metrics["loss_scale"] = scale.value
-    used = [parameter for parameter, *found in zip(parameters, *has_gradients, strict=True) if any(found)]
+    # A weight that no process reached, such as an idle expert's, keeps no gradient, so the optimizer skips it.
+    used = [parameter for parameter, *reached in zip(parameters, *has_gradient, strict=True) if any(reached)]
     grad_norm = reduce_gradients(used, processes) / scale.value
 
-    # Clip and update, unless something isn't finite.
+    # Clip and update, unless something isn't finite. From here on, the weights are no longer a reference's.
     for frozen in state.frozen.values():
-        frozen.finish(processes)
+        frozen.stop_recording(processes)
     skipped = not (math.isfinite(grad_norm) and math.isfinite(metrics["loss"]))
     scale_was_too_high = skipped and scale.can_shrink and math.isfinite(metrics["loss"])
     if not skipped:
-        most = state.plan.config.train.max_grad_norm or math.inf
-        if (factor := min(1.0, most / (grad_norm + 1e-6)) / scale.value) != 1:
+        max_norm = state.plan.config.train.max_grad_norm or math.inf
+        if (factor := min(1.0, max_norm / (grad_norm + 1e-6)) / scale.value) != 1:  # it also undoes the loss scale
             torch._foreach_mul_([local_shard(each.grad) for each in used if each.grad is not None], factor)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak_rate"] * rate_factor
+            group["lr"] = group["peak_rate"] * lr_multiplier
         optimizer.step()
-        scorer.weights_changed()
+        scorer.weights_changed()  # it caches them in the compute type
     optimizer.zero_grad()
     scale.update(overflowed=skipped)
 
-    tokens = sum(example.tokens for example in collected)
-    return StepResult(
-        metrics, grad_norm, len(examples), tokens, sum(computed), max(memory), skipped, scale_was_too_high
-    )
+    sizes = len(examples), sum(example.tokens for example in collected), sum(computed), max(memory)
+    return StepResult(metrics, grad_norm, *sizes, skipped, scale_was_too_high)
 
 
 def _backward_within_memory(state: TrainState, examples: list[Example], step: int, events: Events) -> list[Measurement]:
-    """Runs `_backward`, and retries in smaller micro-batches if memory runs out. The gradient is the same."""
+    """Runs `_backward`, and retries in smaller micro-batches if memory runs out."""
     while True:
         # Dropout's draws follow from the step, so there is no random state to carry from one to the next.
         torch.manual_seed(_seed(state, step, state.batcher.processes.rank))
@@ -117,19 +115,19 @@ def _backward_within_memory(state: TrainState, examples: list[Example], step: in
 
 def _backward(state: TrainState, examples: list[Example]) -> list[Measurement]:
     """Accumulates the gradient. Each loss term is divided by a count of the whole step, so micro-batches add up."""
-    method, batcher, attach = state.method, state.batcher, state.frozen["train"].attach
-    counts = sum_counts(map(method.counts, examples))
+    method, batcher, attach = state.method, state.batcher, state.frozen["train"].attach  # adds a reference's scores
+    counts = sum_counts(map(method.counts, examples))  # such as {"tokens": 812, "examples": 8}
 
-    def backpropagate(scored: list[Example], outputs: list[list[Output]], zeros: list[Tensor]) -> list[Measurement]:
+    def backpropagate(scored: list[Example], outputs: list[list[Output]], fillers: list[Tensor]) -> list[Measurement]:
         metrics = measure_all(method, scored, outputs)
-        parts = (part for each in metrics for part in each["loss"].parts.items())
-        terms = [amount * (state.loss_scale.value / counts[count]) for count, amount in parts]
-        torch.stack(terms + zeros).sum().backward()
+        sums = (part for each in metrics for part in each["loss"].parts.items())
+        losses = [total * (state.loss_scale.value / counts[unit]) for unit, total in sums]
+        torch.stack(losses + fillers).sum().backward()  # fillers are zeros, which keep sharded processes in step
         return to_measurements(method, scored, metrics)
 
     if not isinstance(method, CoupledMethod) or batcher.fits_one_pass(examples):
-        batches = batcher.forward(examples, attach)
-        return [each for batch in batches for each in backpropagate(batch.examples, batch.outputs, batch.zeros)]
+        passes = batcher.forward(examples, attach)
+        return [each for one in passes for each in backpropagate(one.examples, one.outputs, one.filler_losses)]
 
     # Examples that depend on each other use gradient caching (Gao et al., 2021). A first pass scores the whole step
     # without gradients, the loss is differentiated with respect to those scores, and a second pass goes on from there.
@@ -137,16 +135,16 @@ def _backward(state: TrainState, examples: list[Example]) -> list[Measurement]:
     with torch.random.fork_rng([device] if device.type == "cuda" else []):  # the second pass draws the same dropout
         cached = batcher.forward_all(examples, attach)
     for output in chain.from_iterable(cached):
-        differentiable(output).requires_grad_()
+        output_tensor(output).requires_grad_()
     measurements = backpropagate(examples, cached, [])
     _backward_from_cache(state, examples, cached)
-    return measurements if batcher.processes.is_main else []
+    return measurements if batcher.processes.is_main else []  # every process has measured the whole step
 
 
 def _backward_from_cache(state: TrainState, examples: list[Example], cached: list[list[Output]]) -> None:
     needed, gradients = [], {}
     for example, outputs in zip(examples, cached, strict=True):
-        found = [differentiable(output).grad for output in outputs]
+        found = [output_tensor(output).grad for output in outputs]
         # Sequences without a gradient are left out, unless that would change dropout's draws.
         if kept := [place for place, each in enumerate(found) if each is not None or state.method.allows_dropout]:
             needed.append(replace(example, sequences=tuple(example.sequences[place] for place in kept)))
@@ -154,11 +152,11 @@ def _backward_from_cache(state: TrainState, examples: list[Example], cached: lis
     state.batcher.scorer.computed_tokens = 0
     for batch in state.batcher.forward(needed):
         terms = [
-            (differentiable(output) * (0 if gradient is None else gradient)).sum()
+            (output_tensor(output) * (0 if gradient is None else gradient)).sum()
             for example, outputs in zip(batch.examples, batch.outputs, strict=True)
             for output, gradient in zip(outputs, gradients[id(example)], strict=True)
         ]
-        torch.stack(batch.zeros + terms).sum().backward()
+        torch.stack(batch.filler_losses + terms).sum().backward()
 
 
 def _seed(state: TrainState, *entropy: int) -> int:

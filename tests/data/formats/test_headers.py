@@ -59,5 +59,5 @@ def test_questions_may_be_names(read):
 
 
 def test_a_headerless_run_reads_another_files_header(read):
-    rows, _ = read("text,label\na,b\n", header=False, is_own=False, names=("column 1", "column 2"))
+    rows, _ = read("text,label\na,b\n", header=False, is_run_data=False, names=("column 1", "column 2"))
     assert [row.values for row in rows] == [{"text": "a", "label": "b"}]

@@ -41,17 +41,17 @@ class _Rendered:
 
 
 class StoreBuilder:
-    """Makes one pass over some sources. `is_own` says that the settings were written for them."""
+    """Makes one pass over some sources. `is_run_data` says that the settings were written for them."""
 
     def __init__(
-        self, encoder: RowEncoder, settings: DataSettings, kind: RowKind, events: Events, *, is_own: bool = True
+        self, encoder: RowEncoder, settings: DataSettings, kind: RowKind, events: Events, *, is_run_data: bool = True
     ) -> None:
         self.encoder = encoder
         self.settings = settings
         self.kind = kind
         self.events = events
         self.report = DataReport(settings.max_length)
-        self.options = ReadOptions.of(settings, is_own=is_own)
+        self.options = ReadOptions.of(settings, is_run_data=is_run_data)
         self.warnings: list[str] = []  # the guesses that reading took
         self._errors: list[Problem] = []
         self._has_bad_rows = False

@@ -38,7 +38,8 @@ def load_tokens(
     """Returns the sources' token store, built if need be. All but `settings.train` are read as held-out data."""
     held_out = sources is settings.eval or list(sources) != settings.train
     files = resolve_files(sources, held_out=held_out, pictures=kind.has_pictures, warn=events.warn)
-    builder = StoreBuilder(encoder, settings, kind, events, is_own=list(sources) in (settings.train, settings.eval))
+    is_run_data = list(sources) in (settings.train, settings.eval)
+    builder = StoreBuilder(encoder, settings, kind, events, is_run_data=is_run_data)
     content = _content(files, builder)
     folder = cache_folder() / _key(content, builder)
     try:
@@ -103,8 +104,8 @@ def _key(content: list[tuple[str, str]], builder: StoreBuilder) -> str:
     kind = builder.kind
     code = _code_version(*(Path(inspect.getfile(type(each))) for each in (kind, builder.encoder)))
     relevant = builder.settings.model_dump(exclude={"train", "eval", "limit"})
-    is_own = builder.options.is_own or relevant["encoding"] == relevant["header"] == "auto"  # else it has no effect
-    parts = [code, relevant, is_own, content, kind.name, kind.keeps_columns, builder.encoder.fingerprint()]
+    applies = builder.options.is_run_data or relevant["encoding"] == relevant["header"] == "auto"  # to these files
+    parts = [code, relevant, applies, content, kind.name, kind.keeps_columns, builder.encoder.fingerprint()]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 

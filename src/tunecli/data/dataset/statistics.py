@@ -42,7 +42,7 @@ def _describe_store(store: TokenStore) -> Stats:
         "shapes": report.layouts,
         "rows": report.rows,
         "kept": report.rows - len(report.dropped),
-        "split": split_texts(store),
+        "split": split_text_stats(store),
         "dropped": [asdict(problem) for problem in report.dropped],
         "lengths": lengths(store.rows["length"]),
         "truncation": truncation(store),
@@ -83,7 +83,7 @@ def truncation(store: TokenStore) -> Stats:
     }
 
 
-def split_texts(store: TokenStore) -> Stats | None:
+def split_text_stats(store: TokenStore) -> Stats | None:
     """Returns the rows that `data.overlong: split` cut up, and how many examples they gave."""
     report = store.report
     more = len(store.rows) - (report.rows - len(report.dropped))
@@ -140,7 +140,7 @@ def summary(splits: Splits) -> str:
     if not store.kind.has_targets:
         labels = store.kind.label_counts(splits.train)
         epoch = f"There are {len(labels):,} labels." if labels else f"An epoch has {train['tokens']:,} tokens."
-    noun = "example" if split_texts(store) else "row"
+    noun = "example" if split_text_stats(store) else "row"
     return (
         f"Read {plural(store.report.rows, 'row')} as {' and '.join(layouts)}.\n"
         f"{plural(train['rows'], noun)} to train on, {len(splits.held_out or ()):,} held out. {epoch}"
@@ -170,7 +170,7 @@ def store_warnings(store: TokenStore) -> list[str]:
             lines.append(f"... and {more:,} more; `tunecli check --json` lists them all.")
         warnings.append("\n  ".join(map(str, lines)))
     if (cut := truncation(store))["rows"]:
-        can_split = report.long_texts and not split_texts(store)
+        can_split = report.long_texts and not split_text_stats(store)
         lost = "the trained tokens and those answers' endings" if store.kind.has_targets else "the tokens"
         warnings.append(
             f"Truncated {plural(cut['rows'], 'row')}, which loses {cut['share_lost']:.1%} of {lost} "

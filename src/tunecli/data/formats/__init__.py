@@ -100,7 +100,7 @@ def _reader(file: DataFile) -> Iterator[Row | Problem]:
     if file.suffix in MARKDOWN_SUFFIXES or (file.part and file.suffix in PROSE_SUFFIXES):
         return prose.read(file)
     dialect = delimited.sniff(file)
-    has_setting = file.options.header != "auto" and (file.options.is_own or dialect.separator == "\t")
+    has_setting = file.options.header != "auto" and (file.options.is_run_data or dialect.separator == "\t")
     if dialect.is_evident or file.suffix in TABLE_SUFFIXES or (has_setting and file.suffix not in JSON_SUFFIXES):
         return delimited.read(file, dialect)
     if file.suffix in JSON_SUFFIXES:

@@ -52,13 +52,13 @@ class ReadOptions:
     encoding: str = "auto"
     header: bool | str = "auto"
     names: tuple[str, ...] = ()  # columns that the user has named, by which a table's header is found
-    is_own: bool = True  # these were set for this file; in another, they give way to what the file shows
+    is_run_data: bool = True  # these were set for this file; in another, they give way to what the file shows
     keep_all: bool = False  # blank rows and index columns too, for results to be written beside them
 
     @classmethod
-    def of(cls, settings: DataSettings, *, is_own: bool = True) -> "ReadOptions":
+    def of(cls, settings: DataSettings, *, is_run_data: bool = True) -> "ReadOptions":
         names = tuple(name for name in settings.columns.values() if name.lower() != "none")
-        return cls(settings.encoding, settings.header, names, is_own)
+        return cls(settings.encoding, settings.header, names, is_run_data)
 
 
 class DataFile:
@@ -137,7 +137,9 @@ class DataFile:
         with closing(self.chunks()) as chunks:
             found = detect(chunks)
         named, is_unicode = self.options.encoding, not (found.is_guess or found.sample.isascii())
-        if named != "auto" and (self.options.is_own or found.is_guess or not (is_unicode or b"\0" in found.sample)):
+        if named != "auto" and (
+            self.options.is_run_data or found.is_guess or not (is_unicode or b"\0" in found.sample)
+        ):
             if is_unicode and not codecs.lookup(named).name.startswith("utf"):
                 self.warnings.append(
                     f"{self.source} looks like {found.name}, and was read as {named}: "

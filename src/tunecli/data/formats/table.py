@@ -103,7 +103,7 @@ def _header(file: DataFile, grid: Grid, start: int, line: int) -> tuple[list[str
     options, cells = file.options, [cell.strip() for cell in grid[start]]
     is_named, is_row = _has_names(cells, options.names), _looks_like_row(grid, start)
     setting = options.header
-    if not options.is_own and (setting is True or (not is_row and (is_named or _usual(cells)))):
+    if not options.is_run_data and (setting is True or (not is_row and (is_named or _usual(cells)))):
         setting = "auto"
     if setting is True:
         return cells, True
@@ -130,7 +130,7 @@ def read(file: DataFile, grid: Iterator[Cells | Problem], overflow: str | None) 
         sample = list(itertools.islice(grid, SAMPLE))
     top = [[] if isinstance(entry, Problem) else entry[1] for entry in sample]
     start = find_header(top, options.names)
-    if options.header is False and options.is_own:  # so no row is taken for a title
+    if options.header is False and options.is_run_data:  # so no row is taken for a title
         start = next((index for index, cells in enumerate(top) if filled(cells)), None)
     if start is None or not isinstance(entry := sample[start], tuple):
         yield from (problem for problem in sample if isinstance(problem, Problem))

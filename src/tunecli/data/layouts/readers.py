@@ -158,7 +158,7 @@ def _final_answer(cells: Cells, role: str, turns: list[Message]) -> Conversation
 
 
 def _split_texts(chosen: str, rejected: str, system: str | None) -> tuple[Sample, ...]:
-    """Cuts before the word in which the texts part, so that each side keeps some text, even one that is all shared."""
+    """Splits chosen and rejected into a shared prompt and two answers that are not empty, at a word border."""
     if chosen == rejected:
         raise UnusableRow("the chosen and rejected answers are equal")
     shared = commonprefix([chosen, rejected])

@@ -131,7 +131,7 @@ def _report_text(turns: list[Message], index: int, notes: set[str], reason: Call
 
 
 def _layout(turn: Message) -> tuple[Any, ...]:
-    """Returns all that a template may go by, other than the words of the turn."""
+    """Returns a turn's structure without its text."""
     start = (turn["role"], bool(turn["content"].strip()))
     if len(turn) == 2:
         return start

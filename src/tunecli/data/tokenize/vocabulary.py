@@ -102,7 +102,7 @@ class Vocabulary:
     def _tokenize_by_words(self, passages: Sequence[Passage]) -> list[TokenSequence]:
         if len(passages) >= _CACHE_FROM and self._word_cache:
             sequences = [
-                self._tokenize_escaped(passage) if _OPEN in passage.text else self._marked(passage, *tokens)
+                self._tokenize_escaped(passage) if _OPEN in passage.text else self._with_loss_mask(passage, *tokens)
                 for passage, tokens in zip(passages, self._word_cache.tokenize(passages), strict=True)
             ]
             # A tokenizer may split text by any pattern, so each batch is checked on a sample.
@@ -139,9 +139,9 @@ class Vocabulary:
             ranges = list(zip(rights.searchsorted(starts, "right"), lefts.searchsorted(stops), strict=True))
         else:
             ranges = [_token_range(encoding, start, stop) for start, stop in passage.spans]
-        return self._marked(passage, np.array(ids, np.int32), ranges)
+        return self._with_loss_mask(passage, np.array(ids, np.int32), ranges)
 
-    def _marked(self, passage: Passage, ids: NDArray[np.int32], ranges: list[tuple[int, int]]) -> TokenSequence:
+    def _with_loss_mask(self, passage: Passage, ids: NDArray[np.int32], ranges: list[tuple[int, int]]) -> TokenSequence:
         shift = 0
         if not passage.templated and ids[: len(self._opening)].tolist() != self._opening:
             ids, shift = np.concatenate([self._opening, ids], dtype=np.int32), len(self._opening)

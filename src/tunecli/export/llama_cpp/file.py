@@ -27,7 +27,7 @@ class GgufFile:
     """A GGUF file to write. Its header is laid out first, so that what doesn't fit is found before any writing."""
 
     def __init__(self, merged: Merged, name: str, quant: str, via: torch.dtype = torch.float32) -> None:
-        """`quant` is f16, q8_0 or q4_0. Matrices are first rounded to `via`; see `rounding_grid`."""
+        """`quant` is f16, q8_0 or q4_0. Matrices are first rounded to `via`; see `dtype_before_quantising`."""
         architecture = Architecture(merged.config)
         self.writer = writer = gguf.GGUFWriter(None, architecture.name)
         writer.add_string(MARK, version("tunecli"))
@@ -72,7 +72,7 @@ class GgufFile:
             self.writer.close()
 
 
-def rounding_grid(source: Source, quant: str) -> torch.dtype:
+def dtype_before_quantising(source: Source, quant: str) -> torch.dtype:
     """Returns the type that merged weights are rounded to before they are quantised: the base's own.
 
     A quantiser rounds to nearest, and a base's few distinct values often tie. The least update breaks a tie, for a

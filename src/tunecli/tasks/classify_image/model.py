@@ -67,7 +67,7 @@ class ImageClassifier(Classifier):
     def sample_inputs(self, encoder: PictureEncoder, max_length: int) -> list[TokenSequence]:
         return list(map(_noise, range(3)))
 
-    def save_companions(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
+    def save_other_files(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
         save_image_processor(self.tokenizer, origins or [self.settings], folder)
         write_task(self.task, folder)
 

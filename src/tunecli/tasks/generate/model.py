@@ -176,8 +176,8 @@ class CausalLM(TaskModel):
         if not set(stops) <= set(_ids(config.get_text_config().eos_token_id, stored.get("eos_token_id"))):
             config.get_text_config().eos_token_id = stops[0] if len(stops) == 1 else stops
 
-    def save_companions(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
-        BaseModel.save_companions(self, folder, origins, read)  # no task.json, since this is every folder's default
+    def save_other_files(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
+        BaseModel.save_other_files(self, folder, origins, read)  # no task.json: this task is the default
         generation, stops = copy.deepcopy(self.generation), self.stop_ids
         generation.eos_token_id = stops[0] if len(stops) == 1 else stops
         if generation.pad_token_id is None:

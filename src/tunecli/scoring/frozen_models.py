@@ -27,7 +27,7 @@ class FrozenModel:
         """Scores `count` batches ahead, while the trained weights are still the starting ones."""
         return iter(())
 
-    def finish(self, processes: Processes) -> None:
+    def stop_recording(self, processes: Processes) -> None:
         """Ends the recording of scores, before the trained weights change."""
 
     def state(self, processes: Processes) -> Tensor | None:
@@ -41,18 +41,18 @@ class FrozenModel:
 class Reference(FrozenModel):
     """Caches each sequence's total log-probability under the starting weights, which spares a second model.
 
-    Until `finish`, the trained weights are the starting ones, so scoring an example also records its reference.
+    Until `stop_recording`, the trained weights are the starting ones, so scoring an example also records its reference.
     """
 
     def __init__(self, method: Method, examples: int) -> None:
         self._method = method
         self._totals = np.full((examples, 0), np.nan, np.float32)  # [examples, sequences]
-        self._is_finished = False
+        self._is_recorded = False
 
     def attach(self, example: Example, outputs: list[Scores]) -> list[Scores]:
         self._totals = _padded(self._totals, len(outputs))
         row = self._totals[example.index, : len(outputs)]
-        if not self._is_finished:
+        if not self._is_recorded:
             row[:] = torch.stack([scores.total.detach() for scores in outputs]).tolist()
         references = outputs[0].logprobs.new_tensor(row)
         return [replace(scores, reference=reference) for scores, reference in zip(outputs, references, strict=True)]
@@ -63,21 +63,21 @@ class Reference(FrozenModel):
                 batcher.forward_all(list(map(self._method.prepare, examples)), self.attach)
             yield Progress("Reference scores", done, count)
 
-    def finish(self, processes: Processes) -> None:
+    def stop_recording(self, processes: Processes) -> None:
         self._gather(processes)
-        self._is_finished = True
+        self._is_recorded = True
 
     def state(self, processes: Processes) -> Tensor:
         self._gather(processes)
         return torch.from_numpy(self._totals.copy())
 
     def load_state(self, state: Tensor) -> None:
-        if not self._is_finished:
+        if not self._is_recorded:
             self._totals = state.numpy().copy()
 
     def _gather(self, processes: Processes) -> None:
         """Gives every process the scores that any of them has recorded."""
-        if not self._is_finished:
+        if not self._is_recorded:
             tables = processes.gather(self._totals)
             self._totals = np.fmax.reduce([_padded(each, max(each.shape[1] for each in tables)) for each in tables])
 
