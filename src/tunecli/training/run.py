@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import set_seed
+from accelerate.utils import release_memory, set_seed
 from safetensors import SafetensorError
 
 from tunecli import files
@@ -167,6 +167,7 @@ def _check_disk(plan: RunPlan, folder: RunFolder, events: Events) -> None:
 
 def build_trainer(plan: RunPlan, method: Method, record: RunRecord, processes: Processes, events: Events) -> Trainer:
     config, settings = plan.config, plan.config.train
+    release_memory()  # the model of an earlier run in this process has reference cycles
     model = _load_model(plan, processes)
 
     start = time.perf_counter()
