@@ -6,7 +6,9 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
+
+from tests.families import own_class
 
 
 def load_base(folder, bits=None):
@@ -15,7 +17,7 @@ def load_base(folder, bits=None):
         4: BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True),
         8: BitsAndBytesConfig(load_in_8bit=True),
     }[bits]
-    model = AutoModelForCausalLM.from_pretrained(
+    model = own_class(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", quantization_config=quantization, device_map="cpu"
     )
     for module in model.modules():

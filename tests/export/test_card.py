@@ -12,8 +12,10 @@ from tunecli.config.schema import ModelSettings
 from tunecli.export.card import model_card
 from tunecli.methods import Task
 from tunecli.runs.record import RunRecord
-from tunecli.tasks.generate.model import USAGE
+from tunecli.tasks.generate.model import usage_of
 from tunecli.tasks.loading import open_model
+
+USAGE = usage_of("AutoModelForCausalLM", "text-generation")
 
 
 def card_of(*overrides, usage=USAGE, **record):

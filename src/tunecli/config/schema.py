@@ -144,7 +144,11 @@ class AdapterSettings(Shorthand):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input. The base model's own dropout is always off."""
     targets: Annotated[Literal["all-linear"] | Sources, BeforeValidator(_target_list)] = "all-linear"
-    """The modules to adapt, by the end of their names. `all-linear` leaves out the head."""
+    """The modules to adapt, by the end of their names. `all-linear` leaves out the head, towers and routers."""
+    experts: bool = False
+    """Also adapt a mixture's stacked experts. They share `rank` among those that a token uses."""
+    vision: Literal["frozen", "projector", "tower"] = "frozen"
+    """For rows with pictures: `projector` trains the projector in full, and `tower` adapts the vision tower too."""
     bits: Annotated[Literal[4, 8], BeforeValidator(guess_types)] = 4
     """For `qlora` and `qdora`: 4 (NF4 with double quantisation) or 8."""
     ranks: dict[Text, Rank] = {}
@@ -172,7 +176,7 @@ class AdapterSettings(Shorthand):
     def unused_keys(self) -> set[str]:
         """Returns the keys that mean nothing for this type."""
         if self.type in ("head", "full"):
-            return set(AdapterSettings.model_fields) - {"type", *(["start"] if self.type == "head" else [])}
+            return set(AdapterSettings.model_fields) - {"type", "start" if self.type == "head" else "vision"}
         return set() if self.quantized_bits else {"bits"}
 
     @model_validator(mode="after")
@@ -254,6 +258,8 @@ class TrainSettings(Section):
     """Never applied to biases, norms or DoRA magnitudes."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
+    router_loss: Auto | NonNegative = "auto"
+    """The weight of a mixture's load-balancing loss. `auto` is the model's own if its router is trained, and else 0."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """Of frozen weights and activations; trained weights are always fp32. `auto` is the device's fastest."""
     loss_scale: Annotated[Literal["dynamic", "off"] | Positive, BeforeValidator(_off)] = "dynamic"

@@ -24,16 +24,29 @@ from tunecli.kernels.weights import dense_weight, is_frozen_linear
 from tunecli.models.added_tokens import check_continued_rows, rows_to_train
 from tunecli.models.base import BaseModel
 from tunecli.models.pissa import init_pissa, plain_state
-from tunecli.models.structure import bypassed_modules, is_outside_body
+from tunecli.models.structure import (
+    bypassed_modules,
+    is_outside_body,
+    is_within,
+    other_parts,
+    projectors,
+    routers,
+    vision_tower,
+)
 
 
 def add_adapter(model: Any, settings: AdapterSettings, task_type: str | None) -> Any:
     """Returns the model with a new adapter, or with every weight trainable."""
     if settings.type == "full":
-        return model.requires_grad_(True)
+        model.requires_grad_(True)
+        for part in other_parts(model).values():
+            part.requires_grad_(settings.vision == "tower" and part is vision_tower(model))
+        for part in _trained_projectors(model, settings).values():
+            part.requires_grad_(True)
+        return model
     config = lora_config(model, settings, task_type)
     try:
-        adapted = get_peft_model(model, config)
+        adapted = _inject(model, config)
     except (ValueError, TypeError) as error:
         raise UserError(f"adapter.targets can't be adapted: {first_line(error)}") from error
     _init_lora_a(adapted)
@@ -41,6 +54,15 @@ def add_adapter(model: Any, settings: AdapterSettings, task_type: str | None) ->
     if settings.init == "pissa":
         init_pissa(adapted)
     return _with_fp32_training(adapted)
+
+
+def _inject(model: Any, config: Any) -> Any:
+    """Adapts the model. The config keeps its full names: peft's shorter ones would also fit towers or experts."""
+    targets = config.target_modules
+    adapted = get_peft_model(model, config)
+    if (other_parts(model) or routers(model)) and not isinstance(targets, str):
+        config.target_modules = config.target_modules if config.target_parameters else set(targets)
+    return adapted
 
 
 def add_adapter_like(skeleton: Any, folder: Path) -> Any:
@@ -153,8 +175,9 @@ def save_adapter(model: Any, base: BaseModel, folder: Path) -> None:
 
 def lora_config(model: Any, settings: AdapterSettings, task_type: str | None) -> Any:
     in_full, has_lm_head = _full_modules(model, settings), model.get_output_embeddings() is not None
+    full_names = list(in_full) if other_parts(model) else settings.full_modules
     ends = [model.get_input_embeddings(), model.get_output_embeddings()] if has_lm_head else []
-    keeps_tie = any(end in in_full for end in ends) and ends[0].weight is ends[1].weight
+    keeps_tie = any(end in in_full.values() for end in ends) and ends[0].weight is ends[1].weight
     # PiSSA is stored as an adapter of twice the rank, at the same scale.
     width = 2 if settings.init == "pissa" else 1
     alpha = settings.alpha * (math.sqrt(width) if settings.rslora else width)
@@ -175,9 +198,9 @@ def lora_config(model: Any, settings: AdapterSettings, task_type: str | None) ->
         use_dora=settings.uses_dora,
         use_rslora=settings.rslora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        modules_to_save=[*settings.full_modules, *getattr(model, "head_names", ())] or None,
+        modules_to_save=[*full_names, *_trained_projectors(model, settings), *getattr(model, "head_names", ())] or None,
         ensure_weight_tying=keeps_tie,
-        trainable_token_indices=rows_to_train(model, [*in_full, *(ends if keeps_tie else ())]),
+        trainable_token_indices=rows_to_train(model, [*in_full.values(), *(ends if keeps_tie else ())]),
     )
 
 
@@ -196,7 +219,8 @@ def _linear_layers(model: Any) -> dict[str, nn.Module]:
 
 
 def _matching_modules(model: Any, endings: Iterable[str], key: str) -> dict[str, nn.Module]:
-    found, modules = dict[str, nn.Module](), dict(model.named_modules())
+    """Returns the modules whose names end so. An ending reaches a tower only if it fits nothing outside one."""
+    found, modules, parts = dict[str, nn.Module](), dict(model.named_modules()), other_parts(model)
     for ending in endings:
         matches = {name: module for name, module in modules.items() if f".{name}".endswith(f".{ending}")}
         if not matches:
@@ -204,13 +228,13 @@ def _matching_modules(model: Any, endings: Iterable[str], key: str) -> dict[str,
             choices = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
             hint = f" Did you mean '{match}'?" if (match := nearest(ending, choices)) else ""
             raise UserError(f"{key}: the model has no module '{ending}'.{hint} It has: {', '.join(choices)}.")
-        found |= matches
+        found |= {name: module for name, module in matches.items() if not is_within(name, parts)} or matches
     return found
 
 
-def _full_modules(model: Any, settings: AdapterSettings) -> list[nn.Module]:
-    modules = list(_matching_modules(model, settings.full_modules, "adapter.full_modules").values())
-    inside = {inner for module in modules for inner in module.modules()}
+def _full_modules(model: Any, settings: AdapterSettings) -> dict[str, nn.Module]:
+    modules = _matching_modules(model, settings.full_modules, "adapter.full_modules")
+    inside = {inner for module in modules.values() for inner in module.modules()}
     if settings.quantized_bits and (
         layer := next((n for n, each in _linear_layers(model).items() if each in inside), None)
     ):
@@ -218,17 +242,26 @@ def _full_modules(model: Any, settings: AdapterSettings) -> list[nn.Module]:
     return modules
 
 
+def _trained_projectors(model: Any, settings: AdapterSettings) -> dict[str, nn.Module]:
+    return {} if settings.vision == "frozen" else projectors(model)
+
+
 def _targets(model: Any, settings: AdapterSettings) -> str | list[str]:
+    """Returns peft's `target_modules`: full names, wherever shorter ones would reach too far."""
+    parts, linear = other_parts(model), _linear_layers(model)
+    adapted = [name for name, part in parts.items() if settings.vision == "tower" and part is vision_tower(model)]
+    in_full = _trained_projectors(model, settings)
+    in_tower = [name for name in linear if is_within(name, adapted) and not is_within(name, in_full)]
     if isinstance(settings.targets, list):
-        _matching_modules(model, settings.targets, "adapter.targets")
-        return list(settings.targets)
+        named = _matching_modules(model, settings.targets, "adapter.targets")
+        return list(dict.fromkeys([*named, *in_tower])) if parts else list(settings.targets)
     has_experts = any(is_stacked_experts(*item) for item in model.named_parameters())
-    is_plain = not (settings.uses_dora or settings.dropout or settings.init == "pissa")  # all that experts can have
-    bypassed = bypassed_modules(model.config)
-    if bypassed or model.get_output_embeddings() is None or (has_experts and not is_plain):
-        if not (names := [name for name in _linear_layers(model) if not name.endswith(bypassed)]):
+    bypassed, spared = bypassed_modules(model.config), [*parts, *routers(model)]
+    names = [name for name in linear if not name.endswith(bypassed) and not is_within(name, spared)]
+    if parts or has_experts or len(names) < len(linear) or model.get_output_embeddings() is None:
+        if not names:
             raise UserError(
                 "The model has no linear layers. Name adapter.targets, or set adapter.type to head or full."
             )
-        return names
+        return names + in_tower
     return "all-linear"

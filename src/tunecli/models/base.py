@@ -17,6 +17,7 @@ from tunecli.methods import Task
 from tunecli.models.added_tokens import add_tokens, saved_row_count
 from tunecli.models.config_files import save_tokenizer
 from tunecli.models.hub import explain_hub_errors, hub_options
+from tunecli.models.structure import is_wrapper
 
 _POSITIONS_AFTER_PAD = ("roberta", "mpnet", "camembert", "longformer")  # they count positions from their pad token's id
 
@@ -31,6 +32,7 @@ class BaseModel:
     task: Task
     own_task: Task  # what its weights were made for
     added_ids: tuple[int, ...] = ()  # the tokens whose embeddings a new adapter trains
+    uses_pictures: bool = False  # whether the rows have any, so that the vision tower is needed
 
     suitable_models: ClassVar[str]  # what to choose instead of a model that has no `auto_class`
     separate_modules: ClassVar[tuple[str, ...]] = ()  # those that `save_other_files` writes to files of their own
@@ -72,6 +74,10 @@ class BaseModel:
         return self.config.get_text_config()
 
     @property
+    def takes_pictures(self) -> bool:
+        return is_wrapper(self.config) and getattr(self.config, "vision_config", None) is not None
+
+    @property
     def revision(self) -> str | None:
         """Returns the commit on the Hub, or None for a folder."""
         if Path(self.settings.name).is_dir():
@@ -86,6 +92,20 @@ class BaseModel:
             return None
         is_offset = any(family in self.config.model_type for family in _POSITIONS_AFTER_PAD)
         return limit - ((self.config.pad_token_id or 0) + 1) if is_offset else limit
+
+
+def generating_class(config: Any) -> Any:
+    """Returns the auto class that loads a language model as what it is.
+
+    `AutoModelForCausalLM` would load only the text model of some wrappers, under other names than their own.
+    """
+    causal = transformers.AutoModelForCausalLM
+    text_only = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    for auto_class in (transformers.AutoModelForImageTextToText, transformers.AutoModelForMultimodalLM):
+        if is_wrapper(config) and type(config) in auto_class._model_mapping:
+            own = auto_class._model_mapping[type(config)].__name__
+            return causal if own != text_only and text_only in (config.architectures or ()) else auto_class
+    return causal
 
 
 def is_decoder(config: Any) -> bool:

@@ -71,6 +71,11 @@ def plan_run(
     kind = find_row_kind(method.row_kind)
     splits = load_splits(legacy_data_settings(data, resumed), encoder, kind, train.seed, events)
     base, splits = base.fit_data(config, method, splits, resumed, events)
+    if config.adapter.vision != "frozen" and not base.uses_pictures:
+        raise UserError(
+            f"{config.where('adapter', 'vision')}: adapter.vision is {config.adapter.vision}, and no row has a picture "
+            "for a vision-language model to learn from. Remove it."
+        )
     steps = StepSampler(splits.train, train)
     _check_held_out_set(config, method, base, splits)
     if config.adapter.dropout and not method.allows_dropout:

@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -29,7 +28,7 @@ from tunecli.inference.options import EvalOptions, InferenceOptions
 from tunecli.inference.trained import TrainedModel
 from tunecli.methods.base import Method, Scores
 from tunecli.models.added_tokens import frozen_rows
-from tunecli.models.base import BaseModel, is_encoder
+from tunecli.models.base import BaseModel, generating_class, is_encoder
 from tunecli.models.config_files import save_generation_config
 from tunecli.models.hub import read_json
 from tunecli.runs.record import ModelDescription, RunRecord
@@ -45,14 +44,17 @@ from tunecli.tasks.registry import Task
 
 _LOADING_CODE = """\
 ```python
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import {auto_class}, AutoTokenizer, GenerationConfig
 
 folder = "."  # this folder, or its id on the Hub
 tokenizer = AutoTokenizer.from_pretrained(folder)
-model = AutoModelForCausalLM.from_pretrained(folder)
+model = {auto_class}.from_pretrained(folder)
 model.generation_config = GenerationConfig.from_pretrained(folder)  # the stop tokens as trained
 ```"""
-USAGE = Usage("text-generation", '"Your prompt"', "`AutoModelForCausalLM`", _LOADING_CODE)
+
+
+def usage_of(auto_class: str, pipeline_tag: str) -> Usage:
+    return Usage(pipeline_tag, '"Your prompt"', f"`{auto_class}`", _LOADING_CODE.format(auto_class=auto_class))
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,10 @@ class CausalLM(TaskModel):
 
     suitable_models = "a causal language model"
     export_format = "gguf"
-    auto_class = transformers.AutoModelForCausalLM
     peft_task_type = "CAUSAL_LM"
     features = {"generation"}
     default_method = MethodSettings()
     input_kind = PROMPTS
-    usage = USAGE
     gives_logits = True
 
     @classmethod
@@ -86,6 +86,14 @@ class CausalLM(TaskModel):
         except OSError:
             generation = GenerationConfig.from_model_config(config)
         return replace(base, generation=generation)
+
+    @property
+    def auto_class(self) -> Any:
+        return generating_class(self.config)
+
+    @property
+    def usage(self) -> Usage:
+        return usage_of(self.auto_class.__name__, "image-text-to-text" if self.takes_pictures else "text-generation")
 
     @property
     def stop_ids(self) -> list[int]:
