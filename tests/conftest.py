@@ -14,7 +14,7 @@ if "real_model" not in sys.argv:  # read when huggingface_hub is imported
 gc.set_threshold(100_000)  # the default would walk the libraries' objects again and again
 
 import tunecli  # noqa: E402
-from tests import tiny, tiny_tasks  # noqa: E402
+from tests import families, tiny, tiny_tasks  # noqa: E402
 
 ROWS = {"sft": tiny.answer_rows, "kto": tiny.feedback_rows, "classify": tiny.label_rows, "embed": tiny.anchor_rows}
 
@@ -52,6 +52,12 @@ def token_cache(tmp_path_factory):
 def model_of(tmp_path_factory):
     """The folder of a tiny model, shared between tests, so not to be changed."""
     return functools.cache(lambda name: tiny_tasks.make_any(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def family_of(tmp_path_factory):
+    """The same for a checkpoint of tests/families.py."""
+    return functools.cache(lambda name: families.make(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ EFFECTS = {
     "adapter.init": Effect("pissa", "ranks", {32}),
     "adapter.full_modules": Effect("[norm]", "losses"),
     "train.head_learning_rate": Effect("0", "losses", given=CLASSIFY),
-    "adapter.vision": Effect("tower", "refused", True),  # test_families.py has what it is for
+    "adapter.vision": Effect("tower", "refused", True),  # test_wrappers.py has what it is for
     "adapter.type": Effect("dora", "weights"),
     "adapter.rank": Effect("2", "ranks", {2}),
     "adapter.alpha": Effect("4", "losses"),

@@ -70,7 +70,7 @@ def assert_equal_up_to_rounding(first, second):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_several_processes_equal_one(make_config, model_of, tmp_path, size):
+def test_several_processes_equal_one(make_config, model_of, family_of, tmp_path, size):
     # The second step has one example and the held-out set one row: fewer than there are processes.
     rows, held_out = tiny.pair_rows(6), tiny.write_rows(tmp_path / "held-out.jsonl", tiny.pair_rows(1, seed=7))
     common = tiny.PLAIN_SGD | {"train__batch_size": 5, "train__epochs": 2, "data__eval": str(held_out)}
@@ -85,6 +85,8 @@ def test_several_processes_equal_one(make_config, model_of, tmp_path, size):
         {"train__shard": 1, "model": model_of("mixtral")},
         {"train__shard": 1, "model": model_of("gpt2"), "adapter__type": "full"},
         {"train__shard": 1, "model": tiny.make_model(tmp_path / "half", dtype="bfloat16")},
+        {"train__shard": 1, "model": family_of("gemma4"), "adapter__type": "full"},
+        {"train__shard": 1, "model": family_of("llama4")},
     ]
     configs = [make_config(rows, **common | variant) for variant in variants + others[size % 2 :: 2]]
     keys, pictures = common | {"data__eval": 0.15, "train__shard": size == 2}, tmp_path / "pictures"

@@ -1,7 +1,7 @@
 """Shards a model's layers over the processes with FSDP2.
 
 Adapters, embeddings and the head stay whole in every process: adapters are small, and the other two would have to be
-gathered for all of each pass anyway.
+gathered for all of each pass anyway. So does a vision tower, which only the processes that have pictures would call.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from tunecli.distributed.processes import Processes
 from tunecli.errors import UserError
-from tunecli.models.structure import repeated_layers, unwrapped
+from tunecli.models.structure import language_model, repeated_layers, unwrapped
 
 
 def shard(model: Any, dtype: torch.dtype, device: torch.device, processes: Processes) -> None:
@@ -24,7 +24,8 @@ def shard(model: Any, dtype: torch.dtype, device: torch.device, processes: Proce
     group: Any = processes.tensor_group or distributed.group.WORLD
     mesh = DeviceMesh.from_group(group, device.type)
     inner = unwrapped(model)
-    layers = repeated_layers(inner)
+    body = language_model(inner)
+    layers = [layer for layer in repeated_layers(inner) if layer in set(body.modules())]
     if not layers:
         raise UserError(f"train.shard needs a model with repeated layers, and {type(inner).__name__} declares none.")
     adapter = {each for each in model.parameters() if each.requires_grad} if model is not inner else set()
@@ -42,7 +43,7 @@ def shard(model: Any, dtype: torch.dtype, device: torch.device, processes: Proce
         if model is inner:  # each process's loss is its part of a sum, so the gradients add up
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
-    fully_shard(inner.base_model, mesh=mesh, ignored_params=adapter | outside)
+    fully_shard(body, mesh=mesh, ignored_params=adapter | outside)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device, copy=True)
 

@@ -2,13 +2,13 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from peft.utils.constants import DUMMY_TARGET_MODULES
@@ -24,6 +24,7 @@ from tunecli.kernels.weights import dense_weight, is_frozen_linear
 from tunecli.models.added_tokens import check_continued_rows, rows_to_train
 from tunecli.models.base import BaseModel
 from tunecli.models.pissa import init_pissa, plain_state
+from tunecli.models.saved_adapters import Renaming, read_adapter
 from tunecli.models.structure import (
     bypassed_modules,
     is_outside_body,
@@ -34,19 +35,17 @@ from tunecli.models.structure import (
     vision_tower,
 )
 
+_REACH = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
 
-def add_adapter(model: Any, settings: AdapterSettings, task_type: str | None) -> Any:
-    """Returns the model with a new adapter, or with every weight trainable."""
+
+def add_adapter(model: Any, settings: AdapterSettings, task_type: str | None, reach: Mapping[str, Any] = {}) -> Any:
+    """Returns the model with a new adapter, or with its own weights trainable. `reach` is from `saved_reach`."""
     if settings.type == "full":
-        model.requires_grad_(True)
-        for part in other_parts(model).values():
-            part.requires_grad_(settings.vision == "tower" and part is vision_tower(model))
-        for part in _trained_projectors(model, settings).values():
-            part.requires_grad_(True)
-        return model
+        return _train_in_full(model, settings)
     config = lora_config(model, settings, task_type)
+    vars(config).update(copy.deepcopy(reach))
     try:
-        adapted = _inject(model, config)
+        adapted = get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise UserError(f"adapter.targets can't be adapted: {first_line(error)}") from error
     _init_lora_a(adapted)
@@ -56,19 +55,29 @@ def add_adapter(model: Any, settings: AdapterSettings, task_type: str | None) ->
     return _with_fp32_training(adapted)
 
 
-def _inject(model: Any, config: Any) -> Any:
-    """Adapts the model. The config keeps its full names: peft's shorter ones would also fit towers or experts."""
-    targets = config.target_modules
-    adapted = get_peft_model(model, config)
-    if (other_parts(model) or routers(model)) and not isinstance(targets, str):
-        config.target_modules = config.target_modules if config.target_parameters else set(targets)
-    return adapted
+def _train_in_full(model: Any, settings: AdapterSettings) -> Any:
+    model.requires_grad_(True)
+    if parts := other_parts(model):
+        for part in parts.values():
+            part.requires_grad_(settings.vision == "tower" and part is vision_tower(model))
+        for part in _trained_projectors(model, settings).values():
+            part.requires_grad_(True)
+        for parameter in model.base_model.parameters(recurse=False):  # such as the vector that ends a picture's row
+            parameter.requires_grad_(settings.vision != "frozen")
+    return model
+
+
+def saved_reach(skeleton: Any, folder: Path) -> dict[str, Any]:
+    """Returns what a saved adapter adapts, as fields of peft's config. The same settings may reach less today."""
+    with _explain_mismatch(skeleton, folder):
+        config = read_adapter(skeleton, folder).config
+    return {name: getattr(config, name) for name in _REACH}
 
 
 def add_adapter_like(skeleton: Any, folder: Path) -> Any:
     """Returns the weightless model with an adapter of a saved one's shape."""
     with _explain_mismatch(skeleton, folder):
-        config = PeftConfig.from_pretrained(str(folder))
+        config = read_adapter(skeleton, folder).config
         config.init_lora_weights, config.inference_mode = True, False
         adapted = get_peft_model(skeleton, config)
     check_continued_rows(adapted, folder)
@@ -78,11 +87,16 @@ def add_adapter_like(skeleton: Any, folder: Path) -> Any:
 def load_adapter(model: Any, folder: Path, *, dropout: float | None = None) -> Any:
     """Returns the model with a saved adapter. Giving its `dropout` makes it trainable."""
     with _explain_mismatch(model, folder):
-        config = PeftConfig.from_pretrained(str(folder))
+        saved = read_adapter(model, folder)
         if dropout is not None:
-            config.lora_dropout = dropout
+            saved.config.lora_dropout = dropout
         adapted = PeftModel.from_pretrained(
-            model, str(folder), config=config, is_trainable=dropout is not None, strict_adapter_check="error"
+            model,
+            str(folder),
+            config=saved.config,
+            is_trainable=dropout is not None,
+            key_mapping=saved.renamed.key_mapping,
+            strict_adapter_check="error",
         )
     _prepare_dora(adapted, is_new=False)
     return _with_fp32_training(adapted)
@@ -166,6 +180,9 @@ def save_adapter(model: Any, base: BaseModel, folder: Path) -> None:
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     save_file(tensors, folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
     config = copy.copy(model.peft_config[ADAPTER])
+    if isinstance(config.target_modules, set) and (other_parts(model) or routers(model)):
+        # peft has shortened the names to endings, which on loading would also fit towers or experts.
+        config.target_modules = set(model.targeted_module_names)
     for name, value in vars(config).items():
         if isinstance(value, set):
             setattr(config, name, sorted(value))  # so that equal runs write equal files
@@ -191,7 +208,7 @@ def lora_config(model: Any, settings: AdapterSettings, task_type: str | None) ->
     return LoraConfig(
         task_type=task_type,
         r=settings.rank * width,
-        rank_pattern={name: rank * width for name, rank in settings.ranks.items()},
+        rank_pattern={Renaming.of(model)(name): rank * width for name, rank in settings.ranks.items()},
         lora_alpha=int(alpha) if float(alpha).is_integer() else alpha,
         lora_dropout=settings.dropout,
         target_modules=targets,
@@ -221,7 +238,7 @@ def _linear_layers(model: Any) -> dict[str, nn.Module]:
 def _matching_modules(model: Any, endings: Iterable[str], key: str) -> dict[str, nn.Module]:
     """Returns the modules whose names end so. An ending reaches a tower only if it fits nothing outside one."""
     found, modules, parts = dict[str, nn.Module](), dict(model.named_modules()), other_parts(model)
-    for ending in endings:
+    for ending in map(Renaming.of(model), endings):
         matches = {name: module for name, module in modules.items() if f".{name}".endswith(f".{ending}")}
         if not matches:
             layers = (name for name, module in modules.items() if any(True for _ in module.parameters(recurse=False)))

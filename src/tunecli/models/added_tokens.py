@@ -22,12 +22,13 @@ def fit_embeddings(model: Any, config: Any, added_ids: Sequence[int]) -> None:
     wanted, rows = (getattr(each.get_text_config(), "vocab_size", None) for each in (config, model.config))
     if not (wanted and rows and wanted > rows):
         return
+    lengths = {name: len(parameter) for name, parameter in model.named_parameters() if parameter.ndim}
     with torch.random.fork_rng(devices=[]):
         model.resize_token_embeddings(wanted, mean_resizing=False)
     # The mean row is the same on every load, and its logit never exceeds the best of the old tokens'.
-    for end in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
-        for parameter in end.parameters():
-            parameter[rows:] = parameter[:rows].mean(0, dtype=torch.float32)
+    for name, parameter in model.named_parameters():  # some models have further tables, such as one for each layer
+        if name in lengths and (old := lengths[name]) < len(parameter):
+            parameter[old:] = parameter[:old].mean(0, dtype=torch.float32)
 
 
 def rows_to_train(model: Any, in_full: Collection[Any]) -> dict[str, list[int]] | None:

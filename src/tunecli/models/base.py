@@ -33,6 +33,7 @@ class BaseModel:
     own_task: Task  # what its weights were made for
     added_ids: tuple[int, ...] = ()  # the tokens whose embeddings a new adapter trains
     uses_pictures: bool = False  # whether the rows have any, so that the vision tower is needed
+    trained_names: frozenset[str] = frozenset()  # of the tensors in its adapter, or of those that a full run trains
 
     suitable_models: ClassVar[str]  # what to choose instead of a model that has no `auto_class`
     separate_modules: ClassVar[tuple[str, ...]] = ()  # those that `save_other_files` writes to files of their own
@@ -47,10 +48,18 @@ class BaseModel:
         return None
 
     def check_supported(self) -> None:
+        name, kind = self.settings.name, self.config.model_type
         is_known = type(self.config) in self.auto_class._model_mapping or self.settings.trust_remote_code
-        if not is_known or (self.config.is_encoder_decoder and self.auto_class is transformers.AutoModel):
-            name, kind = self.settings.name, self.config.model_type
-            raise UserError(f"{name} is a {kind} model, and this method needs {self.suitable_models}.")
+        only_generates = "ForConditionalGeneration" in modeling_auto.MODEL_MAPPING_NAMES.get(kind, "")
+        lacks_encoder = self.config.is_encoder_decoder or only_generates
+        if is_known and not (lacks_encoder and self.auto_class is transformers.AutoModel):
+            return
+        if generating_class(self.config) is not transformers.AutoModelForCausalLM:
+            raise UserError(
+                f"{name} is a {kind} model, and transformers has no class of it for this method. Train it with "
+                f"`method: sft`, or choose {self.suitable_models}."
+            )
+        raise UserError(f"{name} is a {kind} model, and this method needs {self.suitable_models}.")
 
     @property
     def load_options(self) -> dict[str, Any]:
@@ -109,7 +118,8 @@ def generating_class(config: Any) -> Any:
 
 
 def is_decoder(config: Any) -> bool:
-    return config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder(config)
+    is_causal = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder(config)
+    return is_causal or generating_class(config) is not transformers.AutoModelForCausalLM
 
 
 def is_encoder(config: Any) -> bool:

@@ -21,7 +21,9 @@ def is_wrapper(config: Any) -> bool:
 def language_model(model: Any) -> Any:
     """Returns the module that turns tokens into hidden states, without towers or a head."""
     model = unwrapped(model)
-    return model.get_decoder() if is_wrapper(model.config) else model.base_model
+    text = model.get_decoder() if is_wrapper(model.config) else model.base_model
+    has_head = hasattr(text, "lm_head") and hasattr(text, "model")  # Llama 4 answers both with its causal model
+    return text.model if has_head else text
 
 
 def other_parts(model: Any) -> dict[str, nn.Module]:
@@ -31,7 +33,7 @@ def other_parts(model: Any) -> dict[str, nn.Module]:
     if text is body or text is model:
         return {}
     own = {text, model.get_input_embeddings(), model.get_output_embeddings()}
-    parts = _named(model, (child for child in body.children() if own.isdisjoint(child.modules())))
+    parts = names_of(model, (child for child in body.children() if own.isdisjoint(child.modules())))
     return {name: part for name, part in parts.items() if not is_in_head(model, name)}
 
 
@@ -60,7 +62,7 @@ def projectors(model: Any) -> dict[str, nn.Module]:
         blocks = set(_blocks(tower))
         found = list(itertools.takewhile(lambda child: blocks.isdisjoint(child.modules()), [*tower.children()][::-1]))
     callable_ones = (each for part in found for each in (part if isinstance(part, nn.ModuleList) else [part]))
-    return _named(unwrapped(model), filter(_has_weights, callable_ones))
+    return names_of(unwrapped(model), filter(_has_weights, callable_ones))
 
 
 def routers(model: Any) -> dict[str, nn.Module]:
@@ -71,7 +73,7 @@ def routers(model: Any) -> dict[str, nn.Module]:
         for name, child in module.named_children()
         if name == "router" or (name == "gate" and hasattr(module, "experts"))
     )
-    return _named(unwrapped(model), found)
+    return names_of(unwrapped(model), found)
 
 
 def repeated_layers(model: Any) -> list[nn.Module]:
@@ -95,7 +97,8 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
     return [module for module in found if module not in nested]
 
 
-def _named(model: nn.Module, modules: Iterable[nn.Module]) -> dict[str, nn.Module]:
+def names_of(model: nn.Module, modules: Iterable[nn.Module]) -> dict[str, nn.Module]:
+    """Returns these modules by their names in the model."""
     wanted = set(modules)
     return {name: module for name, module in model.named_modules() if module in wanted}
 

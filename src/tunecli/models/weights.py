@@ -1,6 +1,8 @@
 """Loads a base model's weights, plain or quantised, and saves a trained model."""
 
 import copy
+from collections.abc import Iterable
+from contextlib import nullcontext
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig
 from transformers.initialization import no_init_weights
+from transformers.quantizers.base import get_keys_to_not_convert
 
 from tunecli.errors import UserError, first_line
 from tunecli.models.adapters import save_adapter
@@ -18,11 +21,12 @@ from tunecli.models.added_tokens import fit_embeddings
 from tunecli.models.base import BaseModel
 from tunecli.models.config_files import save_config
 from tunecli.models.hub import explain_hub_errors
-from tunecli.models.structure import bypassed_modules, is_outside_body
+from tunecli.models.structure import bypassed_modules, is_outside_body, is_within, is_wrapper, projectors
+from tunecli.models.towers import drop_unused_towers, towers_like
 
 
-def build_skeleton(base: BaseModel) -> Any:
-    """Builds the model without weights, to check names against and to count parameters."""
+def build_skeleton(base: BaseModel, *, whole: bool = False) -> Any:
+    """Builds the model without weights, to check names against and to count parameters. `whole` keeps all towers."""
     name, config = base.settings.name, base.config
     base.check_supported()
     with explain_hub_errors(name, "model"), init_empty_weights(), no_init_weights():
@@ -30,23 +34,37 @@ def build_skeleton(base: BaseModel) -> Any:
         base.init_head(skeleton)
     skeleton.tie_weights()
     fit_embeddings(skeleton, base.config, base.added_ids)
+    if not whole:
+        drop_unused_towers(skeleton, base)
     return skeleton
 
 
-def unquantised_modules(skeleton: Any) -> list[str] | None:
-    """Returns the modules to leave unquantised. None leaves it to transformers, which spares the LM head."""
-    bypassed = list(bypassed_modules(skeleton.config))
+def unquantised_modules(skeleton: Any, trained_names: Iterable[str] = ()) -> list[str]:
+    """Returns the modules of a whole skeleton to leave unquantised: heads, and projectors that train in full."""
+    in_full = [name for name in trained_names if "lora_" not in name]
+    trained = [projector for projector in projectors(skeleton) if any(is_within(name, [projector]) for name in in_full)]
     if skeleton.get_output_embeddings() is not None:
-        return [*bypassed, "lm_head"] if bypassed else None
-    return bypassed + [name for name, _ in skeleton.named_modules() if is_outside_body(skeleton, name)]
+        heads = get_keys_to_not_convert(skeleton)  # transformers' default
+    else:
+        heads = [name for name, _ in skeleton.named_modules() if is_outside_body(skeleton, name)]
+    return [*bypassed_modules(skeleton.config), *heads, *trained]
 
 
 def load_weights(
-    base: BaseModel, dtype: torch.dtype, device: torch.device, bits: int | None = None, *, mapped: bool = False
+    base: BaseModel,
+    dtype: torch.dtype,
+    device: torch.device,
+    bits: int | None = None,
+    *,
+    mapped: bool = False,
+    whole: bool = False,
 ) -> Any:
-    """Loads the model. With `mapped`, tensors on the CPU may stay mapped from the files, for the caller to copy."""
-    options = base.load_options
-    unquantised = unquantised_modules(build_skeleton(base)) if bits else None
+    """Loads the model, without the towers that it doesn't need unless it is to be `whole`.
+
+    With `mapped`, tensors on the CPU may stay mapped from the files, for the caller to copy.
+    """
+    options, drops_towers = base.load_options, is_wrapper(base.config) and not whole
+    unquantised = unquantised_modules(build_skeleton(base, whole=True), base.trained_names) if bits else None
     if bits == 4:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
@@ -61,7 +79,7 @@ def load_weights(
         options["attn_implementation"] = "eager"  # sdpa can't cap scores
     name = base.settings.name
     try:
-        with explain_hub_errors(name, "model"):
+        with towers_like(build_skeleton(base)) if drops_towers else nullcontext(), explain_hub_errors(name, "model"):
             model, report = base.auto_class.from_pretrained(
                 name, dtype=dtype, device_map={"": device}, output_loading_info=True, **options
             )

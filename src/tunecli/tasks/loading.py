@@ -15,6 +15,7 @@ from tunecli.config.schema import ModelSettings
 from tunecli.errors import UserError
 from tunecli.methods import Task
 from tunecli.models.hub import explain_hub_errors, find_file, hub_options, read_json
+from tunecli.models.saved_adapters import tensor_names
 from tunecli.runs.folder import RunFolder
 from tunecli.tasks.base import TaskModel
 from tunecli.tasks.registry import TASK_FILE, TASKS
@@ -32,7 +33,8 @@ def open_model(settings: ModelSettings, trained_in: Path | None = None, task: Ta
         config = AutoConfig.from_pretrained(settings.name, **hub_options(settings))
     own = _own_task(settings, config)
     task = _resolve_task(task, own, config, trained_in)
-    return pkgutil.resolve_name(task.spec.model_class).open(settings, config, task, own, trained_in)
+    base = pkgutil.resolve_name(task.spec.model_class).open(settings, config, task, own, trained_in)
+    return replace(base, trained_names=tensor_names(trained_in)) if trained_in else base
 
 
 def _own_task(model: ModelSettings, config: Any) -> Task:

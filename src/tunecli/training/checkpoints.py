@@ -16,6 +16,8 @@ from tunecli.distributed.processes import buckets
 from tunecli.distributed.sharding import distribute_like, full_tensor, is_dtensor
 from tunecli.events import Events, Save
 from tunecli.methods.base import LOWER, metric_direction
+from tunecli.models.saved_adapters import PREFIX, Renaming
+from tunecli.models.structure import is_within, other_parts
 from tunecli.runs.checkpoint_files import SavedState
 from tunecli.runs.folder import RunFolder
 from tunecli.training.optimizers import trained_parameters
@@ -98,8 +100,14 @@ class CheckpointManager:
     @torch.no_grad()
     def _load(self, tensors: Mapping[str, Tensor]) -> None:
         parameters, optimizer = self._parameters, self.state.optimizer
+        # Earlier releases trained some wrappers as their text-only class, and others with their towers.
+        model = self.state.batcher.scorer.model
+        renamed, parts = Renaming.of(model), other_parts(model)
         for full_name, tensor in tensors.items():
-            match full_name.split("/", 2):
+            *kind, name = full_name.split("/", 2)
+            match [*kind, renamed(name)]:
+                case [*_, name] if name not in parameters and is_within(name.removeprefix(PREFIX), parts):
+                    pass
                 case ["weight", name]:
                     parameters[name].copy_(distribute_like(tensor, parameters[name]))
                 case ["optimizer", key, name]:

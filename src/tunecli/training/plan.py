@@ -1,8 +1,10 @@
 """Checks and decides all that it can before weights are loaded or anything is written."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,14 +20,18 @@ from tunecli.errors import UserError, suggest
 from tunecli.evaluation.measure import metric_names
 from tunecli.events import Events
 from tunecli.methods import CoupledMethod, Method, method_settings
-from tunecli.models.adapters import adapter_warnings, add_adapter, add_adapter_like
+from tunecli.models.adapters import adapter_warnings, add_adapter, add_adapter_like, saved_reach
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
+from tunecli.models.structure import is_within, other_parts, projectors, towers, unwrapped
+from tunecli.models.towers import drop_unused_towers
 from tunecli.models.weights import build_skeleton
+from tunecli.runs.folder import RunFolder
 from tunecli.runs.rows import legacy_data_settings
 from tunecli.tasks.base import TaskModel
 from tunecli.tasks.loading import open_model
 from tunecli.tasks.registry import find_row_kind
 from tunecli.training.memory import Footprint, MemoryPlan, plan_memory
+from tunecli.training.optimizers import trained_parameters
 from tunecli.training.resume import PreviousRun, resolved_before
 
 _NEEDS_ROWS = "needs held-out rows, and there are none. Set data.eval to a file or a fraction."
@@ -41,6 +47,7 @@ class RunPlan:
     device: torch.device
     memory: MemoryPlan
     trained: int  # how many weights
+    reach: dict[str, Any]  # what the adapter of a resumed run adapts
 
     @property
     def dtype(self) -> torch.dtype:
@@ -71,20 +78,20 @@ def plan_run(
     kind = find_row_kind(method.row_kind)
     splits = load_splits(legacy_data_settings(data, resumed), encoder, kind, train.seed, events)
     base, splits = base.fit_data(config, method, splits, resumed, events)
-    if config.adapter.vision != "frozen" and not base.uses_pictures:
-        raise UserError(
-            f"{config.where('adapter', 'vision')}: adapter.vision is {config.adapter.vision}, and no row has a picture "
-            "for a vision-language model to learn from. Remove it."
-        )
     steps = StepSampler(splits.train, train)
     _check_held_out_set(config, method, base, splits)
     if config.adapter.dropout and not method.allows_dropout:
         events.warn(f"adapter.dropout is off with {config.method.name}, whose scores must not be drawn at random.")
 
-    skeleton = build_skeleton(base)
-    skeleton = (
-        add_adapter_like(skeleton, start) if start else add_adapter(skeleton, config.adapter, base.peft_task_type)
-    )
+    skeleton = build_skeleton(base, whole=True)
+    reach = processes.run_on_main(lambda: _resumed_reach(skeleton, config, previous))
+    if start:
+        skeleton = add_adapter_like(skeleton, start)
+    else:
+        skeleton = add_adapter(skeleton, config.adapter, base.peft_task_type, reach)
+    base = replace(base, trained_names=frozenset(trained_parameters(unwrapped(skeleton))))
+    _check_vision(config, base, skeleton, events)
+    drop_unused_towers(skeleton, base)
     for warning in (*split_warnings(splits), *adapter_warnings(skeleton), *base.adapter_warnings(skeleton)):
         events.warn(warning)
     if len({str(each) for each in processes.gather(splits.fingerprints())}) > 1:
@@ -112,7 +119,33 @@ def plan_run(
         }
     )
     base = replace(base, settings=resolved.model)
-    return RunPlan(resolved, base, encoder, splits, steps, device, memory, footprint.trained_weights)
+    return RunPlan(resolved, base, encoder, splits, steps, device, memory, footprint.trained_weights, reach)
+
+
+def _resumed_reach(skeleton: Any, config: Config, previous: PreviousRun | None) -> dict[str, Any]:
+    if not (previous and previous.state) or config.adapter.type == "full":
+        return {}
+    return saved_reach(skeleton, RunFolder(config.output).checkpoints.at(previous.record.steps).path)
+
+
+def _check_vision(config: Config, base: TaskModel, skeleton: Any, events: Events) -> None:
+    vision, place = config.adapter.vision, config.where("adapter", "vision")
+
+    def is_trained(parts: Collection[str]) -> bool:
+        return any(is_within(name, parts) for name in base.trained_names)
+
+    if not base.uses_pictures:
+        if vision != "frozen":
+            raise UserError(f"{place}: adapter.vision is {vision}, and there are no pictures to learn from. Remove it.")
+        if idle := [name for name in other_parts(skeleton) if is_trained([name])]:
+            events.warn(f"The adapter reaches {' and '.join(idle)}, where it learns nothing from text.")
+    elif vision != "frozen" and not is_trained(projectors(skeleton) if vision == "projector" else towers(skeleton)):
+        if config.adapter.start:
+            raise UserError(
+                f"{place}: the adapter in {config.adapter.start} doesn't train the {vision}, and a continued adapter "
+                "keeps its shape. Merge it with `tunecli merge-adapter`, and train on the result."
+            )
+        raise UserError(f"{place}: {config.model.name} has no {vision} that tunecli can find. Remove adapter.vision.")
 
 
 def _check_sharding(config: Config, processes: Processes, events: Events) -> None:

@@ -214,7 +214,7 @@ def _load_model(plan: RunPlan, processes: Processes) -> Any:
         model = load_adapter(model, Path(adapter.start), dropout=adapter.dropout)
     else:
         set_seed(plan.config.train.seed)
-        model = add_adapter(model, adapter, plan.base.peft_task_type)
+        model = add_adapter(model, adapter, plan.base.peft_task_type, plan.reach)
     if will_shard:
         shard(model, dtype, plan.device, processes)
     return model

@@ -19,6 +19,7 @@ from tunecli.events import Events
 from tunecli.inference.options import InferenceOptions
 from tunecli.methods.base import Method
 from tunecli.models.pooling import Dense, Pooling, read_pooling
+from tunecli.models.structure import is_wrapper
 from tunecli.runs.record import RunRecord
 from tunecli.scoring.scorer import Scorer
 from tunecli.scoring.sequence_scorer import TextScorer
@@ -55,7 +56,8 @@ class TextClassifier(TextModel, Classifier):
 
     @property
     def load_options(self) -> dict[str, Any]:
-        return super().load_options | {"pad_token_id": self.text_config.pad_token_id}
+        pad = {"pad_token_id": self.text_config.pad_token_id}
+        return super().load_options | ({"text_config": pad} if is_wrapper(self.config) else pad)
 
     def create_scorer(self, model: Any, dtype: torch.dtype) -> Scorer:
         # Unnormalised, since vectors of length 1 would keep the logits small.

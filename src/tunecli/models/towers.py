@@ -1,0 +1,43 @@
+"""Leaves out the towers that a run doesn't need, so that their weights are never read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from tunecli.models.base import BaseModel
+from tunecli.models.structure import towers, unwrapped, vision_tower
+
+
+class Unloaded(nn.Module):
+    """Stands in for a tower. A wrapper calls none on text."""
+
+    def __init__(self, tower: nn.Module) -> None:
+        super().__init__()
+        self.config = getattr(tower, "config", None)
+
+
+def drop_unused_towers(model: Any, base: BaseModel) -> None:
+    """Replaces each tower that the rows don't need, unless the adapter has a tensor in it."""
+    trained = {part for name in base.trained_names for part in name.split(".")}  # older files nest them otherwise
+    for name, tower in towers(model).items():
+        if not (base.uses_pictures and tower is vision_tower(model)) and name.rpartition(".")[2] not in trained:
+            unwrapped(model).set_submodule(name, Unloaded(tower))
+
+
+@contextmanager
+def towers_like(skeleton: Any) -> Iterator[None]:
+    """Makes a model that is built meanwhile lack the towers that the skeleton lacks.
+
+    A device map can't do it: it puts accelerate's hooks on every module, and bitsandbytes refuses most such maps.
+    """
+    holder = skeleton.base_model
+    dropped = {name for name, child in holder.named_children() if isinstance(child, Unloaded)}
+
+    def replace(parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
+        return Unloaded(child) if type(parent) is type(holder) and name in dropped else None
+
+    with register_module_module_registration_hook(replace):
+        yield
