@@ -44,7 +44,7 @@ def test_other_architectures(compare, model_of, architecture, method, kind):
     # peft's DoRA can't reach stacked experts.
     peft = {"target_modules": ["q_proj", "v_proj"]} if (architecture, kind) == ("mixtral", "dora") else {}
     result = compare(model_of(architecture), method, kind, peft=peft)
-    assert result["fast_paths"] == (["chunked head", "fused layers"] if architecture == "lfm2" else ALL_FAST)
+    assert result["fast_paths"] == ALL_FAST
 
 
 def test_recurrent_layers_run_unpacked_with_a_message(compare, model_of):

@@ -58,7 +58,7 @@ def assert_equal_one_at_a_time(plain, scorer, rows, most):
 @pytest.mark.parametrize("name", tiny.ARCHITECTURES)
 def test_batched_generation_equals_one_at_a_time(name, model_of):
     plain, scorer = load(model_of(name))
-    assert (not scorer.packs) == (name in ("lfm2", "mamba"))
+    assert scorer.decodes_forests == (name not in ("lfm2", "mamba"))
     assert_equal_one_at_a_time(plain, scorer, prompts(8, shared=12), 8)
 
 

@@ -6,9 +6,9 @@ from torch.nn.attention.flex_attention import flex_attention
 from tests import oracle, tiny
 from tunecli.events import Events
 from tunecli.kernels import cuda
-from tunecli.kernels.attention import ForestAttention, Window
+from tunecli.kernels.attention import ForestAttention
 from tunecli.kernels.cuda import CudaOps, sequence_starts
-from tunecli.kernels.forest import Forest, forest_size
+from tunecli.kernels.forest import Forest, Window, forest_size
 from tunecli.kernels.ops import Ops
 from tunecli.kernels.tiled_attention import plan_tiles
 from tunecli.scoring.token_scorer import TokenScorer
@@ -31,13 +31,36 @@ def test_flash_attention_gets_only_forests_without_branches():
     assert sequence_starts(chains).tolist() == [0, 3, 5, 6, 7, 8]
 
 
-@pytest.mark.parametrize(("window", "softcap"), [(None, None), (2, None), (None, 0.5)])
-def test_flex_attention_sees_the_same_forest(window, softcap):
+def test_ids_of_any_size_and_sign_are_told_apart():
+    ids = [-(2**62), -(2**32) + 5, -1, 5, 2**32 + 5, 2**62]
+    sequences = [np.array([first, second]) for second in (7, 8) for first in ids[::-1]]
+    forest = Forest.of(sequences)
+    assert forest.ids.tolist() == [token for first in ids for token in (first, 7, 8)]
+    assert forest_size(sequences) == len(forest)
+
+
+@pytest.mark.parametrize("other", [[1, 2, 9], [1, 2]])
+def test_sequences_may_not_part_where_tokens_see_ahead(other):
+    with pytest.raises(NotImplementedError, match="both directions"):
+        Forest.of([np.array([1, 2, 3]), np.array(other)]).visible_from(Window(two_way=(1, 2)))
+
+
+@pytest.mark.parametrize(
+    ("window", "softcap", "sinks"),
+    [
+        (Window(), None, None),
+        (Window(2), None, None),
+        (Window(), 0.5, None),
+        (Window(2, chunked=True), None, torch.arange(4.0)),
+        (Window(two_way=(1,)), None, None),
+    ],
+)
+def test_flex_attention_sees_the_same_forest(window, softcap, sinks):
     forest = Forest.of(NESTED).padded(32)
     torch.manual_seed(0)
     query, key, value = (torch.randn(32, heads, 16) for heads in (4, 2, 2))
     flex, tiled = (
-        ForestAttention(forest, ops)(query, key, value, Window(window), 0.3, softcap) for ops in (CudaOps(), Ops())
+        ForestAttention(forest, ops)(query, key, value, window, 0.3, softcap, sinks) for ops in (CudaOps(), Ops())
     )
     torch.testing.assert_close(flex, tiled)
 
@@ -65,7 +88,7 @@ def test_a_failing_gpu_kernel_gives_way_to_the_tiled_one(model):
 
 def test_the_masks_of_a_long_sequence_grow_linearly():
     sizes = [
-        sum(tile.mask.numel() for tile in plan_tiles(Forest.of([np.arange(length)]), None, torch.zeros(1)))
+        sum(tile.mask.numel() for tile in plan_tiles(Forest.of([np.arange(length)]), Window(), torch.zeros(1)))
         for length in (1024, 4096)
     ]
     assert sizes[1] == 4 * sizes[0]

@@ -28,7 +28,7 @@ def test_adapter_dropout_is_pefts(model_of, tmp_path, architecture, dora):
         return torch.autograd.grad(logits.square().mean(), [p for p in scorer.parameters() if p.requires_grad])
 
     plain = gradients()
-    FusedLayers(scorer.transformer, scorer.ops, attention=False)
+    FusedLayers(scorer.transformer, scorer.language_model, scorer.ops)
     torch.testing.assert_close(gradients(), plain, rtol=1e-4, atol=1e-6)
 
 

@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from tests import tiny
 from tunecli.files import cache_root
-from tunecli.kernels.attention import ForestAttention, Window
+from tunecli.kernels.attention import ForestAttention
 from tunecli.kernels.cpu.library import Target, targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
-from tunecli.kernels.forest import Forest
+from tunecli.kernels.forest import Forest, Window
 from tunecli.kernels.ops import Ops
 
 TYPES = (torch.float32, torch.bfloat16)
@@ -88,13 +88,14 @@ def test_a_4bit_weight_is_bitsandbytes_to_the_bit(ops, draw, shape, kind, nested
     assert torch.equal(ops.weight(layer, dense.dtype), expected)
 
 
+@pytest.mark.parametrize("offset", [0.0, 1.0])
 @pytest.mark.parametrize("width", WIDTHS[1:])
-def test_the_norm(ops, draw, width):
+def test_the_norm(ops, draw, width, offset):
     x, weight, d_output = draw(3, 70, width), draw(width), draw(3, 70, width)
-    output, inverse_rms = ops.rms_norm(x, weight, 0.1)
+    output, inverse_rms = ops.rms_norm(x, weight, 0.1, offset)
     wide = exact(x)[0]
-    expected = functional.rms_norm(wide, [width], weight.double(), 0.1)
-    ours = output, ops.rms_norm_backward(d_output, x, weight, inverse_rms)
+    expected = functional.rms_norm(wide, [width], weight.double() + offset, 0.1)
+    ours = output, ops.rms_norm_backward(d_output, x, weight, inverse_rms, offset)
     assert_agree(ours, [expected, *torch.autograd.grad(expected, wide, d_output.double())], x.dtype)
 
 
@@ -109,14 +110,17 @@ def test_rotary_and_its_way_back(ops, draw, width):
     assert_agree(ours, [expected, *torch.autograd.grad(expected, wide, d_output.double())], x.dtype)
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("spread", [1, 200])
 @pytest.mark.parametrize("width", WIDTHS)
-def test_swiglu(ops, draw, width, spread):
+def test_gated_activations(ops, draw, width, spread, activation):
     gate, up, d_product = spread * draw(70, width), draw(70, width), draw(70, width)
     wide = exact(gate, up)
-    product = functional.silu(wide[0]) * wide[1]
+    activated = functional.silu(wide[0]) if activation == "silu" else functional.gelu(wide[0], approximate="tanh")
+    product = activated * wide[1]
     expected = product, *torch.autograd.grad(product, wide, d_product.double()), product
-    assert_agree([ops.swiglu(gate, up), *ops.swiglu_backward(d_product, gate, up)], expected, up.dtype)
+    ours = ops.glu(gate, up, activation), *ops.glu_backward(d_product, gate, up, activation)
+    assert_agree(ours, expected, up.dtype)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -132,27 +136,52 @@ def test_exponentials(ops, draw, width):
 SEQUENCES = [np.arange(150), np.r_[:70, 200:240], np.r_[:70, 200:205, 300:333], np.arange(5), np.arange(400, 401)]
 
 
-def attend(ops, states, d_output, window=None):
+# Runs of tokens that see each other: in the shared start, across a tile's end, and at the start of a branch.
+TWO_WAY = [range(10, 60), range(100, 140), range(150, 153)]
+JOINED = tuple(token for run in TWO_WAY for token in run[1:])
+
+
+def attend(ops, states, d_output, window):
+    """`states` are queries, keys, values and, if there are any, sinks."""
     forest = Forest.of(SEQUENCES).padded(32)
     states = [each.detach().requires_grad_() for each in states]
-    output = ForestAttention(forest, ops)(*states, Window(window), 0.15)
+    output = ForestAttention(forest, ops)(*states[:3], window, 0.15, None, *states[3:])
     return [output, *torch.autograd.grad(output, states, d_output)]
 
 
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "width", "window"), [(6, 2, 64, None), (1, 1, 20, 2), (3, 3, 96, 45), (2, 1, 256, None)]
+    ("heads", "key_heads", "width", "window", "has_sinks"),
+    [
+        (6, 2, 64, Window(), False),
+        (1, 1, 20, Window(2), False),
+        (3, 3, 96, Window(45), False),
+        (2, 1, 256, Window(), False),
+        (4, 2, 20, Window(45), True),
+        (2, 1, 32, Window(40, chunked=True), False),
+        (2, 1, 32, Window(two_way=JOINED), False),
+        (2, 1, 32, Window(7, two_way=JOINED), False),
+    ],
 )
-def test_attention(ops, draw, heads, key_heads, width, window):
+def test_attention(ops, draw, heads, key_heads, width, window, has_sinks):
     forest = Forest.of(SEQUENCES).padded(32)
     *states, d_output = (draw(len(forest), count, width) for count in (heads, key_heads, key_heads, heads))
-    sees = torch.eye(len(forest), dtype=torch.bool)
+    states += [draw(heads)] * has_sinks
+    sees, size = torch.eye(len(forest), dtype=torch.bool), window.size or len(forest)
     for path in forest.paths:
         for position, token in enumerate(path):
-            sees[token, path[max(0, position + 1 - window) if window else 0 : position + 1]] = True
+            start = position // size * size if window.chunked else max(0, position + 1 - size)
+            sees[token, path[start : position + 1]] = True
+    for run in TWO_WAY if window.two_way else ():
+        for token in run:
+            sees[token, token : run.stop] = True
     wide = exact(*states)
-    by_head = (each.transpose(0, 1) for each in wide)
-    output = functional.scaled_dot_product_attention(*by_head, sees, scale=0.15, enable_gqa=True).transpose(0, 1)
-    expected = output, *torch.autograd.grad(output, wide, d_output.double())
+    query, key, value = (each.transpose(0, 1) for each in wide[:3])
+    bias = torch.where(sees, 0.0, -torch.inf).double().expand(heads, -1, -1)
+    if has_sinks:  # one more key and value, both zero
+        key, value = (functional.pad(each, (0, 0, 0, 1)) for each in (key, value))
+        bias = torch.cat([bias, wide[3].view(-1, 1, 1).expand(-1, len(forest), 1)], -1)
+    output = functional.scaled_dot_product_attention(query, key, value, bias, scale=0.15, enable_gqa=True)
+    expected = output.transpose(0, 1), *torch.autograd.grad(output, wide, d_output.double().transpose(0, 1))
     ours = attend(ops, states, d_output, window)
     assert_agree(ours, expected, d_output.dtype)
     assert all(map(torch.equal, ours, attend(ops, states, d_output, window)))  # or a resumed run would drift
@@ -165,8 +194,9 @@ def test_a_fault_is_passed_on_so_that_its_step_is_skipped(ops, draw, fault):
     results = [
         ops.multiply(x[:, 0], y[:, 0].T),
         ops.rms_norm(x, y[0, 0], 1e-6)[0],
-        ops.swiglu(x, y),
+        ops.glu(x, y, "silu"),
+        ops.glu(x, y, "gelu_tanh"),
         ops.exponentiate(x[:, 0].clone(), 1.0, torch.zeros(len(x), 1))[2],
-        *attend(ops, [x, y, y], y),
+        *attend(ops, [x, y, y], y, Window()),
     ]
     assert not any(result.isfinite().all() for result in results)

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ import torch
 from tests import oracle, tiny
 from tunecli.data.examples import TokenSequence
 from tunecli.events import Events
+from tunecli.kernels import mixers
 from tunecli.scoring.token_scorer import TokenScorer
 
 
@@ -29,9 +32,11 @@ def test_a_sequences_scores_do_not_depend_on_its_neighbour(model_of, architectur
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_probe_finds_a_leak_too_faint_for_a_comparison(model_of, dtype):
+def test_the_probe_finds_a_leak_too_faint_for_a_comparison(model_of, dtype, monkeypatch):
     model = oracle.load_base(model_of("lfm2"))
     model.model.layers[0].conv.out_proj.weight.data *= 1e-6
+    assert probed(copy.deepcopy(model), dtype)[0].packs
+    monkeypatch.setattr(mixers, "_find_mixers", lambda _: [])  # as if it were of an unknown kind
     scorer, notices = probed(model, dtype)
     assert not scorer.packs
     assert notices.mention("carries state")
@@ -48,9 +53,22 @@ def test_a_model_that_bends_its_logits_in_its_own_way_takes_the_plain_path(model
     assert notices.mention("more to its logits")
 
 
-def test_a_layer_unlike_its_fused_twin_turns_fusion_off(model):
+@pytest.mark.parametrize(
+    "activation",
+    [torch.nn.Tanh(), torch.nn.GELU(), torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Hardtanh(-100, 100))],
+    ids=["other", "nearly the same", "the same but for large inputs"],
+)
+def test_a_layer_unlike_its_fused_twin_falls_back_alone(model, activation):
     changed = oracle.load_base(model)
-    changed.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    changed.model.layers[0].mlp.act_fn = activation
+    scorer, notices = probed(changed)
+    assert scorer.fast_paths == ["chunked head", "packing", "fused layers"] and not notices
+    assert [module for module, layout in scorer._fused.layouts.items() if not layout] == [changed.model.layers[0].mlp]
+
+
+def test_a_difference_that_only_the_whole_model_shows_turns_fusion_off(model):
+    changed = oracle.load_base(model)
+    changed.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, output: 2 * output)
     scorer, notices = probed(changed)
     assert scorer.fast_paths == ["chunked head", "packing"]
     assert notices.mention("Fused layers are off")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from tunecli.data.examples import Tokens
-from tunecli.kernels.attention import ForestAttention, Window
-from tunecli.kernels.forest import Forest, common_prefix
+from tunecli.kernels.attention import ForestAttention
+from tunecli.kernels.forest import Forest, Window, common_prefix
 from tunecli.kernels.tiled_attention import BLOCK
 from tunecli.scoring.token_scorer import TokenScorer
 
@@ -40,7 +40,8 @@ class PlainDecoder:
     def _forward(self) -> Tensor:
         inputs = self._ids if self._cache is None else self._ids[:, -1:]
         past = {} if self._cache is None else {"cache": self._cache}
-        output = self._scorer.transformer(input_ids=inputs, use_cache=True, **past, **self._options)
+        with self._scorer.own_attention():
+            output = self._scorer.transformer(input_ids=inputs, use_cache=True, **past, **self._options)
         self._cache = output.get("cache")  # a model without one reads everything again
         return output.logits[:, -1]
 
@@ -67,6 +68,10 @@ class _Prefill:
     own: Tensor
     layers: list[list[_Cache]] = field(default_factory=list)
 
+    @property
+    def positions(self) -> Tensor:
+        return self.attend.positions
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
         self.layers.append([self._keep(key.to(value.dtype)), self._keep(value)])
         return self.attend(query, key, value, *options)
@@ -80,12 +85,11 @@ class _DecodeStep:
 
     def __init__(self, layers: list[list[_Cache]], positions: Tensor, shared: int, size: int) -> None:
         self._layers, self._slots, self._size = iter(layers), positions - shared, size
-        self._distances = positions[:, None] - torch.arange(shared + size, device=positions.device)  # [rows, keys]
+        self.positions, self._keys = positions, torch.arange(shared + size, device=positions.device)
         self._masks: dict[Window, Tensor] = {}
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, window: Window, scale: float, softcap: float | None = None
-    ) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: Window, *options: Any) -> Tensor:
+        scale, softcap, sinks = options
         keys, values = next(self._layers)
         keys.write(self._slots, key.to(value.dtype), self._size)
         values.write(self._slots, value, self._size)
@@ -98,22 +102,22 @@ class _DecodeStep:
         scores = torch.cat([times_shared(query, keys.shared.mT), query @ keys.own.mT], dim=-1).float()
         if softcap is not None:
             scores.div_(softcap).tanh_().mul_(softcap)
-        weights = scores.add_(self._mask(window)).softmax(-1).to(value.dtype)
+        weights = scores.add_(self._mask(window)).softmax(-1)
+        if sinks is not None:
+            weights *= (scores.logsumexp(-1, keepdim=True) - sinks.view(heads, -1, 1)).sigmoid()
+        weights = weights.to(value.dtype)
         mixed = weights[..., shared:] @ values.own + times_shared(weights[..., :shared], values.shared)
         return mixed.flatten(1, 2)
 
     def _mask(self, window: Window) -> Tensor:
         if window not in self._masks:
-            hidden = (self._distances < 0) | (self._distances >= (window.size or self._distances.shape[1]))
+            hidden = (self._keys > self.positions[:, None]) | (self._keys < window.horizons(self.positions)[:, None])
             self._masks[window] = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
         return self._masks[window]
 
 
 class ForestDecoder:
-    """Runs the prompts as one forest, for a scorer that packs: nothing is padded, and a shared prefix runs once.
-
-    The probe that turned packing on has shown that tokens meet in attention alone, which is all that this relies on.
-    """
+    """Runs the prompts as one forest, where the scorer allows: nothing is padded, and a shared prefix runs once."""
 
     def __init__(self, scorer: TokenScorer) -> None:
         self._scorer = scorer
@@ -154,12 +158,9 @@ class ForestDecoder:
     def _logits(self, ids: Any, positions: Any, attention: Any, wanted: Any) -> Tensor:
         scorer = self._scorer
         assert scorer.transform is not None
-        hidden = scorer.transformer.base_model(
-            input_ids=scorer.tensor(ids)[None],
-            position_ids=scorer.tensor(positions)[None],
-            use_cache=False,
-            forest=attention,
-        )[0][0]
+        hidden = scorer.run_backbone(
+            input_ids=scorer.tensor(ids)[None], position_ids=scorer.tensor(positions)[None], forest=attention
+        )
         head = scorer.transformer.get_output_embeddings()
         if len(hidden) == len(self._rows):  # the rows that wait to leave keep the matmul's shape
             return scorer.transform(head(hidden)[scorer.tensor(wanted)].float())

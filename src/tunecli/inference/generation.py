@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -92,7 +93,7 @@ def _decode(
 ) -> None:
     prompts, answers = zip(*batch.values(), strict=True)
     draws = [np.random.default_rng([decoding.seed, index]) for index in batch]  # a row's own, whatever its batch
-    decoder = ForestDecoder(scorer) if scorer.packs else PlainDecoder(scorer)
+    decoder = ForestDecoder(scorer) if scorer.decodes_forests else PlainDecoder(scorer)
     rows = list(range(len(batch)))
     with scorer.autocast():
         logits = decoder.start(prompts)
@@ -142,13 +143,13 @@ def _batches(scorer: TokenScorer, prompts: Sequence[Tokens], decoding: Decoding)
     for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
         if batch:
             longest, rows = prompts[batch[0]], len(batch) + 1
-            shared = min(shared, common_prefix(longest, prompts[index])) if scorer.packs else 0
+            shared = min(shared, common_prefix(longest, prompts[index])) if scorer.decodes_forests else 0
             own = len(longest) - shared
             if (
                 rows > _MOST_ROWS
                 or rows * own > _PROMPT_TOKENS
                 or rows * (own + decoding.max_new_tokens) > cached_tokens
-                or (not scorer.packs and len(prompts[index]) < len(longest))
+                or (not scorer.decodes_forests and len(prompts[index]) < len(longest))
             ):
                 yield batch
                 batch = []
@@ -161,10 +162,14 @@ def _batches(scorer: TokenScorer, prompts: Sequence[Tokens], decoding: Decoding)
 
 def _cached_tokens(scorer: TokenScorer) -> int:
     """Estimates how many tokens fit in the key-value cache."""
-    config = scorer.transformer.config.get_text_config()
-    width = scorer.transformer.get_input_embeddings().weight.shape[1]
-    heads, key_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
-    if isinstance(heads, int) and isinstance(key_heads, int):
-        width = key_heads * (getattr(config, "head_dim", None) or width // heads)
+    hidden = scorer.transformer.get_input_embeddings().weight.shape[1]
+
+    def width(config: Any) -> int:
+        heads, key_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+        if isinstance(heads, int) and isinstance(key_heads, int):
+            return key_heads * (getattr(config, "head_dim", None) or hidden // heads)
+        return hidden
+
+    per_layer = 2 * max(map(width, scorer.layer_configs)) * scorer.dtype.itemsize
     budget = _CPU_CACHE_BYTES if scorer.device.type == "cpu" else free_memory(scorer.device) // 3
-    return budget // (2 * max(len(repeated_layers(scorer.transformer)), 1) * width * scorer.dtype.itemsize)
+    return budget // (max(len(repeated_layers(scorer.transformer)), 1) * per_layer)

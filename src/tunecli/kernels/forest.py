@@ -2,11 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Window:
+    """Says how a layer departs from seeing all of a token's ancestors and nothing else.
+
+    It stands in for the mask that transformers would build, so each layer gets the one that it really has.
+    """
+
+    size: int | None = None
+    chunked: bool = False  # it doesn't slide, but starts anew at each multiple of its size
+    two_way: tuple[int, ...] = ()  # the tokens that are also seen by the one before them, as a picture's may be
+
+    def horizons(self, positions: Any) -> Any:
+        """Returns the first position that is seen from each of these, in an array or a tensor."""
+        if self.size is None:
+            return positions * 0
+        return positions - (positions % self.size if self.chunked else self.size - 1)
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "Window":
+        """Lets a model take a slice of its mask that leaves nothing out, as Gemma 4 does."""
+        if not all(isinstance(part, slice) and not part.start and part.stop is None for part in index):
+            raise NotImplementedError("it changes its attention mask")
+        return self
 
 
 @dataclass(frozen=True)
@@ -49,6 +74,17 @@ class Forest:
             self.paths,
         )
 
+    def visible_from(self, window: Window) -> Indices:
+        """Returns the first token that sees each one: itself, or the start of its run of two-way tokens."""
+        joined = np.array(window.two_way, np.int64)
+        joined = joined[self.positions[joined] == self.positions[joined - 1] + 1]
+        lasts = [path[-1] for path in self.paths]
+        if (self.subtree_ends[joined - 1] != self.subtree_ends[joined]).any() or np.isin(joined - 1, lasts).any():
+            raise NotImplementedError("sequences part within a run of tokens that attend in both directions")
+        starts = np.arange(len(self))
+        starts[joined] = 0
+        return np.maximum.accumulate(starts)
+
     @property
     def has_branches(self) -> bool:
         follows_parent = self.positions[1:] == self.positions[:-1] + 1
@@ -57,7 +93,7 @@ class Forest:
 
 def sort_key(ids: NDArray[np.integer]) -> bytes:
     """Sorts token sequences as a dictionary sorts words."""
-    return ids.astype(">u4").tobytes()
+    return (ids.astype(np.int64) ^ np.int64(-(2**63))).astype(">i8").tobytes()  # the sign flipped, as bytes have none
 
 
 def common_prefix(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:

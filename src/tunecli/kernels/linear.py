@@ -13,7 +13,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from tunecli.kernels.ops import Ops
+from tunecli.kernels.ops import Activation, Ops, activate
 from tunecli.kernels.weights import is_frozen_linear
 
 ADAPTER = "default"
@@ -103,11 +103,11 @@ def project(ops: Ops, x: Tensor, projections: Sequence[Projection]) -> Sequence[
     return _Project.apply(_Pass(ops, projections, x.dtype), x, *parameters)
 
 
-def project_gated(ops: Ops, gate: Tensor, up: Tensor, projection: Projection) -> Tensor:
-    """Projects `silu(gate) * up`. The product is recomputed in the backward pass instead of kept."""
+def project_gated(ops: Ops, gate: Tensor, up: Tensor, activation: Activation, projection: Projection) -> Tensor:
+    """Projects `activation(gate) * up`. The product is recomputed in the backward pass instead of kept."""
     if projection.dropout:
-        return _project_with_dropout(ops, nn.functional.silu(gate) * up, projection)
-    return _ProjectGated.apply(_Pass(ops, [projection], up.dtype), gate, up, *projection.parameters)
+        return _project_with_dropout(ops, activate(gate, activation) * up, projection)
+    return _ProjectGated.apply(_Pass(ops, [projection], up.dtype), activation, gate, up, *projection.parameters)
 
 
 def _project_with_dropout(ops: Ops, x: Tensor, projection: Projection) -> Tensor:
@@ -206,9 +206,11 @@ class _Project(torch.autograd.Function):
 
 class _ProjectGated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, maths: _Pass, gate: Tensor, up: Tensor, *parameters: Tensor) -> Tensor:
-        (output,), kept = maths.forward(_rows(maths.ops.swiglu(gate, up)))
-        ctx.maths = maths
+    def forward(
+        ctx: Any, maths: _Pass, activation: Activation, gate: Tensor, up: Tensor, *parameters: Tensor
+    ) -> Tensor:
+        (output,), kept = maths.forward(_rows(maths.ops.glu(gate, up, activation)))
+        ctx.maths, ctx.activation = maths, activation
         ctx.save_for_backward(gate, up, *kept)
         return output.view(*up.shape[:-1], output.shape[-1]).detach()
 
@@ -216,5 +218,5 @@ class _ProjectGated(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, *kept = ctx.saved_tensors
         d_product, d_parameters = ctx.maths.backward([_rows(d_output)], kept, True)
-        d_gate, d_up, product = ctx.maths.ops.swiglu_backward(d_product.view(up.shape), gate, up)
-        return None, d_gate, d_up, *d_parameters(_rows(product))
+        d_gate, d_up, product = ctx.maths.ops.glu_backward(d_product.view(up.shape), gate, up, ctx.activation)
+        return None, None, d_gate, d_up, *d_parameters(_rows(product))

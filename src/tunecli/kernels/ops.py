@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tunecli.kernels.forest import Forest
+from tunecli.kernels.forest import Forest, Window
 from tunecli.kernels.logprobs import LogitTransform, chunked_logprobs
 from tunecli.kernels.tiled_attention import TiledAttention, plan_tiles
 from tunecli.kernels.weights import dense_weight
@@ -15,14 +15,20 @@ from tunecli.kernels.weights import dense_weight
 _LOG2_E = math.log2(math.e)
 
 Term = tuple[Tensor, Tensor]
+Activation = Literal["silu", "gelu_tanh"]
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    return nn.functional.silu(x) if activation == "silu" else nn.functional.gelu(x, approximate="tanh")
 
 
 class AttentionSpec(NamedTuple):
     forest: Forest
     plans: dict[Any, Any]  # what a back end works out about the forest in one layer, and reuses in the others
-    window: int | None
+    window: Window
     scale: float
     softcap: float | None
+    sinks: Tensor | None  # [heads]: a score that takes its share of each softmax, and has no value
 
 
 class Ops:
@@ -35,7 +41,7 @@ class Ops:
         """Runs attention over a forest, with [tokens, heads, width] in and out."""
         if spec.window not in spec.plans:
             spec.plans[spec.window] = plan_tiles(spec.forest, spec.window, value)
-        return TiledAttention.apply(query, key, value, spec.plans[spec.window], spec.scale, spec.softcap)
+        return TiledAttention.apply(query, key, value, spec.sinks, spec.plans[spec.window], spec.scale, spec.softcap)
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, head: nn.Module, transform: LogitTransform
@@ -62,15 +68,19 @@ class Ops:
             total.addmm_(left, right)
         return total
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        """Returns the normalised rows, and each one's inverse RMS."""
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
+        """Returns the normalised rows times `weight + offset`, and each one's inverse RMS."""
         wide = x.to(torch.float32, copy=True)
         inverse_rms = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1])
         inverse_rms.add_(epsilon).rsqrt_()
+        if offset:  # in half precision, the sum would lose most of a small weight
+            return wide.mul_(inverse_rms).mul_(weight.float() + offset).to(x.dtype), inverse_rms
         return wide.mul_(inverse_rms).to(x.dtype).mul_(weight), inverse_rms
 
-    def rms_norm_backward(self, d_output: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> Tensor:
-        d_unit, wide = (d_output * weight).float(), x.float()
+    def rms_norm_backward(
+        self, d_output: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor, offset: float = 0.0
+    ) -> Tensor:
+        d_unit, wide = (d_output * (weight.float() + offset if offset else weight)).float(), x.float()
         along_x = torch.linalg.vecdot(d_unit, wide)[..., None].mul_(inverse_rms.square()).div_(x.shape[-1])
         return d_unit.addcmul_(wide, along_x, value=-1).mul_(inverse_rms).to(x.dtype)
 
@@ -82,14 +92,18 @@ class Ops:
         rotated[..., half:].addcmul_(x[..., :half], sin[..., half:], value=direction)
         return rotated
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return nn.functional.silu(gate).mul_(up)
+    def glu(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return activate(gate, activation).mul_(up)
 
-    def swiglu_backward(self, d_product: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def glu_backward(
+        self, d_product: Tensor, gate: Tensor, up: Tensor, activation: Activation
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the gradients of `gate` and `up`, and the product once more. Overwrites `d_product`."""
-        activated = nn.functional.silu(gate)
-        product, d_up = activated * up, activated.mul_(d_product)
-        return torch.ops.aten.silu_backward(d_product.mul_(up), gate), d_up, product
+        activated = activate(gate, activation)
+        product, d_up, d_activated = activated * up, activated.mul_(d_product), d_product.mul_(up)
+        if activation == "silu":
+            return torch.ops.aten.silu_backward(d_activated, gate), d_up, product
+        return torch.ops.aten.gelu_backward(d_activated, gate, approximate="tanh"), d_up, product
 
     def exponentiate(self, logits: Tensor, scale: float, floors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns `exp(scale * logits - peaks)`, the peaks, and each row's sum. Overwrites `logits`.

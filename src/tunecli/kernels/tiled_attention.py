@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunecli.kernels.forest import Forest, Indices
+from tunecli.kernels.forest import Forest, Indices, Window
 
 BLOCK = 32  # tiles and runs of keys are multiples of this, which keeps the number of matmul shapes small
 TILE = 128
@@ -32,20 +32,21 @@ class Tile:
             total[:, run].add_(piece)
 
 
-def plan_tiles(forest: Forest, window: int | None, like: Tensor) -> list[Tile]:
+def plan_tiles(forest: Forest, window: Window, like: Tensor) -> list[Tile]:
     """Returns the tiles of a forest whose size is a multiple of BLOCK. Every layer with this window reuses them."""
     tiles, start = [], 0
+    firsts, horizons = forest.visible_from(window), window.horizons(forest.positions)
     while start < len(forest):
         stop = _tile_end(forest, start)
         queries = np.arange(start, stop)[:, None]
-        keys = np.arange(stop)
-        visible = (keys <= queries) & (queries < forest.subtree_ends[:stop])  # [queries, keys]
-        if window is not None:
-            visible &= forest.positions[queries] - forest.positions[:stop] < window
+        keys = slice(-(-int(np.searchsorted(firsts, stop)) // BLOCK) * BLOCK)
+        visible = (firsts[keys] <= queries) & (queries < forest.subtree_ends[keys])  # [queries, keys]
+        if window.size is not None:
+            visible &= forest.positions[keys] >= horizons[queries]
         by_block = visible.reshape(stop - start, -1, BLOCK)
         full = by_block.all(axis=(0, 2))
         partial = by_block.any(axis=(0, 2)) & ~full
-        hidden = torch.from_numpy(~by_block[:, partial].reshape(stop - start, 1, -1)).to(like.device)
+        hidden = torch.from_numpy(~by_block[:, partial].reshape(stop - start, 1, partial.sum() * BLOCK)).to(like.device)
         mask = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         tiles.append(Tile(slice(start, stop), _runs(np.r_[np.flatnonzero(full), np.flatnonzero(partial)]), mask))
         start = stop
@@ -65,8 +66,10 @@ def _runs(blocks: Indices) -> list[slice]:
     return [slice(int(group[0]) * BLOCK, (int(group[-1]) + 1) * BLOCK) for group in groups]
 
 
-def _probabilities(query: Tensor, keys: Tensor, tile: Tile, softcap: float | None) -> tuple[Tensor, Tensor | None]:
-    """Returns the tile's attention weights, and the slope of the soft cap at each score."""
+def _probabilities(
+    query: Tensor, keys: Tensor, tile: Tile, softcap: float | None, sinks: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the tile's attention weights, those of any sinks, and the slope of the soft cap at each score."""
     scores = torch.bmm(query, keys.mT)  # [key heads, queries * group, keys]
     slope = None
     if softcap is not None:
@@ -74,8 +77,12 @@ def _probabilities(query: Tensor, keys: Tensor, tile: Tile, softcap: float | Non
         slope = 1 - scores.square()
         scores.mul_(softcap)
     by_query = scores.view(len(scores), len(tile.mask), -1, scores.shape[-1])
-    by_query[..., -tile.mask.shape[-1] :].add_(tile.mask)
-    return scores.softmax(-1), slope
+    by_query[..., scores.shape[-1] - tile.mask.shape[-1] :].add_(tile.mask)
+    if sinks is not None:
+        column = sinks.to(scores.dtype).view(len(scores), -1, 1).repeat(1, len(tile.mask), 1)
+        scores = torch.cat([scores, column], -1)
+    weights = scores.softmax(-1)
+    return weights[..., : keys.shape[1]].contiguous(), weights[..., keys.shape[1] :], slope
 
 
 def _tile_rows(states: Tensor, tile: Tile) -> Tensor:
@@ -91,36 +98,46 @@ class TiledAttention(torch.autograd.Function):
     """Takes and returns [tokens, heads, width]. Keys and values may have fewer heads."""
 
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[Tile], scale: float, softcap: float | None
-    ) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *settings: Any) -> Tensor:
+        tiles, scale, softcap = ctx.settings = settings
         query = query.unflatten(1, (key.shape[1], -1))
         key, value = key.transpose(0, 1) * scale, value.transpose(0, 1)  # [key heads, tokens, width]
         output = query.new_empty(*query.shape[:-1], value.shape[-1])
         for tile in tiles:
-            weights, _ = _probabilities(_tile_rows(query, tile), tile.gather(key), tile, softcap)
+            weights, *_ = _probabilities(_tile_rows(query, tile), tile.gather(key), tile, softcap, sinks)
             _put_rows(output, tile, torch.bmm(weights, tile.gather(value)))
-        ctx.save_for_backward(query, key, value)
-        ctx.settings = tiles, scale, softcap
+        ctx.save_for_backward(query, key, value, sinks)
         return output.flatten(1, 2)
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
+        query, key, value, sinks = ctx.saved_tensors
         tiles, scale, softcap = ctx.settings
         d_output = d_output.unflatten(1, query.shape[1:3])
         d_query = query.new_empty(query.shape)
         # A shared key collects from many tiles, so its gradient is summed in fp32.
         d_key, d_value = (states.new_zeros(states.shape, dtype=torch.float32) for states in (key, value))
+        d_sinks = query.new_zeros(query.shape[1:3], dtype=torch.float32) if ctx.needs_input_grad[3] else None
         for tile in tiles:
             rows, d_rows, keys = _tile_rows(query, tile), _tile_rows(d_output, tile), tile.gather(key)
-            weights, slope = _probabilities(rows, keys, tile, softcap)
+            weights, sunk, slope = _probabilities(rows, keys, tile, softcap, sinks)
             tile.scatter_add(d_value, torch.bmm(weights.mT, d_rows))
             d_weights = torch.bmm(d_rows, tile.gather(value).mT)
             d_scores = torch.ops.aten._softmax_backward_data(d_weights, weights, -1, weights.dtype)
+            if d_sinks is not None:
+                mean = (weights.float() * d_weights).sum(-1, keepdim=True)
+                d_sinks -= (sunk * mean).view(len(keys), len(tile.mask), -1).sum(1)
             if slope is not None:
                 d_scores.mul_(slope)
             _put_rows(d_query, tile, torch.bmm(d_scores, keys))
             tile.scatter_add(d_key, torch.bmm(d_scores.mT, rows))
         d_key, d_value = (total.transpose(0, 1).to(query.dtype) for total in (d_key.mul_(scale), d_value))
-        return d_query.flatten(1, 2), d_key, d_value, None, None, None
+        return (
+            d_query.flatten(1, 2),
+            d_key,
+            d_value,
+            d_sinks if d_sinks is None else d_sinks.flatten(),
+            None,
+            None,
+            None,
+        )

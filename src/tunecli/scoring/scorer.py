@@ -1,6 +1,7 @@
 """A scorer maps sequences to what a method measures, by the plain path or by the fast ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,11 +20,12 @@ from tunecli.kernels.cpu.check import checked_ops
 from tunecli.kernels.cuda import CudaOps
 from tunecli.kernels.forest import Forest
 from tunecli.kernels.layers import FusedLayers
+from tunecli.kernels.mixers import Mixers
 from tunecli.kernels.ops import Ops
 from tunecli.kernels.tiled_attention import BLOCK
 from tunecli.methods import Scores
 from tunecli.models.adapters import set_dropout
-from tunecli.models.structure import is_in_head, repeated_layers, unwrapped
+from tunecli.models.structure import is_in_head, language_model, repeated_layers, unwrapped
 
 Output = Scores | Tensor  # what a model makes of one sequence: its tokens' scores, its logits or its vector
 
@@ -60,7 +62,10 @@ class Scorer(nn.Module):
         self.checkpoints_activations = False
         self.computed_tokens = 0
         self._fused: FusedLayers | None = None
-        self._plain_attention = self.transformer.config._attn_implementation
+        self._mixers: Mixers | None = None
+        head = self.transformer.get_output_embeddings()
+        self._backbone_has_head = any(module is head for module in self.transformer.base_model.modules())
+        self._plain_attention = self.language_model.config._attn_implementation
         # Adapters and heads cast for themselves; whole fp32 modules in a half-precision pass need autocast.
         self.autocasts = dtype != torch.float32 and any(
             parameter.dtype == torch.float32 and (parameter.requires_grad or "modules_to_save" in name)
@@ -73,6 +78,16 @@ class Scorer(nn.Module):
     @property
     def transformer(self) -> Any:
         return unwrapped(self.model)
+
+    @property
+    def language_model(self) -> Any:
+        return language_model(self.model)
+
+    @property
+    def layer_configs(self) -> list[Any]:
+        """Returns the text config, or one for each layer if they differ."""
+        config = self.language_model.config
+        return list(config.per_layer_config) if config.is_heterogeneous else [config]
 
     @property
     def fast_paths(self) -> list[str]:
@@ -96,6 +111,11 @@ class Scorer(nn.Module):
         """Tells whether one call of the model takes all the sequences."""
         return self.packs
 
+    @property
+    def decodes_forests(self) -> bool:
+        """Tells whether tokens meet in forest attention alone, so that keys and values are all there is to cache."""
+        return self.packs and not self._mixers
+
     def enable_fast_paths(self, longest: int, events: Events, backends: Sequence[Ops] = ()) -> None:
         """Turns on the fast paths on which this model gives what its own forward pass gives.
 
@@ -105,7 +125,7 @@ class Scorer(nn.Module):
         if is_on_cpu and self.is_causal:
             self.ops = checked_ops(self.dtype, cache_root() / "kernels", events.say)
         backends = backends or ([CudaOps(), self.ops] if self.device.type == "cuda" else [self.ops])
-        must_run_alone = _rotary_follows_length(self.transformer.config.get_text_config(), longest)
+        must_run_alone = any(_rotary_follows_length(config, longest) for config in self.layer_configs)
         self.probe([] if must_run_alone else backends, events)
         if is_on_cpu:
             keep_freed_memory()
@@ -115,12 +135,27 @@ class Scorer(nn.Module):
 
     def use(self, packing: Ops | None, *, fused: bool) -> None:
         """Packs sequences on that back end, or else runs the model's own attention."""
-        if self._fused:
-            self._fused.detach()
-        if packing or self.packs:
-            self.transformer.set_attn_implementation(IMPLEMENTATION if packing else self._plain_attention)
+        if packing and not self.language_model._can_set_attn_implementation():
+            raise NotImplementedError("it doesn't let its attention be replaced")
+        for replacement in filter(None, (self._fused, self._mixers)):
+            replacement.detach()
         self.packs, self.ops = packing is not None, packing or self.ops
-        self._fused = FusedLayers(self.transformer, self.ops, attention=self.packs) if fused else None
+        self._set_attention(packed=self.packs)
+        self._mixers = Mixers(repeated_layers(self.language_model)) if packing else None
+        self._fused = FusedLayers(self.transformer, self.language_model, self.ops) if fused else None
+
+    @contextmanager
+    def own_attention(self) -> Iterator[None]:
+        """Lets the model be called as transformers has it, with a batch and a cache, and no backward pass."""
+        self._set_attention(packed=False)
+        try:
+            yield
+        finally:
+            self._set_attention(packed=self.packs)
+
+    def _set_attention(self, *, packed: bool) -> None:
+        """Sets it on the text config alone: towers keep their own."""
+        self.language_model.config._attn_implementation = {"": IMPLEMENTATION if packed else self._plain_attention}
 
     def fusions(self) -> tuple[bool, ...]:
         """Returns the values of `fused` to try. Autocast would override the fused functions' own dtypes."""
@@ -153,22 +188,32 @@ class Scorer(nn.Module):
 
     def hidden_states(self, sequences: Sequence[TokenSequence], positions: Sequence[Any]) -> Tensor:
         """Returns what the head reads at these positions of each sequence, as [all positions, width]."""
-        backbone = self.transformer.base_model
         if not self.packs:
             self.computed_tokens += sum(map(len, sequences))
-            states = (backbone(input_ids=self.tensor(each.ids)[None], use_cache=False)[0][0] for each in sequences)
+            states = (self.run_backbone(input_ids=self.tensor(each.ids)[None]) for each in sequences)
             return torch.cat([state[self.tensor(where)] for state, where in zip(states, positions, strict=True)])
         forest = Forest.of([sequence.inputs for sequence in sequences])
         self.computed_tokens += len(forest)
         forest = forest.padded(BLOCK)
-        hidden = backbone(
+        hidden = self.run_backbone(
             input_ids=self.tensor(forest.ids)[None],
             position_ids=self.tensor(forest.positions)[None],
-            use_cache=False,
             forest=ForestAttention(forest, self.ops),
-        )[0][0]
+        )
         nodes = np.concatenate([path[where] for path, where in zip(forest.paths, positions, strict=True)])
         return hidden.index_select(0, self.tensor(nodes))
+
+    def run_backbone(self, **inputs: Any) -> Tensor:
+        """Returns what the head reads, as [tokens, width], for the model's own inputs with a batch of one row."""
+        if "forest" in inputs and any(name.endswith("token_type_ids") for name in inputs):
+            # Types may change who sees whom. Given a mask, transformers states that rule without guessing at packing.
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        backbone, states = self.transformer.base_model, []
+        if not self._backbone_has_head:
+            return backbone(**inputs, use_cache=False)[0][0]
+        with self.language_model.register_forward_hook(lambda _, __, output: states.append(output[0][0])):
+            backbone(**inputs, use_cache=False, logits_to_keep=1)
+        return states[0]
 
     def prediction(self, output: Tensor) -> Tensor:
         """Returns what an evaluation keeps of a sequence's logits or vector."""

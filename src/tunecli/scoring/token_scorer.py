@@ -147,7 +147,7 @@ def _compare(scorer: TokenScorer, trial: list[TokenSequence], expected: Tensor) 
         (gradient,) = torch.autograd.grad(hidden, embedded[0], hidden.detach().roll(1, -1))
         gradient[0, Forest.of([sequence.inputs for sequence in sequences]).paths[-1]] *= 0
         if gradient.any():
-            raise _Mismatch("it carries state from one sequence to the next, as convolution and recurrent layers do")
+            raise _Mismatch("it carries state from one sequence to the next")
     # Not the worst token in half precision, where rounding alone can send one to another expert.
     error = ((hidden - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.75 if scorer.is_rounded else 1.0)
     if not error < (0.1 if scorer.is_rounded else 1e-4):

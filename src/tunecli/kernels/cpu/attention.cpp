@@ -9,11 +9,12 @@ constexpr Size ROOM = BLOCK * MOST_WIDTH;
 
 // `tunecli.kernels.cpu.attention` has the same fields. Tokens and width are multiples of BLOCK.
 struct Attention {
-    Size tokens, heads, key_heads, width, window;
+    Size tokens, heads, key_heads, width;
     float scale;
-    const int32_t *positions, *subtree_ends;  // [tokens]
-    const Number *query, *key, *value;        // [tokens, heads or key heads, width]
-    Operand* packed;                          // room for three times the keys
+    const int32_t *positions, *horizons;         // [tokens]; a query sees the positions from its horizon on
+    const int32_t *visible_from, *subtree_ends;  // [tokens]; a key is seen by the queries between the two
+    const Number *query, *key, *value;           // [tokens, heads or key heads, width]
+    Operand* packed;                             // room for three times the keys
 };
 
 // BLOCK tokens of one head, as a source for packing.
@@ -71,23 +72,24 @@ static void pack_keys_and_values(const Attention& a, bool is_backward) {
 }
 
 // Calls body(first key, its packed block, scores) for each block of keys that these queries may see. The scores are in
-// bits, and -inf where the key is no ancestor of the query or lies outside its window.
+// bits, and -inf where the query doesn't see the key.
 template <class Body> INLINE void for_each_block_of_scores(const Attention& a, Size head, Size first, Body body) {
     [[maybe_unused]] Tiles tiles;  // for every `multiply`, here and in the body
     SCRATCH Operand queries[ROOM];
     ALIGNED float scores[BLOCK * BLOCK];
     pack_right_transposed(queries, a.width, block_of(a.query, a.heads, a.width, head, first));
-    Ints indices[BLOCK / LANES], horizons[BLOCK / LANES];  // a query sees the positions above its horizon
+    Ints indices[BLOCK / LANES], horizons[BLOCK / LANES];
     int32_t lowest_horizon = INT32_MAX;
     for (Size query = 0; query < BLOCK; query++) {
-        int32_t horizon = a.positions[first + query] - a.window;
+        int32_t horizon = a.horizons[first + query];
         indices[query / LANES][query % LANES] = first + query, horizons[query / LANES][query % LANES] = horizon;
         lowest_horizon = horizon < lowest_horizon ? horizon : lowest_horizon;
     }
-    for (Size first_key = 0; first_key <= first; first_key += BLOCK) {
+    for (Size first_key = 0; first_key < a.tokens; first_key += BLOCK) {
+        if (a.visible_from[first_key] >= first + BLOCK) break;
         const int32_t *ends = a.subtree_ends + first_key, *positions = a.positions + first_key;
         int32_t is_seen = 0;
-        for (Size key = 0; key < BLOCK; key++) is_seen |= (ends[key] > first) & (positions[key] > lowest_horizon);
+        for (Size key = 0; key < BLOCK; key++) is_seen |= (ends[key] > first) & (positions[key] >= lowest_horizon);
         if (!is_seen) continue;
         PackedBlock block = packed_block(a, head / (a.heads / a.key_heads), first_key);
         multiply<false>(scores, block.key, queries, BLOCK, a.width, BLOCK);
@@ -96,9 +98,9 @@ template <class Body> INLINE void for_each_block_of_scores(const Attention& a, S
             UNROLLED for (Size part = 0; part < BLOCK / LANES; part++) {
                 float* own = scores + key * BLOCK + part * LANES;
                 Floats visible = load(own) * to_bits, hidden = splat(-INFINITY);
-                visible = indices[part] >= int32_t(first_key + key) ? visible : hidden;
+                visible = indices[part] >= a.visible_from[first_key + key] ? visible : hidden;
                 visible = indices[part] < ends[key] ? visible : hidden;
-                store(own, horizons[part] < positions[key] ? visible : hidden);
+                store(own, horizons[part] <= positions[key] ? visible : hidden);
             }
         body(first_key, block, scores);
     }

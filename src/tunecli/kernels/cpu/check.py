@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tunecli.kernels.attention import ForestAttention, Window
+from tunecli.kernels.attention import ForestAttention
 from tunecli.kernels.cpu.library import Unavailable, targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
-from tunecli.kernels.forest import Forest
-from tunecli.kernels.ops import Ops
+from tunecli.kernels.forest import Forest, Window
+from tunecli.kernels.ops import Activation, Ops
 from tunecli.kernels.tiled_attention import BLOCK
 
 
@@ -45,16 +46,16 @@ def _trial(ops: Ops, rounding: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
     drawn = torch.randn(4, len(forest), 2, 40, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
     a, b, c, d = drawn.to(rounding).to(dtype)
     weight, angles = c[0, 0], (c[:, :1].contiguous(), d[:, :1].contiguous())
-    normalized, inverse_rms = ops.rms_norm(a, weight, 1e-6)
+    normalized, inverse_rms = ops.rms_norm(a, weight, 1e-6, 1.0)
     states = [each.clone().requires_grad_() for each in (a, b, c)]
-    mixed = ForestAttention(forest, ops)(states[0], states[1], states[2], Window(30), 0.2)
+    mixed = ForestAttention(forest, ops)(states[0], states[1], states[2], Window(30, two_way=tuple(range(25, 38))), 0.2)
     return [
         ops.add_products([(a.flatten(1), b.flatten(1).T), (c.flatten(1)[:, :64], d.view(-1, 64)[:64])]),
         normalized,
-        ops.rms_norm_backward(b, a, weight, inverse_rms),
+        ops.rms_norm_backward(b, a, weight, inverse_rms, 1.0),
         ops.rotary(a, *angles, 1),
-        ops.swiglu(a, b),
-        *ops.swiglu_backward(c.clone(), a, b),
+        *(ops.glu(a, b, activation) for activation in get_args(Activation)),
+        *(each for activation in get_args(Activation) for each in ops.glu_backward(c.clone(), a, b, activation)),
         *ops.exponentiate(a.flatten(1).clone(), 2.0, torch.zeros(len(a), 1, dtype=torch.float32)),
         mixed.detach(),
         *torch.autograd.grad(mixed, states, d),

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunecli.kernels.cpu.attention import MOST_WIDTH, NativeAttention
+from tunecli.kernels.cpu.attention import MOST_WIDTH, NativeAttention, tree_of
 from tunecli.kernels.cpu.buffers import Buffers
 from tunecli.kernels.cpu.library import Library, Target
-from tunecli.kernels.ops import AttentionSpec, Ops, Term
+from tunecli.kernels.ops import Activation, AttentionSpec, Ops, Term
 from tunecli.kernels.weights import bitsandbytes_class, block_scales
 
 _QUANTISED_BLOCK = 64  # as in rows.cpp
@@ -69,18 +69,20 @@ class NativeOps(Ops):
             total.addmm_(left, right)
         return total
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
         if not (self._takes(x, weight) and weight.shape == x.shape[-1:]):
-            return super().rms_norm(x, weight, epsilon)
+            return super().rms_norm(x, weight, epsilon, offset)
         output, inverse_rms = self._like(x), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
-        self._over_rows("rms_norm", x, x, weight, float(epsilon), output, inverse_rms)
+        self._over_rows("rms_norm", x, x, weight, float(epsilon), float(offset), output, inverse_rms)
         return output, inverse_rms
 
-    def rms_norm_backward(self, d_output: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> Tensor:
+    def rms_norm_backward(
+        self, d_output: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor, offset: float = 0.0
+    ) -> Tensor:
         if not (self._takes(d_output, x, weight) and weight.shape == x.shape[-1:]):
-            return super().rms_norm_backward(d_output, x, weight, inverse_rms)
+            return super().rms_norm_backward(d_output, x, weight, inverse_rms, offset)
         d_x = self._like(x)
-        self._over_rows("rms_norm_backward", x, d_output, x, weight, inverse_rms.contiguous(), d_x)
+        self._over_rows("rms_norm_backward", x, d_output, x, weight, inverse_rms.contiguous(), float(offset), d_x)
         return d_x
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
@@ -90,18 +92,20 @@ class NativeOps(Ops):
         self._library.call("rotary", *x.shape, x, cos, sin, float(direction), output)
         return output
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+    def glu(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         if not self._takes(gate, up):
-            return super().swiglu(gate, up)
+            return super().glu(gate, up, activation)
         product = self._like(up)
-        self._over_rows("swiglu", up, gate, up, product)
+        self._over_rows("glu", up, int(activation == "gelu_tanh"), gate, up, product)
         return product
 
-    def swiglu_backward(self, d_product: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def glu_backward(
+        self, d_product: Tensor, gate: Tensor, up: Tensor, activation: Activation
+    ) -> tuple[Tensor, Tensor, Tensor]:
         if not self._takes(d_product, gate, up):
-            return super().swiglu_backward(d_product, gate, up)
+            return super().glu_backward(d_product, gate, up, activation)
         d_up, product = self._like(up), self._like(up)
-        self._over_rows("swiglu_backward", up, gate, up, d_product, d_up, product)
+        self._over_rows("glu_backward", up, int(activation == "gelu_tanh"), gate, up, d_product, d_up, product)
         return d_product, d_up, product
 
     def exponentiate(self, logits: Tensor, scale: float, floors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -113,10 +117,13 @@ class NativeOps(Ops):
         return logits, peaks, masses
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        forest, _, window, scale, softcap = spec
-        if softcap is None and value.dtype == self.dtype and key.shape == value.shape and query.shape[-1] <= MOST_WIDTH:
-            return NativeAttention.apply(query, key, value, self._library, self._buffers, forest, window, scale)
-        return super().attend(query, key, value, spec)
+        forest, plans, window, scale, softcap, sinks = spec
+        if softcap is not None or value.dtype != self.dtype or key.shape != value.shape or query.shape[-1] > MOST_WIDTH:
+            return super().attend(query, key, value, spec)
+        if ("tree", window) not in plans:
+            plans["tree", window] = tree_of(forest, window)
+        settings = self._library, self._buffers, plans["tree", window], scale
+        return NativeAttention.apply(query, key, value, sinks, *settings)
 
 
 def _is_native_term(left: Tensor, right: Tensor) -> bool:

@@ -1,24 +1,27 @@
 // Kernels that go over each row of a matrix once or twice. `tunecli.kernels.ops.Ops` says what each computes.
 #include "threads.h"
 
-extern "C" void rms_norm(Size rows, Size width, const Number* x, const Number* weight, float epsilon, Number* output,
-                         float* inverse_rms) {
+extern "C" void rms_norm(Size rows, Size width, const Number* x, const Number* weight, float epsilon, float offset,
+                         Number* output, float* inverse_rms) {
     for_each_row(rows, width, [=](Size row) {
         const Number* own = x + row * width;
         Floats squares = {};
         along(width, [&](Size at, Size count) { squares += load(own + at, count) * load(own + at, count); });
         float factor = inverse_rms[row] = 1 / sqrtf(sum_of(squares) / width + epsilon);
         along(width, [&](Size at, Size count) {
-            store(output + row * width + at, load(own + at, count) * factor * load(weight + at, count), count);
+            Floats gain = load(weight + at, count) + offset;
+            store(output + row * width + at, load(own + at, count) * factor * gain, count);
         });
     });
 }
 
 extern "C" void rms_norm_backward(Size rows, Size width, const Number* d_output, const Number* x, const Number* weight,
-                                  const float* inverse_rms, Number* d_x) {
+                                  const float* inverse_rms, float offset, Number* d_x) {
     for_each_row(rows, width, [=](Size row) {
         const Number *own = x + row * width, *d_own = d_output + row * width;
-        auto d_unit = [=](Size at, Size count) { return load(d_own + at, count) * load(weight + at, count); };
+        auto d_unit = [=](Size at, Size count) {
+            return load(d_own + at, count) * (load(weight + at, count) + offset);
+        };
         Floats products = {};
         along(width, [&](Size at, Size count) { products += d_unit(at, count) * load(own + at, count); });
         float factor = inverse_rms[row], along_x = sum_of(products) * factor * factor / width;
@@ -50,27 +53,33 @@ INLINE Floats sigmoid(Floats x) {
     return (x < 0 ? small : splat(1)) / (1 + small);
 }
 
-extern "C" void swiglu(Size rows, Size width, const Number* gate, const Number* up, Number* product) {
+// SiLU is x * sigmoid(x), and GELU's tanh form is x * sigmoid(x * (LINEAR + CUBIC * x^2)).
+constexpr float LINEAR = 1.5957691216f, CUBIC = LINEAR * 0.044715f;
+
+INLINE Floats opening(Floats x, bool is_gelu) { return sigmoid(is_gelu ? x * (LINEAR + CUBIC * x * x) : x); }
+
+extern "C" void glu(Size rows, Size width, Size is_gelu, const Number* gate, const Number* up, Number* product) {
     for_each_row(rows, width, [=](Size row) {
         along(width, [=](Size column, Size count) {
             Size at = row * width + column;
             Floats x = load(gate + at, count);
-            store(product + at, x * sigmoid(x) * load(up + at, count), count);
+            store(product + at, x * opening(x, is_gelu) * load(up + at, count), count);
         });
     });
 }
 
 // `d_gate` comes in holding the product's gradient.
-extern "C" void swiglu_backward(Size rows, Size width, const Number* gate, const Number* up, Number* d_gate,
-                                Number* d_up, Number* product) {
+extern "C" void glu_backward(Size rows, Size width, Size is_gelu, const Number* gate, const Number* up, Number* d_gate,
+                             Number* d_up, Number* product) {
     for_each_row(rows, width, [=](Size row) {
         along(width, [=](Size column, Size count) {
             Size at = row * width + column;
-            Floats x = load(gate + at, count), open = sigmoid(x), activated = x * open;
+            Floats x = load(gate + at, count), open = opening(x, is_gelu), activated = x * open;
             Floats other = load(up + at, count), d_product = load(d_gate + at, count);
+            Floats steepened = is_gelu ? activated * (LINEAR + 3 * CUBIC * x * x) : activated;
             store(product + at, activated * other, count);
             store(d_up + at, d_product * activated, count);
-            store(d_gate + at, d_product * other * (open + activated * (1 - open)), count);
+            store(d_gate + at, d_product * other * (open + steepened * (1 - open)), count);
         });
     });
 }
