@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests import oracle, tiny
 from tests.stopping import resume, stop_at
@@ -130,3 +130,10 @@ def test_other_tasks_work_or_say_that_they_cannot(train, family_of):
     for method in ("classify", "embed"):
         with pytest.raises(UserError, match="transformers has no class of it for this method"):
             train(method=method, model=family_of("llama4"))
+
+
+def test_a_wrapper_that_needs_a_picture_for_every_pass_is_refused(tmp_path):
+    AutoConfig.for_model("blip-2").save_pretrained(tmp_path)
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="needs a causal language model"):
+        opened(tmp_path).check_supported()

@@ -252,6 +252,7 @@ def _matching_modules(model: Any, endings: Iterable[str], key: str) -> dict[str,
 def _full_modules(model: Any, settings: AdapterSettings) -> dict[str, nn.Module]:
     modules = _matching_modules(model, settings.full_modules, "adapter.full_modules")
     inside = {inner for module in modules.values() for inner in module.modules()}
+    inside -= {inner for module in projectors(model).values() for inner in module.modules()}  # spared when trained
     if settings.quantized_bits and (
         layer := next((n for n, each in _linear_layers(model).items() if each in inside), None)
     ):

@@ -1,5 +1,6 @@
 """Holds what is known of a base model without its weights: its config and its tokenizer."""
 
+import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,9 +113,21 @@ def generating_class(config: Any) -> Any:
     text_only = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     for auto_class in (transformers.AutoModelForImageTextToText, transformers.AutoModelForMultimodalLM):
         if is_wrapper(config) and type(config) in auto_class._model_mapping:
-            own = auto_class._model_mapping[type(config)].__name__
-            return causal if own != text_only and text_only in (config.architectures or ()) else auto_class
+            own = auto_class._model_mapping[type(config)]
+            is_text_only = own.__name__ != text_only and text_only in (config.architectures or ())
+            return auto_class if _runs_on_text(own) and not is_text_only else causal
     return causal
+
+
+def _runs_on_text(model_class: Any) -> bool:
+    """Tells whether tokens alone are enough for a pass, which for BLIP and its like they aren't."""
+    parameters = inspect.signature(model_class.forward).parameters
+    required = {
+        name
+        for name, each in parameters.items()
+        if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+    }
+    return "input_ids" in parameters and required <= {"self", "input_ids"}
 
 
 def is_decoder(config: Any) -> bool:

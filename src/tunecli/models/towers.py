@@ -12,11 +12,15 @@ from tunecli.models.structure import towers, unwrapped, vision_tower
 
 
 class Unloaded(nn.Module):
-    """Stands in for a tower. A wrapper calls none on text."""
+    """Stands in for a tower. A wrapper calls none on text, but may ask one for its config or its device."""
 
-    def __init__(self, tower: nn.Module) -> None:
+    def __init__(self, weightless: nn.Module) -> None:
         super().__init__()
-        self.config = getattr(tower, "config", None)
+        vars(self)["_weightless"] = weightless  # not as a child, which would have parameters
+
+    def __getattr__(self, name: str) -> Any:
+        is_about_weights = name.startswith("_") or name == "all_tied_weights_keys"
+        return super().__getattr__(name) if is_about_weights else getattr(self._weightless, name)
 
 
 def drop_unused_towers(model: Any, base: BaseModel) -> None:
