@@ -1,4 +1,4 @@
-"""One timed epoch by one tool, in a process of its own: `python -m benchmarking.contestants TOOL CASE RESULT`."""
+"""One timed run by one tool, in a process of its own: `python -m benchmarking.contestants TOOL CASE RESULT`."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarking.workloads import read_rows
+from benchmarking.workloads import has_pictures, read_rows
 from tunecli.kernels.cpu.library import usable_instructions
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, peak_memory
 
@@ -27,11 +27,11 @@ def run_tunecli(case: dict, folder: str) -> dict:
     import tunecli
 
     config = {
-        "model": case["model"],
+        "model": {"name": case["model"], "max_image_size": case.get("image_size")},
         "method": case["method"],
         "adapter": {"type": case["adapter"], "rank": RANK},
         "data": {"train": case["data"], "eval": "none", "max_length": MAX_LENGTH},
-        "train": {"batch_size": BATCH_SIZE},
+        "train": {"batch_size": BATCH_SIZE, "epochs": case.get("epochs", 1)},
         "output": folder,
     }
     run = tunecli.train(config)
@@ -41,12 +41,12 @@ def run_tunecli(case: dict, folder: str) -> dict:
 
 
 def useful_flops(case: dict, tokens: int, steps: int) -> float:
-    """Two per frozen weight of the layers, per computed token and pass. Attention, head and adapter are left out."""
+    """Two per frozen weight of the text layers, per computed token and pass, without attention, head or adapter."""
     from accelerate import init_empty_weights
     from transformers import AutoConfig, AutoModel
 
     with init_empty_weights():
-        backbone = AutoModel.from_config(AutoConfig.from_pretrained(case["model"]))
+        backbone = AutoModel.from_config(AutoConfig.from_pretrained(case["model"]).get_text_config())
     weights = backbone.num_parameters(exclude_embeddings=True)
     passes = 2 + ((steps - 1) / steps if case["method"] == "dpo" else 0)
     return 2 * weights * tokens * passes
@@ -54,24 +54,36 @@ def useful_flops(case: dict, tokens: int, steps: int) -> float:
 
 def load_peer(case: dict) -> tuple:
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+    from transformers import (
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+        AutoProcessor,
+        AutoTokenizer,
+        BitsAndBytesConfig,
+    )
 
     quantization = None
     if case["adapter"].startswith("q"):
         quantization = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=DTYPE
         )
-    model = AutoModelForCausalLM.from_pretrained(
+    auto_class = AutoModelForImageTextToText if has_pictures(case["data"]) else AutoModelForCausalLM
+    model = auto_class.from_pretrained(
         case["model"], dtype=DTYPE, quantization_config=quantization, device_map={"": DEVICE}
     )
     adapter = LoraConfig(
         task_type="CAUSAL_LM", r=RANK, lora_alpha=32, target_modules="all-linear", use_dora="dora" in case["adapter"]
     )
-    return model, AutoTokenizer.from_pretrained(case["model"]), adapter
+    if auto_class is AutoModelForCausalLM:
+        return model, AutoTokenizer.from_pretrained(case["model"]), adapter
+    layers = {module for module in model.get_decoder().modules() if isinstance(module, torch.nn.Linear)}
+    adapter.target_modules = {name for name, module in model.named_modules() if module in layers}  # as tunecli's
+    size = {"size": {"longest_edge": case["image_size"]}} if case["image_size"] else {}
+    return model, AutoProcessor.from_pretrained(case["model"], **size), adapter
 
 
 def run_trl(case: dict, folder: str) -> dict:
-    from datasets import Dataset
+    from datasets import Dataset, Image, List
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
     from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
@@ -84,12 +96,14 @@ def run_trl(case: dict, folder: str) -> dict:
         "gradient_checkpointing": False,
         "per_device_train_batch_size": at_once,
         "gradient_accumulation_steps": BATCH_SIZE // at_once,
+        "num_train_epochs": case.get("epochs", 1),
     } | case["trl"]
-    config = config_class(
-        output_dir=folder, num_train_epochs=1, max_length=MAX_LENGTH, save_strategy="no", report_to=[], **settings
-    )
+    config = config_class(output_dir=folder, max_length=MAX_LENGTH, save_strategy="no", report_to=[], **settings)
     model, tokenizer, adapter = load_peer(case)
     rows = Dataset.from_list(read_rows(case["data"]))
+    if has_pictures(case["data"]):
+        rows = rows.map(lambda row: {"images": [str(Path(case["data"]).parent / name) for name in row["images"]]})
+        rows = rows.cast_column("images", List(Image()))
     trainer = trainer_class(
         model=model, args=config, train_dataset=rows, processing_class=tokenizer, peft_config=adapter
     )

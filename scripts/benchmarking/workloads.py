@@ -44,3 +44,7 @@ def write_workloads(folder: Path, scale: int = 1) -> list[Path]:
 
 def read_rows(path: Path | str) -> list[dict]:
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").split("\n") if line.strip()]
+
+
+def has_pictures(path: Path | str) -> bool:
+    return "images" in read_rows(path)[0]

@@ -1,5 +1,6 @@
 """Writes rows of results to a file, in the format that its extension names."""
 
+import base64
 import csv
 import json
 import math
@@ -57,7 +58,7 @@ def _cell(value: Any) -> str:
     """Formats a cell. A leading apostrophe makes a spreadsheet take for text what it would otherwise run."""
     if _finite(value) is None:
         return ""
-    text = _json(value) if isinstance(value, Mapping | list | bool) else str(value)
+    text = _json(value) if isinstance(value, Mapping | list | bool) else _plain(value)
     return f"'{text}" if _FORMULA.match(text) and not _PLAIN_NUMBER.fullmatch(text) else text
 
 
@@ -66,6 +67,10 @@ def _finite(value: Any) -> Any:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(
-        value, ensure_ascii=False, default=lambda each: dict(each.items()) if isinstance(each, Mapping) else str(each)
-    )
+    return json.dumps(value, ensure_ascii=False, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):  # a picture from a Parquet file, in a form that can be read again
+        return "data:;base64," + base64.b64encode(value).decode()
+    return dict(value.items()) if isinstance(value, Mapping) else str(value)

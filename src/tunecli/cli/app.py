@@ -141,6 +141,9 @@ def predict(
         list[str] | None,
         typer.Argument(metavar="[TEXT]...", help="Without any, each line of standard input; - is all of it as one."),
     ] = None,
+    images: Annotated[
+        list[str] | None, typer.Option("--image", metavar="FILE", help="A picture to ask each text about; repeatable.")
+    ] = None,
     data: Annotated[str | None, typer.Option(help="A file with an input in each row.")] = None,
     column: Annotated[str | None, typer.Option(help="The column of --data that holds the input.")] = None,
     output: Annotated[
@@ -167,12 +170,15 @@ def predict(
     elif data is None and not sys.stdin.isatty():
         texts = [line.removesuffix("\r") for line in _read_input().split("\n") if line.strip()]
     show = None if output else screens.show_predictions
-    print_result(_bind(predict_compactly, context, texts=texts or ()), as_json, show)
+    print_result(_bind(predict_compactly, context, texts=texts or (), images=images or ()), as_json, show)
 
 
 @app.command()
 def chat(
     run: Run,
+    images: Annotated[
+        list[str] | None, typer.Option("--image", metavar="FILE", help="A picture for the first message; repeatable.")
+    ] = None,
     base: Base = False,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest answer; 1024 by default.")] = None,
     temperature: Temperature = 0.7,
@@ -185,6 +191,7 @@ def chat(
             import readline  # noqa: F401 (it gives input() line editing and history)
     with open_chat(
         run,
+        images=images or (),
         base=base,
         max_new_tokens=max_new_tokens,
         temperature=temperature,

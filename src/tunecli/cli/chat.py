@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING
 
 from tunecli import terminal
 from tunecli.errors import UserError
+from tunecli.inference.options import picture_paths
 
 if TYPE_CHECKING:
     from tunecli.tasks.generate.chat import Chat
 
-_COMMANDS = "/base and /tuned switch the model, /retry answers again, /clear starts anew, /exit or Ctrl-D leaves."
+_COMMANDS = (
+    "/base and /tuned switch the model, /retry answers again, /image FILE adds a picture to the next message, "
+    "/clear starts anew, /exit or Ctrl-D leaves."
+)
 
 
 def run_chat(session: "Chat") -> None:
@@ -40,8 +44,11 @@ def _handle_line(session: "Chat", line: str, say: Callable[[str], None]) -> None
     elif line == "/retry":
         session.retry(_write)
     elif line == "/clear":
-        session.turns = []
+        session.turns, session.images = [], []
         say("The conversation starts anew.")
+    elif line.startswith("/image "):
+        session.attach(picture_paths(line.removeprefix("/image ").strip().strip("'\"")))
+        say("The picture goes with the next message.")
     elif line.startswith("/") and line[1:].isalpha():
         say(_COMMANDS)
     elif line:

@@ -223,6 +223,9 @@ class _Screen:
                 size = f"{sequence['trained_tokens']:,} of {size} are {self._open}trained{self._close}"
             title = f"{example['source']}, line {example['line']}{part}: {size}"
             self._console.print(self.text(title, "bold"))
+            for picture in sequence.get("pictures", ()):
+                line = "A picture of {width} by {height} pixels, in {tokens:,} tokens: {path}".format(**picture)
+                self._console.print(self.text(line))
             self._console.print(self._marked(sequence["text"], sequence["spans"]))
             self._console.print()
 
@@ -251,6 +254,10 @@ def _data_lines(data: Result) -> Iterator[str]:
     yield from map(_dropped_line, dropped[:_DROPPED_SHOWN])
     if len(dropped) > _DROPPED_SHOWN:
         yield f"  ... and {len(dropped) - _DROPPED_SHOWN:,} more; --json lists them all."
+    if pictures := data["pictures"]:
+        tokens = "{min:,} to {max:,}" if pictures["tokens"]["min"] < pictures["tokens"]["max"] else "{max:,}"
+        size = tokens.format(**pictures["tokens"])
+        yield f"Pictures: {pictures['distinct']:,} different ones in {pictures['rows']:,} rows, of {size} tokens each."
     if split := data["split"]:
         yield f"Long texts: {split['rows']:,}, split into {split['examples']:,} examples, which count as rows below."
     if bias := data.get("length_bias"):

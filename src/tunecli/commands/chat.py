@@ -1,10 +1,10 @@
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from tunecli.callbacks.console import reporting
 from tunecli.commands import PathLike
-from tunecli.inference.options import InferenceOptions
+from tunecli.inference.options import InferenceOptions, picture_paths
 from tunecli.runs.targets import find_target
 
 
@@ -12,6 +12,7 @@ from tunecli.runs.targets import find_target
 def open_chat(
     run: PathLike,
     *,
+    images: Iterable[PathLike] = (),
     base: bool = False,
     max_new_tokens: int | None = None,
     temperature: float,
@@ -19,7 +20,7 @@ def open_chat(
     allow_changed_base: bool = False,
 ) -> Iterator[Any]:
     """Opens a conversation with a trained model."""
-    options = InferenceOptions(max_new_tokens, temperature, system, tuned=not base)
+    options = InferenceOptions(max_new_tokens, temperature, system, tuned=not base, images=picture_paths(images))
     target = find_target(run, allow_changed_base, needs_run=base)
     with reporting(quiet=False) as events:
         from tunecli.inference.trained import TrainedModel

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec
 from tunecli.callbacks.console import reporting
 from tunecli.commands import PathLike
 from tunecli.errors import UserError
-from tunecli.inference.options import InferenceOptions
+from tunecli.inference.options import InferenceOptions, picture_paths
 from tunecli.runs.targets import find_target
 from tunecli.tables import EXCEL_CELL_LIMIT, check_table, write_table
 from tunecli.terminal import plural
@@ -33,6 +33,7 @@ def predict_compactly(
     run: PathLike,
     texts: str | Iterable[str] = (),
     *,
+    images: PathLike | Iterable[PathLike] = (),
     data: PathLike | None = None,
     column: str | None = None,
     base: bool = False,
@@ -51,9 +52,11 @@ def predict_compactly(
     options = InferenceOptions(max_new_tokens, temperature, system, only_labels, prompt_name, top_labels, not base)
     texts = [texts] if isinstance(texts, str) else list(texts)
     source = None if data is None else os.path.expanduser(data)  # noqa: PTH111 (it may be a Hub id)
-    if bool(texts) == bool(source):
-        problem = "Give texts or --data, not both." if texts else "There is nothing to answer."
-        raise UserError(problem + ("" if texts else " Give texts, --data FILE, or lines on standard input."))
+    pictures = picture_paths(images)
+    if source and (texts or pictures):
+        raise UserError(f"Give {'texts' if texts else '--image'} or --data, not both.")
+    if not (source or texts or pictures):
+        raise UserError("There is nothing to answer. Give texts, --data FILE, or lines on standard input.")
     if column and not source:
         raise UserError("--column names a column of --data. Give that too, or leave it out.")
     table = None if output is None else Path(output).expanduser()
@@ -64,11 +67,18 @@ def predict_compactly(
     with reporting(quiet) as events:
         from tunecli.inference.inputs import joined, read_inputs, text_inputs
         from tunecli.inference.trained import TrainedModel
+        from tunecli.runs.rows import legacy_data_settings
 
         trained = TrainedModel(target)
         trained.require(prompt_name=prompt_name, top_labels=top_labels, generation=options.needs_generation)
         model, kind, settings = trained.base, trained.base.input_kind, trained.config.data
-        inputs = read_inputs(source, column, settings, kind, events) if source else text_inputs(texts, events)
+        if kind.has_pictures:  # each picture is an input of its own
+            texts, pictures = [*texts, *pictures], []
+        trained.require(pictures=pictures)
+        if source:
+            inputs = read_inputs(source, column, legacy_data_settings(settings, target.record), kind, events)
+        else:
+            inputs = text_inputs(texts, pictures, events)
         found = model.predict(trained, inputs, options, events)
         blank = dict.fromkeys(found[min(found)])
         results = [found.get(index, blank) for index in range(len(inputs))]
@@ -82,7 +92,7 @@ def predict_compactly(
                     f"than Excel can hold. {way}"
                 )
             events.say(f"Wrote {plural(len(results), 'row')} to {table}.")
-    return [{"input": item.shown, **result} for item, result in zip(inputs, results, strict=True)]
+    return [item.shown | result for item, result in zip(inputs, results, strict=True)]
 
 
 predict = _with_plain_values(predict_compactly)  # a dict of probabilities takes twenty times the memory

@@ -118,6 +118,8 @@ class ModelSettings(Shorthand):
     """Variables for the chat template, such as `{enable_thinking: false}`. They hold for answering and exports too."""
     add_tokens: Annotated[list[Text], BeforeValidator(_listed)] = []
     """Tokens to add to the tokenizer. Their embeddings are trained, also for a token that it has already."""
+    max_image_size: Annotated[int, Field(ge=16)] | None = None
+    """Scale [pictures](pictures.md) down to this many pixels a side, for fewer tokens."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
 
@@ -264,6 +266,8 @@ class TrainSettings(Section):
     """Of frozen weights and activations; trained weights are always fp32. `auto` is the device's fastest."""
     loss_scale: Annotated[Literal["dynamic", "off"] | Positive, BeforeValidator(_off)] = "dynamic"
     """For fp16: `off`, a fixed number, or `dynamic` (65536, halved on overflow, doubled after 2,000 good steps)."""
+    picture_cache_gb: NonNegative = 20
+    """The most disk, in GiB, for what a frozen vision tower has made of the pictures. It is freed at the end."""
     activation_checkpointing: Auto | bool = "auto"
     """Recompute each layer in the backward pass. `auto` does only when memory is short."""
     fast: bool = True

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Tokens = NDArray[np.int32]
+Tokens = NDArray[np.int32 | np.int64]  # the wider where there are pictures, whose tokens have negative ids
 
 
 @dataclass(frozen=True, slots=True)
 class TokenSequence:
-    ids: NDArray[np.int32]
+    ids: Tokens
     trained: NDArray[np.bool_]  # which tokens are targets; never the first, which nothing predicts
 
     def __len__(self) -> int:
@@ -23,12 +23,12 @@ class TokenSequence:
         return int(np.count_nonzero(self.trained))
 
     @property
-    def inputs(self) -> NDArray[np.int32]:
+    def inputs(self) -> Tokens:
         """Returns the tokens that must be computed: those before the last target."""
         return self.ids[: np.flatnonzero(self.trained)[-1]]
 
     @property
-    def context(self) -> NDArray[np.int32]:
+    def context(self) -> Tokens:
         """Returns what the model is given: the tokens before the first target."""
         return self.ids[: self.trained.argmax()]
 
@@ -45,7 +45,7 @@ class TokenSequence:
 
     def with_context_trained(self) -> "TokenSequence":
         positions = np.arange(len(self))
-        return TokenSequence(self.ids, (positions > 0) & (positions <= len(self.inputs)))
+        return TokenSequence(self.ids, (positions > 0) & (positions <= len(self.inputs)) & (self.ids >= 0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +55,11 @@ class InputSequence(TokenSequence):
     second: int = 0  # where the second text of a pair starts, if the model tells them apart
 
     @property
-    def inputs(self) -> NDArray[np.int32]:
+    def inputs(self) -> Tokens:
         return self.ids
 
     @property
-    def context(self) -> NDArray[np.int32]:
+    def context(self) -> Tokens:
         return self.ids
 
 

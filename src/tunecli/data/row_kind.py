@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tunecli.data.dataset.store import ExampleSet
     from tunecli.data.layouts.layout import FileLayout, Layout
     from tunecli.data.rows import Label, Sample
+    from tunecli.data.tokenize.catalog import PictureCatalog
     from tunecli.data.tokenize.vocabulary import Passage
     from tunecli.tasks.registry import Task
 
@@ -32,7 +33,8 @@ class RowKind:
     role_aliases: ClassVar[Mapping[str, str]] = {}  # other names for roles in data.columns
     has_targets = True  # whether its sequences have tokens to predict, or are read whole
     has_sides = False  # whether a row is a chosen and a rejected answer
-    has_pictures = False  # whether its cells name pictures, which are never cut to a length
+    has_pictures = False  # whether a row is a picture, which is never cut to a length
+    takes_pictures = False  # whether its texts may have pictures in them
     label_is_number = False
     keeps_columns = False  # whether an example carries the row's unused columns
     sequence_names: tuple[str, ...] = ()  # for `check`; the last also stands for any further ones
@@ -42,7 +44,8 @@ class RowKind:
     @property
     def roles(self) -> list[str]:
         """Returns the roles that data.columns may name."""
-        return list(dict.fromkeys(role for layout in self.layouts for role in (*layout.needs, *layout.takes)))
+        roles = dict.fromkeys(role for layout in self.layouts for role in (*layout.needs, *layout.takes))
+        return [*roles, *["images"] * self.takes_pictures]
 
     def check_layout(self, rows: Sequence[Row], layout: FileLayout, columns: Mapping[str, str]) -> None:
         """Refuses a file that fits a layout, but is probably meant for something else."""
@@ -90,6 +93,8 @@ class RowKind:
 
 class RowEncoder(ABC):
     """Turns a row's passages into a model's inputs."""
+
+    pictures: PictureCatalog | None = None  # for a model that takes pictures in its prompts
 
     @abstractmethod
     def fingerprint(self) -> str:

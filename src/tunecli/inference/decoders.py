@@ -27,7 +27,11 @@ class PlainDecoder:
 
     def start(self, prompts: Sequence[Tokens]) -> Tensor:
         """Returns the logits after each prompt, as [rows, vocabulary]."""
-        self._ids = self._scorer.tensor(np.stack(prompts))
+        inputs = [self._scorer.sequence_inputs(prompt) for prompt in prompts]
+        self._ids = torch.cat([each.pop("input_ids") for each in inputs])
+        self._pictures = inputs[0]  # a prompt that has any is alone in its batch
+        if hasattr(wrapper := self._scorer.transformer.base_model, "rope_deltas"):
+            wrapper.rope_deltas = None  # M-RoPE's offsets, which it keeps from an earlier prompt
         return self._forward()
 
     def advance(self, rows: list[int], tokens: list[int]) -> Tensor:
@@ -39,7 +43,7 @@ class PlainDecoder:
 
     def _forward(self) -> Tensor:
         inputs = self._ids if self._cache is None else self._ids[:, -1:]
-        past = {} if self._cache is None else {"cache": self._cache}
+        past = self._pictures if self._cache is None else {"cache": self._cache}
         with self._scorer.own_attention():
             output = self._scorer.transformer(input_ids=inputs, use_cache=True, **past, **self._options)
         self._cache = output.get("cache")  # a model without one reads everything again
@@ -134,7 +138,11 @@ class ForestDecoder:
         shared = scorer.tensor(forest.paths[0][: self._shared])
         attention = _Prefill(ForestAttention(forest, scorer.ops), shared, scorer.tensor(own))
         self._layers = attention.layers
-        return self._logits(forest.ids, forest.positions, attention, np.array([path[-1] for path in forest.paths]))
+        inputs = scorer.forest_inputs(forest)
+        # Under M-RoPE, a picture takes up fewer positions than it has tokens.
+        positions = inputs["position_ids"].flatten(0, -2).amax(0).cpu().numpy()
+        self._offsets = np.array([positions[path].max() + 1 - len(path) for path in forest.paths])
+        return self._logits(inputs, attention, np.array([path[-1] for path in forest.paths]))
 
     def advance(self, rows: list[int], tokens: list[int]) -> Tensor:
         # Finished rows leave in bulk: each time copies the cache, and gives the CPU's matmuls a new shape to prepare.
@@ -150,17 +158,17 @@ class ForestDecoder:
         positions = self._lengths - 1
         # A finished row writes over its own last slot, or over the first if it has none.
         slots = self._scorer.tensor(np.maximum(positions, self._shared))
-        return self._logits(ids, positions, _DecodeStep(self._layers, slots, self._shared, self._size), active)
+        given = {"input_ids": ids, "position_ids": positions + self._offsets[self._rows]}
+        inputs = {name: self._scorer.tensor(values)[None] for name, values in given.items()}
+        return self._logits(inputs, _DecodeStep(self._layers, slots, self._shared, self._size), active)
 
     def _room(self) -> int:
         return ((int(self._lengths.max()) - self._shared) // BLOCK + 1) * BLOCK
 
-    def _logits(self, ids: Any, positions: Any, attention: Any, wanted: Any) -> Tensor:
+    def _logits(self, inputs: dict[str, Any], attention: Any, wanted: Any) -> Tensor:
         scorer = self._scorer
         assert scorer.transform is not None
-        hidden = scorer.run_backbone(
-            input_ids=scorer.tensor(ids)[None], position_ids=scorer.tensor(positions)[None], forest=attention
-        )
+        hidden = scorer.run_backbone(**inputs, forest=attention)
         head = scorer.transformer.get_output_embeddings()
         if len(hidden) == len(self._rows):  # the rows that wait to leave keep the matmul's shape
             return scorer.transform(head(hidden)[scorer.tensor(wanted)].float())

@@ -149,7 +149,7 @@ def _batches(scorer: TokenScorer, prompts: Sequence[Tokens], decoding: Decoding)
                 rows > _MOST_ROWS
                 or rows * own > _PROMPT_TOKENS
                 or rows * (own + decoding.max_new_tokens) > cached_tokens
-                or (not scorer.decodes_forests and len(prompts[index]) < len(longest))
+                or not (scorer.decodes_forests or _are_alike(longest, prompts[index]))
             ):
                 yield batch
                 batch = []
@@ -158,6 +158,11 @@ def _batches(scorer: TokenScorer, prompts: Sequence[Tokens], decoding: Decoding)
         batch.append(index)
     if batch:
         yield batch
+
+
+def _are_alike(first: Tokens, second: Tokens) -> bool:
+    """Tells whether the plain decoder can take both prompts at once: as long as each other, and without pictures."""
+    return len(first) == len(second) and min(first.min(), second.min()) >= 0
 
 
 def _cached_tokens(scorer: TokenScorer) -> int:

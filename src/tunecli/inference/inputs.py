@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from tunecli.config.schema import DataSettings
 from tunecli.data.formats import first_rows, read_rows
@@ -11,9 +11,10 @@ from tunecli.data.formats.sources import resolve_files
 from tunecli.data.layouts import names
 from tunecli.data.layouts.layout import find
 from tunecli.data.layouts.names import some_columns
+from tunecli.data.layouts.pictures import MARK, TYPED_MARKER, with_pictures
 from tunecli.data.layouts.recognition import read_prompt
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import BadRow, Problem, Prompt, Row, UnusableRow
+from tunecli.data.rows import BadRow, Completion, Problem, Prompt, Row, UnusableRow
 from tunecli.errors import UserError, suggest
 from tunecli.events import Events
 from tunecli.terminal import plural
@@ -27,19 +28,40 @@ class Input:
     problem: str = ""  # why it has no prompt
 
     @property
-    def shown(self) -> str | list[Any] | None:
-        if self.prompt and self.prompt.second is not None:
-            return [self.prompt.input, self.prompt.second]
-        return self.prompt.input if self.prompt else None
+    def shown(self) -> dict[str, Any]:
+        """Returns the `input` of a result, and the `images` that its markers stand for."""
+        if not self.prompt or self.prompt.second is not None:
+            return {"input": self.prompt and [self.prompt.input, self.prompt.second]}
+        given, sources = self.prompt.input, []
+
+        def with_markers(text: str) -> str:
+            sources.extend(None if source.startswith("data:") else source for source in MARK.findall(text))
+            return MARK.sub(TYPED_MARKER, text)
+
+        if isinstance(given, str):
+            shown: Any = with_markers(given)
+        else:
+            shown = [turn | {"content": with_markers(turn["content"])} for turn in given]
+        return {"input": shown} | ({"images": sources} if sources else {})
 
 
-def text_inputs(texts: Sequence[str], events: Events) -> list[Input]:
+def text_inputs(texts: Sequence[str], images: Sequence[str], events: Events) -> list[Input]:
+    """Returns an input for each text, which is asked about all the `images`."""
     inputs = []
-    for number, text in enumerate(texts, start=1):
+    for number, text in enumerate(texts or [""], start=1):
         if not isinstance(text, str) or any("\ud800" <= character <= "\udfff" for character in text):
             raise UserError(f"Text {number} is not UTF-8 text. Put it in a file, and give that to --data.")
-        inputs.append(Input(f"Text {number}", {"input": text}, Prompt(text) if text.strip() else None, "it is empty"))
+        prompt = Prompt(about_pictures(text, images)) if text.strip() or images else None
+        inputs.append(Input(f"Text {number}", {"input": text}, prompt, "it is empty"))
     return _checked(inputs, events)
+
+
+def about_pictures(text: str, images: Sequence[str]) -> str:
+    """Puts the pictures at a typed text's markers, or else before it."""
+    try:
+        return cast(Completion, with_pictures(Completion(text, ""), images or None)).prompt
+    except BadRow as error:
+        raise UserError(f"The prompt can't be used: {error}.") from None
 
 
 def read_inputs(source: str, column: str | None, settings: DataSettings, kind: RowKind, events: Events) -> list[Input]:

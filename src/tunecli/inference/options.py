@@ -1,8 +1,10 @@
 """The options of `eval`, `predict` and `chat`, which are checked before torch is imported."""
 
 import math
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tunecli.errors import UserError
 
@@ -18,6 +20,7 @@ class InferenceOptions:
     prompt_name: str | None = None
     top_labels: int | None = None
     tuned: bool = True  # False asks the model as it was before the run
+    images: Sequence[str] = ()  # for the first message of a chat
 
     @property
     def needs_generation(self) -> bool:
@@ -47,3 +50,10 @@ class EvalOptions:
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:
             raise UserError(f"limit can't be {self.limit}; expected at least 1.")
+
+
+def picture_paths(images: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[str]:
+    paths = [Path(image).expanduser() for image in ([images] if isinstance(images, str | os.PathLike) else images)]
+    if missing := [path for path in paths if not os.path.isfile(path)]:  # noqa: PTH113 (a name may be too long)
+        raise UserError(f"The picture {missing[0]} does not exist.")
+    return list(map(str, paths))

@@ -15,12 +15,14 @@ from tunecli.models.devices import DTYPES, fastest_precision, find_device
 from tunecli.models.weights import load_weights
 from tunecli.runs.rows import training_rows
 from tunecli.runs.targets import Target
+from tunecli.scoring.feature_cache import FeatureCache
 from tunecli.scoring.scorer import Scorer
 from tunecli.tasks.loading import open_model
 
 _LACKS = {
     "generation": "{name} is for {task}, and generates no text. Use `tunecli predict` or `tunecli eval`, without the "
     "options for generated answers.",
+    "pictures": "{name} takes only text, and no picture. Leave the picture out, or use a vision model.",
     "prompt_name": "--prompt-name is for embedding models, and {name} is not one. Leave it out.",
     "top_labels": "--top-labels is for classifiers, and {name} is not one. Leave it out.",
 }
@@ -34,6 +36,7 @@ class TrainedModel:
         method = config.method if target.record else base.default_method
         self.config = config.with_values({"method": method, "data": base.resolve_data(config.data)})
         self.base, self.encoder = base.restore(target)
+        self._features: FeatureCache | None = None
         try:
             self.device = find_device(config.train.device)
         except UserError:  # trained on another machine
@@ -58,6 +61,8 @@ class TrainedModel:
     def load_scorer(self, longest: int, events: Events, *, tuned: bool) -> Scorer:
         """Loads the tuned model or its start, for sequences of up to `longest` tokens. Drop any other scorer first."""
         release_memory()
+        self._features = self._features or FeatureCache.of(self.config.train, events)
+        self.base = self.base.for_inputs(self.encoder, self._features)
         scorer = self.base.create_scorer(self._load(tuned), self.dtype)
         if self.config.train.fast:
             scorer.enable_fast_paths(min(longest, self.base.max_length or longest), events)
@@ -66,7 +71,7 @@ class TrainedModel:
     def _load(self, tuned: bool) -> Any:
         target, folder = self.target, self.target.folder
         if tuned and folder and not target.adapter:
-            whole = open_model(self.base.settings.in_folder(folder.path))
+            whole = open_model(self.base.settings.in_folder(folder.path)).for_inputs(self.encoder)
             return load_weights(whole, self.dtype, self.device).requires_grad_(False)
         target.check_base()
         bits = self.config.adapter.quantized_bits

@@ -68,7 +68,7 @@ class Forest:
         """Adds lone, unscored tokens, since the CPU's matmul kernels are prepared anew for each shape."""
         extra = -len(self) % multiple
         return Forest(
-            np.pad(self.ids, (0, extra), mode="edge"),
+            np.pad(self.ids, (0, extra), constant_values=max(self.ids[-1], 0)),
             np.pad(self.positions, (0, extra)),
             np.concatenate([self.subtree_ends, len(self) + 1 + np.arange(extra)]),
             self.paths,

@@ -1,5 +1,7 @@
 """Fills the templates, and defines the filters with which they format numbers and users' text."""
 
+import base64
+import io
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,10 +14,13 @@ import jinja2
 import yaml
 
 from tunecli import terminal
+from tunecli.data.rows import BadRow
+from tunecli.data.tokenize.pictures import open_picture
 from tunecli.report.content import RunContent, is_right, select_rows
 from tunecli.report.curves import charts
 
 _LONGEST_TEXT = 2000
+_THUMBNAIL = 256  # pixels a side
 _NAMES = {"grad_norm": "gradient norm", "chrf": "chrF"}
 _CAPITALS = {"f1", "json", "nll", "kl", "mrr", "ndcg"}
 
@@ -30,7 +35,7 @@ def render(runs: Sequence[RunContent], data: str | None = None) -> str:
         lstrip_blocks=True,
     )
     filters = (as_yaml, clipped, count, is_right, metric_name, number, select_rows, sentence, short_path, span)
-    templates.filters |= {each.__name__: each for each in (*filters, terminal.duration, terminal.gibibytes)}
+    templates.filters |= {each.__name__: each for each in (*filters, thumbnail, terminal.duration, terminal.gibibytes)}
     measured = {frozenset(str(row["input"]) for row in run.rows) for run in runs if run.result}
     trained = [run for run in runs if run.record]
     page = templates.get_template("page.html").render(
@@ -126,3 +131,14 @@ def span(metric: Mapping[str, Any]) -> dict[str, float] | None:
         return None
     reach = max(map(abs, values)) or 1.0
     return {key: round(50 + 46 * (value / reach), 1) for key, value in zip(("at", "low", "high"), values, strict=True)}
+
+
+def thumbnail(path: str) -> str | None:
+    """Returns a small copy of a picture as a data URL, so that the page stands alone."""
+    try:
+        image = open_picture(path)
+    except BadRow:
+        return None
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    image.save(content := io.BytesIO(), "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()

@@ -14,8 +14,10 @@ from tunecli.terminal import plural
 
 
 def legacy_data_settings(settings: DataSettings, record: RunRecord | None) -> DataSettings:
-    """Returns settings that skip bad rows for an earlier release's run, which may have trained on rows now refused."""
-    return settings.model_copy(update={"bad_rows": "skip"}) if record and record.predates_corrections else settings
+    """Returns settings that read as an earlier release did, which passed over pictures and took rows now refused."""
+    if not (record and record.predates_corrections):
+        return settings
+    return settings.model_copy(update={"bad_rows": "skip", "columns": settings.columns | {"images": "none"}})
 
 
 def is_same_data(record: RunRecord, name: str, rows: ExampleSet | None) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tunecli.data.examples import TokenSequence
+from tunecli.data.examples import Tokens, TokenSequence
 from tunecli.events import Events
 from tunecli.files import cache_root
 from tunecli.kernels.attention import IMPLEMENTATION, ForestAttention
@@ -26,6 +26,7 @@ from tunecli.kernels.tiled_attention import BLOCK
 from tunecli.methods import Scores
 from tunecli.models.adapters import set_dropout
 from tunecli.models.structure import is_in_head, language_model, repeated_layers, unwrapped
+from tunecli.scoring.pictures import PictureInputs
 
 Output = Scores | Tensor  # what a model makes of one sequence: its tokens' scores, its logits or its vector
 
@@ -52,8 +53,9 @@ class Scorer(nn.Module):
     filler: TokenSequence  # for a process that has nothing to score
     keeps_only_class = False  # of a classifier's logits, which would take memory for rows times labels
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, pictures: PictureInputs | None = None) -> None:
         super().__init__()
+        self.pictures = pictures  # for sequences with pictures among their tokens
         self.model = model
         self.dtype = dtype
         self.device: torch.device = model.device
@@ -190,18 +192,24 @@ class Scorer(nn.Module):
         """Returns what the head reads at these positions of each sequence, as [all positions, width]."""
         if not self.packs:
             self.computed_tokens += sum(map(len, sequences))
-            states = (self.run_backbone(input_ids=self.tensor(each.ids)[None]) for each in sequences)
+            states = (self.run_backbone(**self.sequence_inputs(each.ids)) for each in sequences)
             return torch.cat([state[self.tensor(where)] for state, where in zip(states, positions, strict=True)])
         forest = Forest.of([sequence.inputs for sequence in sequences])
         self.computed_tokens += len(forest)
         forest = forest.padded(BLOCK)
-        hidden = self.run_backbone(
-            input_ids=self.tensor(forest.ids)[None],
-            position_ids=self.tensor(forest.positions)[None],
-            forest=ForestAttention(forest, self.ops),
-        )
+        hidden = self.run_backbone(**self.forest_inputs(forest), forest=ForestAttention(forest, self.ops))
         nodes = np.concatenate([path[where] for path, where in zip(forest.paths, positions, strict=True)])
         return hidden.index_select(0, self.tensor(nodes))
+
+    def sequence_inputs(self, ids: Tokens) -> dict[str, Any]:
+        """Returns the model's arguments for one sequence, as a batch of one row."""
+        if self.pictures and ids.min() < 0:
+            return self.pictures.of_sequence(ids)
+        return {"input_ids": self.tensor(ids)[None]}
+
+    def forest_inputs(self, forest: Forest) -> dict[str, Any]:
+        inputs = {"input_ids": self.tensor(forest.ids)[None], "position_ids": self.tensor(forest.positions)[None]}
+        return inputs | self.pictures.of_forest(forest) if self.pictures and forest.ids.min() < 0 else inputs
 
     def run_backbone(self, **inputs: Any) -> Tensor:
         """Returns what the head reads, as [tokens, width], for the model's own inputs with a batch of one row."""

@@ -17,6 +17,7 @@ from tunecli.kernels.forest import Forest
 from tunecli.kernels.logprobs import LogitTransform, plain_logprobs
 from tunecli.kernels.ops import Ops
 from tunecli.methods.base import Scores
+from tunecli.scoring.pictures import PictureInputs
 from tunecli.scoring.scorer import Scorer
 
 _TRIAL_LOGITS = [2.0**-10, 2.0**20, -60.0, -9.0, -1.0, 0.0, 2.0, 17.0, 45.0]
@@ -57,19 +58,19 @@ class TokenScorer(Scorer):
 
     def _plain_scores(self, sequence: TokenSequence, positions: Any, targets: Any) -> Scores:
         self.computed_tokens += len(sequence)
-        logits = self.model(input_ids=self.tensor(sequence.ids)[None], use_cache=False).logits[0]
+        logits = self.model(**self.sequence_inputs(sequence.ids), use_cache=False).logits[0]
         return Scores(*plain_logprobs(logits[self.tensor(positions - 1)], self.tensor(targets)))
 
     def raw_outputs(self, sequence: TokenSequence) -> Tensor:
         """Returns the logits that predict the trained tokens, or all those of a bare prompt."""
-        ids, trained = self.tensor(sequence.ids)[None], sequence.trained
+        inputs, trained = self.sequence_inputs(sequence.ids), sequence.trained
         positions = self.tensor(np.flatnonzero(trained) - 1 if trained.any() else np.arange(len(sequence)))
         if "logits_to_keep" in inspect.signature(self.transformer.forward).parameters:
-            return self.model(input_ids=ids, use_cache=False, logits_to_keep=positions).logits[0]
-        return self.model(input_ids=ids, use_cache=False).logits[0, positions]
+            return self.model(**inputs, use_cache=False, logits_to_keep=positions).logits[0]
+        return self.model(**inputs, use_cache=False).logits[0, positions]
 
     def probe(self, backends: Sequence[Ops], events: Events) -> None:
-        trial = _trial_sequences(self.transformer.config.get_text_config().vocab_size)
+        trial = _trial_sequences(self.transformer.config.get_text_config().vocab_size, self.pictures)
         try:
             expected, transform = _observe_plain_pass(self, trial[-1])
         except _Mismatch as mismatch:
@@ -99,10 +100,13 @@ class TokenScorer(Scorer):
         events.say(f"Packing is off, and the plain path runs instead: {reasons[None]}.")
 
 
-def _trial_sequences(vocabulary: int) -> list[TokenSequence]:
+def _trial_sequences(vocabulary: int, pictures: PictureInputs | None) -> list[TokenSequence]:
     """Returns a lone sequence and two with a common prefix. The last is compared, and lies last in the forest."""
-    lone, start, first, second = np.random.default_rng(0).integers(0, vocabulary, (4, 7), dtype=np.int32)
-    lone[0], start[0], first[0], second[0] = (vocabulary // 4 + offset for offset in range(4))
+    lone, start, first, second = tokens = np.random.default_rng(0).integers(0, vocabulary, (4, 7), dtype=np.int32)
+    tokens[:, 0] = vocabulary // 4 + np.arange(4)
+    if pictures:
+        tokens[tokens == pictures.catalog.token_id] = vocabulary // 4
+        start = np.r_[start, pictures.catalog.tokens(pictures.catalog.smallest())]
     sequences = [lone, np.r_[start, first], np.r_[start, second]]
     return [TokenSequence(ids, np.arange(len(ids)) > 0) for ids in sequences]
 
@@ -120,7 +124,7 @@ def _observe_plain_pass(scorer: TokenScorer, sequence: TokenSequence) -> tuple[T
         return seen[1].clone()
 
     with head.register_forward_hook(swap), scorer.autocast():
-        logits = scorer.model(input_ids=scorer.tensor(sequence.ids)[None], use_cache=False).logits
+        logits = scorer.model(**scorer.sequence_inputs(sequence.ids), use_cache=False).logits
     if len(seen) == 2 and logits.shape == seen[1].shape:
         small, large = logits[0, 0, :2].tolist()
         scale = small / _TRIAL_LOGITS[0]

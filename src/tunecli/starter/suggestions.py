@@ -1,6 +1,7 @@
 """Finds settings that suit the data and this machine, by preparing the data as `train` would."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -31,6 +32,8 @@ from tunecli.training.memory import Footprint
 
 _USUAL_LENGTH: int = DataSettings.model_fields["max_length"].default
 _LONGEST, _SHORTEST = 8192, 256  # the range in which data.max_length is chosen
+_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_VISION_MODEL_TILE = 512  # pixels; at its own size, it cuts even a small picture into 17 tiles
 _MAX_SKIPPED = 0.25  # more bad rows than this are a wrong setting, not stray faults
 
 
@@ -42,10 +45,14 @@ def suggest_settings(data: str, model: str | None, method: str | None, output: P
     sources = resolve_files([data], pictures=kind.has_pictures)
     found = [_detect_layout(read_first_rows(source, options, remarks.append), kind) for source in sources]
     layouts = [layout for layout, _ in found]
-    starter = Starter(model := model or kind.task.spec.default_model, method)
+    starter = Starter(model or kind.task.spec.default_model, method)
+    if not model and any(layout.has_pictures for layout in layouts):
+        starter.model, starter.max_image_size = _VISION_MODEL, _VISION_MODEL_TILE
+        events.say(f"The rows have pictures, so the model is {starter.model}.")
     starter.data["train"] = Setting(path_for_config(output, data))
     columns = _choose_columns(starter, layouts, any(is_guess for _, is_guess in found), events)
-    config = load_config({"model": model, "method": starter.method, "data": {"train": data, "columns": columns}})
+    chosen = {"name": starter.model, "max_image_size": starter.max_image_size}
+    config = load_config({"model": chosen, "method": starter.method, "data": {"train": data, "columns": columns}})
     try:
         base = open_model(config.model, task=create_method(config).task)
     except UserError as error:
@@ -55,6 +62,7 @@ def suggest_settings(data: str, model: str | None, method: str | None, output: P
         return starter
     splits, data_settings = _read_data(config, base, kind, events)
     base.check_examples(splits.train, events)
+    base = replace(base, uses_pictures=bool(splits.train.store.pictures))
     _describe_data(starter, data_settings, splits, events)
     _fit_machine(starter, config, base, splits, events)
     return starter

@@ -33,6 +33,7 @@ class Starter:
     data: dict[str, Setting] = field(default_factory=dict)
     adapter: Setting = Setting("lora", "qlora needs the least memory; also dora, qdora and full")
     epochs: Setting = Setting(3)
+    max_image_size: int | None = None
 
 
 def row_kind_of(method: str) -> RowKind:
@@ -58,10 +59,11 @@ def write_starter(output: Path, model: str | None, method: str, *, overwrite: bo
 
 
 def write_config(output: Path, starter: Starter) -> None:
-    document = {
-        "model": Setting(path_for_config(output, starter.model), "a Hub id or a folder"),
-        "method": Setting(starter.method, f"one of {', '.join(BUILT_IN)}"),
-    }
+    model = Setting(path_for_config(output, starter.model), "a Hub id or a folder")
+    opening = [*_lines({"model": model}, "")]
+    if starter.max_image_size:
+        size = Setting(starter.max_image_size, "pixels a side; more shows small print, and takes longer")
+        opening = ["model:", *_lines({"name": model, "max_image_size": size}, "  ")]
     sections = {
         "adapter": {"type": starter.adapter, "rank": Setting(16)},
         "data": starter.data,
@@ -75,7 +77,8 @@ def write_config(output: Path, starter: Starter) -> None:
     lines = [
         _comment(f"`tunecli check {name}` shows what would be trained, and `tunecli train {name}` trains it."),
         _comment("Any key can be overridden there, as in train.epochs=5."),
-        *_lines(document, ""),
+        *opening,
+        *_lines({"method": Setting(starter.method, f"one of {', '.join(BUILT_IN)}")}, ""),
         *(line for title, settings in sections.items() for line in ("", f"{title}:", *_lines(settings, "  "))),
         "",
         *_lines({"output": Setting(f"runs/{output.stem}")}, ""),

@@ -21,6 +21,7 @@ from tunecli.events import Events
 from tunecli.methods.base import Method
 from tunecli.models.base import BaseModel, open_tokenizer
 from tunecli.runs.record import ModelDescription, RunRecord
+from tunecli.scoring.feature_cache import FeatureCache
 from tunecli.scoring.measurements import Measurement
 from tunecli.scoring.scorer import Output, Scorer
 from tunecli.tasks.registry import Task, write_task
@@ -109,6 +110,10 @@ class TaskModel(BaseModel):
     def create_encoder(self, config: Config, today: date) -> RowEncoder:
         raise NotImplementedError
 
+    def for_inputs(self, encoder: RowEncoder, cache: FeatureCache | None = None) -> Self:
+        """Returns the model with what it needs for all that the encoder has read, such as a vision tower."""
+        return self
+
     def create_scorer(self, model: Any, dtype: torch.dtype) -> Scorer:
         raise NotImplementedError
 
@@ -150,7 +155,7 @@ class TaskModel(BaseModel):
 
     @property
     def features(self) -> set[str]:
-        """Lists the options of `eval` and `predict` that it takes: `generation`, `prompt_name` or `top_labels`."""
+        """Lists what it takes of these options: `generation`, `pictures`, `prompt_name`, `top_labels`."""
         return set()
 
     @property

@@ -20,7 +20,7 @@ TASKS = {
     "classify-image": "tunecli.tasks.classify_image:SPEC",
 }
 TASK_FILE = "task.json"
-CHAT_KEYS = ("data.system", "data.chat", "model.chat_template", "model.chat_template_kwargs")
+CHAT_KEYS = ("data.system", "data.chat", "model.chat_template", "model.chat_template_kwargs", "model.max_image_size")
 
 
 @dataclass(frozen=True)

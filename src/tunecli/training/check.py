@@ -58,7 +58,10 @@ def _decoded(sequence: TokenSequence, encoder: RowEncoder, has_targets: bool) ->
         # Not a sum over the pieces: one decoded alone may lose its leading space, or end inside a character.
         return len(commonprefix([text, decode(slice(token))]))
 
+    pictures = encoder.pictures.find(sequence.ids) if encoder.pictures else []
+    shown = [{name: getattr(each, name) for name in ("path", "width", "height", "tokens")} for each in pictures]
     return {
+        **({"pictures": shown} if shown else {}),
         "text": text,
         "trained": list(map(decode, spans)),
         "spans": [[offset(span.start), offset(span.stop)] for span in spans],

@@ -27,6 +27,7 @@ from tunecli.models.towers import drop_unused_towers
 from tunecli.models.weights import build_skeleton
 from tunecli.runs.folder import RunFolder
 from tunecli.runs.rows import legacy_data_settings
+from tunecli.scoring.feature_cache import FeatureCache
 from tunecli.tasks.base import TaskModel
 from tunecli.tasks.loading import open_model
 from tunecli.tasks.registry import find_row_kind
@@ -78,6 +79,7 @@ def plan_run(
     kind = find_row_kind(method.row_kind)
     splits = load_splits(legacy_data_settings(data, resumed), encoder, kind, train.seed, events)
     base, splits = base.fit_data(config, method, splits, resumed, events)
+    base = base.for_inputs(encoder, FeatureCache.of(train, events))
     steps = StepSampler(splits.train, train)
     _check_held_out_set(config, method, base, splits)
     if config.adapter.dropout and not method.allows_dropout:

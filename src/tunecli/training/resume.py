@@ -16,7 +16,7 @@ from tunecli.runs.rows import is_same_data
 
 _AUTOMATIC = ("learning_rate", "precision", "micro_batch_tokens", "activation_checkpointing")
 # These change what is learnt by rounding at most.
-_MAY_CHANGE = {"callbacks", "output", "model.trust_remote_code"} | {
+_MAY_CHANGE = {"callbacks", "output", "model.trust_remote_code", "train.picture_cache_gb"} | {
     f"train.{key}" for key in (*_AUTOMATIC[1:], "loss_scale", "fast", "device", "shard", "eval_every", "save_every")
 }
 # These may move, since the content that they name is compared.

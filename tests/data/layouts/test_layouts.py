@@ -144,7 +144,7 @@ def test_a_cell_may_spell_its_turns(cell):
         ({"messages": [ASK, turn("assistant", None)]}, r"turn 2 \(assistant\) is empty"),
         ({"messages": [ASK, SAY | {"weight": 0.5}]}, "weight is 0.5"),
         ({"messages": [ASK]}, "no assistant turn"),
-        ({"messages": [turn("user", [{"type": "image_url"}]), SAY]}, "type 'image_url'"),
+        ({"messages": [turn("user", [{"type": "audio_url"}]), SAY]}, "type 'audio_url'"),
         ({"messages": [ASK, turn("function_call", '{"name": "f", "arguments": "{x"}')]}, "call to 'f'"),
         ({"messages": "[" * 5000}, "must hold a list of turns"),
         ({"messages": "[" * 150 + "]" * 150}, "must hold a list of turns"),

@@ -70,7 +70,7 @@ class StoreBuilder:
                 raise RowsRefused(message, overlong=self.report.overlong > 0)
             self.report.stop_ids = sorted(self._stop_ids)
             self.report.dropped.sort(key=lambda problem: (self.report.sources.index(problem.source), problem.line))
-            writer.finish(self.report)
+            writer.finish(self.report, self.encoder.pictures)
 
     def _write_source(self, source: str, writer: StoreWriter) -> None:
         self.report.sources.append(source)

@@ -21,6 +21,7 @@ from tunecli.data.formats.file import ReadOptions, split_part
 from tunecli.data.formats.sources import resolve_files, resolve_path
 from tunecli.data.row_kind import RowEncoder, RowKind
 from tunecli.data.rows import Row
+from tunecli.data.tokenize.catalog import file_state
 from tunecli.errors import UserError
 from tunecli.events import Events, Notice
 from tunecli.files import cache_root, sync
@@ -56,6 +57,8 @@ def load_tokens(
         raise UserError(
             f"The token cache in {folder.parent} can't be used: {error.strerror}. Set TUNECLI_CACHE to another folder."
         ) from error
+    if encoder.pictures:
+        encoder.pictures.known |= {picture.id: picture for picture in store.pictures}
     for guess in guesses:
         events.warn(guess)
     return store
@@ -82,7 +85,9 @@ def _build(folder: Path, content: list[tuple[str, str]], builder: StoreBuilder) 
         if changed := set(content) - set(_content(files, builder)):
             raise UserError(f"{min(changed)[0]} changed while it was being read. Run again once it is written.")
         sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
-        (partial / _MANIFEST).write_text(json.dumps({"sizes": sizes, "warnings": builder.warnings}), encoding="utf-8")
+        pictures = builder.encoder.pictures.opened if builder.encoder.pictures else {}
+        manifest = {"sizes": sizes, "warnings": builder.warnings, "pictures": pictures}
+        (partial / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
         for path in partial.iterdir():
             sync(path)
         partial.rename(folder)  # so a store is whole or absent
@@ -92,10 +97,11 @@ def _build(folder: Path, content: list[tuple[str, str]], builder: StoreBuilder) 
 
 
 def _cached_warnings(folder: Path) -> list[str] | None:
-    """Returns a store's warnings, or None if it is absent or has lost a part to a cleaner of old files."""
+    """Returns a store's warnings, or None if it is absent, has lost a part, or a picture of its rows has changed."""
     with suppress(OSError, ValueError, KeyError):
         manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items()):
+        is_whole = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
+        if is_whole and all(file_state(path) == state for path, state in manifest["pictures"].items()):
             return manifest["warnings"]
     return None
 
@@ -106,6 +112,7 @@ def _key(content: list[tuple[str, str]], builder: StoreBuilder) -> str:
     relevant = builder.settings.model_dump(exclude={"train", "eval", "limit"})
     applies = builder.options.is_run_data or relevant["encoding"] == relevant["header"] == "auto"  # to these files
     parts = [code, relevant, applies, content, kind.name, kind.keeps_columns, builder.encoder.fingerprint()]
+    parts += [str(Path.cwd())] if builder.encoder.pictures else []  # where the paths of pictures may start
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 

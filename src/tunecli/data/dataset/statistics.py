@@ -47,6 +47,20 @@ def _describe_store(store: TokenStore) -> Stats:
         "lengths": lengths(store.rows["length"]),
         "truncation": truncation(store),
         "duplicates": duplicates(store),
+        "pictures": picture_stats(store),
+    }
+
+
+def picture_stats(store: TokenStore) -> Stats | None:
+    """Counts the rows with pictures, the different pictures, and the tokens of one."""
+    if not store.pictures:
+        return None
+    tokens = lengths(np.array([picture.tokens for picture in store.pictures]))
+    sizes = {name: tokens[name] for name in ("min", "median", "max")}
+    return {
+        "rows": int(np.count_nonzero(store.rows["picture_tokens"])),
+        "distinct": len(store.pictures),
+        "tokens": sizes,
     }
 
 

@@ -9,16 +9,17 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tunecli.data.examples import Example, InputSequence, TokenSequence
+from tunecli.data.examples import Example, InputSequence, Tokens, TokenSequence
 from tunecli.data.row_kind import RowKind
 from tunecli.data.rows import Label, Problem
+from tunecli.data.tokenize.catalog import PictureCatalog, PictureFile
 
 ROW = np.dtype(
     [
@@ -30,6 +31,7 @@ ROW = np.dtype(
         ("tokens", "<u4"),
         ("trained", "<u4"),
         ("trained_lost", "<u4"),  # to truncation
+        ("picture_tokens", "<u4"),  # of the sequence that has the most
         ("prompt", "<u8"),  # a hash of what precedes the first trained token
         ("content", "<u8"),  # a hash of it all
         ("label", "<f8"),  # a number, an index into DataReport.labels, or NaN
@@ -38,7 +40,8 @@ ROW = np.dtype(
     ]
 )
 _SEQUENCE = np.dtype([("start", "<i8"), ("stop", "<i8"), ("second", "<u4")])
-_PACK_ROW, _PACK_SEQUENCE = struct.Struct("<IqqIIIII8s8sdqq").pack, struct.Struct("<qqI").pack  # far quicker than numpy
+_PACK_ROW = struct.Struct("<IqqIIIIII8s8sdqq").pack  # far quicker than numpy
+_PACK_SEQUENCE = struct.Struct("<qqI").pack
 _ARRAYS: dict[str, Any] = {"ids": "<i4", "trained": "?", "texts": "u1", "sequences": _SEQUENCE, "rows": ROW}
 _NEIGHBOURS_TRIED = 64
 _WORD_BREAK = re.compile(r"[\s_]+(?:-+[\s_]+)?|(?<=[^\W_])-+(?=[^\W_])")  # not the dash of -1 or A-, which is a sign
@@ -74,6 +77,7 @@ class DataReport:
 class TokenStore:
     def __init__(self, folder: Path, kind: RowKind) -> None:
         self.kind = kind
+        self.pictures = [PictureFile(*each) for each in json.loads((folder / "pictures.json").read_bytes())]
         values = json.loads((folder / "report.json").read_text(encoding="utf-8"))
         self.report = DataReport(**values | {"dropped": [Problem(**problem) for problem in values["dropped"]]})
         self._ids, self._trained, self._texts, self._sequences, self.rows = (
@@ -82,14 +86,16 @@ class TokenStore:
 
     def sequences(self, row: int) -> tuple[TokenSequence, ...]:
         first, count = int(self.rows["first_sequence"][row]), int(self.rows["sequences"][row])
-        texts = self.details(row).get("texts", ()) if self.kind.has_pictures else ()
+        details = self.details(row) if self.kind.has_pictures or self.pictures else {}
+        texts, pictures = details.get("texts", ()), details.get("pictures")
+        places = self._sequences[first : first + count].tolist()
         return tuple(
-            self.kind.stored_sequence(self._ids[start:stop], self._trained[start:stop], second, texts)
-            for start, stop, second in self._sequences[first : first + count].tolist()
+            self.kind.stored_sequence(_widened(self._ids[part], pictures), self._trained[part], second, texts)
+            for part, second in ((slice(start, stop), second) for start, stop, second in places)
         )
 
     def details(self, row: int) -> dict[str, Any]:
-        """Returns the row's `texts` and `columns`, where it has them."""
+        """Returns the row's `texts`, `columns` and `pictures`, where it has them."""
         start, stop = self.rows["texts_start"][row], self.rows["texts_stop"][row]
         return json.loads(self._texts[start:stop].tobytes()) if stop > start else {}
 
@@ -99,6 +105,15 @@ class TokenStore:
         return self.report.labels[int(value)] if self.report.labels else value
 
 
+def _widened(ids: Tokens, pictures: Sequence[int] | None) -> Tokens:
+    """Restores the ids of pictures, which are stored as negative indices into their row's list."""
+    return np.where(ids < 0, np.array(pictures)[ids.clip(max=0)], ids) if pictures else ids
+
+
+def _narrowed(ids: Tokens, pictures: Sequence[int]) -> Tokens:
+    return np.where(ids < 0, np.searchsorted(pictures, ids) - len(pictures), ids).astype(np.int32)
+
+
 class StoreWriter:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         """Opens the store's files, which `stack` closes."""
@@ -106,6 +121,7 @@ class StoreWriter:
         self.kept = 0
         self._tokens = self._sequences = 0
         self._labels: dict[str, int] = {}
+        self._pictures: set[int] = set()
         self._fingerprint = hashlib.sha256()
         self._files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
         self._text_bytes = self._files["texts"].write(b" ")  # an empty file can't be mapped
@@ -122,9 +138,13 @@ class StoreWriter:
     ) -> None:
         """Stores the `kept` part of a row's `whole` sequences. A `group` of 8 bytes stands for the prompt's hash."""
         content, first_token, trained = hashlib.blake2b(digest_size=8), self._tokens, 0
+        wide = [sequence.ids for sequence in kept if sequence.ids.itemsize > 4]
+        if pictures := sorted({number for ids in wide for number in ids[ids < 0].tolist()}):
+            details = {**details, "pictures": pictures}
+            self._pictures.update(pictures)
         for sequence in kept:
             ids, mask = sequence.ids.tobytes(), sequence.trained.tobytes()
-            self._files["ids"].write(ids)
+            self._files["ids"].write(_narrowed(sequence.ids, pictures).tobytes() if wide else ids)
             self._files["trained"].write(mask)
             second = sequence.second if isinstance(sequence, InputSequence) else 0
             self._files["sequences"].write(_PACK_SEQUENCE(self._tokens, self._tokens + len(mask), second))
@@ -139,7 +159,8 @@ class StoreWriter:
         # Bare text has no prompt, so only equal texts belong together.
         prompt_digest = hashlib.blake2b(prompt.tobytes(), digest_size=8).digest() if len(prompt) > 1 else digest
         lost = 0 if kept is whole else sum(sequence.trained_count for sequence in whole) - trained
-        sizes = (len(kept), max(map(len, whole)), self._tokens - first_token, trained, lost)
+        picture_tokens = max((int((ids < 0).sum()) for ids in wide), default=0)
+        sizes = (len(kept), max(map(len, whole)), self._tokens - first_token, trained, lost, picture_tokens)
         number = self._labels.setdefault(label, len(self._labels)) if isinstance(label, str) else label
         texts_start = self._text_bytes
         if details:
@@ -150,7 +171,9 @@ class StoreWriter:
         self._sequences += len(kept)
         self.kept += 1
 
-    def finish(self, report: DataReport) -> None:
+    def finish(self, report: DataReport, catalog: PictureCatalog | None) -> None:
+        pictures = [astuple(catalog.known[number]) for number in sorted(self._pictures)] if catalog else []
+        (self.folder / "pictures.json").write_text(json.dumps(pictures), encoding="utf-8")
         report.fingerprint, report.labels = self._fingerprint.hexdigest(), list(self._labels)
         (self.folder / "report.json").write_text(json.dumps(asdict(report)), encoding="utf-8")
 

@@ -25,6 +25,8 @@ def too_wide(place: str) -> UserError:
 def characters(value: Any) -> int:
     if isinstance(value, dict | list):
         return sum(map(characters, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, bytes):  # a picture, which may be several times as large as the longest text
+        return len(value) // 8
     return len(value) if isinstance(value, str) else 1
 
 

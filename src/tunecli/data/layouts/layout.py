@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tunecli.data.layouts import names
 from tunecli.data.layouts.cells import Cells, as_bool, is_empty
 from tunecli.data.layouts.names import list_names, spell_columns
+from tunecli.data.layouts.pictures import has_marks, holds_pictures, listed_sources, with_pictures
 from tunecli.data.layouts.readers import check_answers
 from tunecli.data.layouts.turns import as_turns
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import BadRow, Formatted, Label, Record, Row, Sample
+from tunecli.data.rows import BadRow, Formatted, Label, Record, Row, Sample, UnusableRow
 
 Reader = Callable[[Cells], tuple[Sample, ...]]
 Names = Mapping[str, tuple[str, ...]]  # role: the column names that play it without being told to
@@ -85,6 +87,7 @@ class BoundLayout:
     unused: tuple[str, ...]
     verdict: str | None  # an unused column that may say whether the answer is a good one
     needed: tuple[str, ...]  # the columns that it can't do without
+    pictures: tuple[str, ...]  # the unused columns whose names say that they may hold pictures
 
 
 class FileLayout:
@@ -105,6 +108,10 @@ class FileLayout:
         for _, bound in usual:
             self.columns |= {role: column for role, column in bound.columns.items() if role not in self.columns}
         used = {column for _, bound in self.first_rows for column in bound.columns.values()}
+        for row, bound in self.first_rows:
+            if (column := self._picture_column(row.values, bound)) is not None:
+                used.add(column)
+                self.columns.setdefault("images", column)
         self.unused = [column for column in self.found if column not in used and not kind.keeps_columns]
         self._unused = set(self.unused)
         # A column with other values than true and false is some other kind of label.
@@ -121,7 +128,10 @@ class FileLayout:
             raise BadRow(f"its '{bound.verdict}' is false, which marks an answer that should not be learnt")
         cells = Cells(values, bound.columns, self._source)
         samples = bound.layout.read(cells)
-        notes = cells.notes
+        notes, pictures = cells.notes, self._picture_column(values, bound)
+        if pictures is not None or (self._kind.takes_pictures and any(map(has_marks, samples))):
+            listed = None if pictures is None else listed_sources(values[pictures])
+            samples = tuple(with_pictures(sample, listed, self._source) for sample in samples)
         if bound.layout.has_sides:
             samples = samples if self._kind.has_sides else samples[:1]
             check_answers(cells, samples)
@@ -133,11 +143,26 @@ class FileLayout:
         if not bound.columns.items() <= self.columns.items():
             notes.append(f"other columns are read than in the rest: {spell_columns(bound.columns)}")
         for column in () if self._kind.keeps_columns else bound.unused:
-            if column not in self._unused and not is_empty(values[column]):
+            if column not in self._unused and column != pictures and not is_empty(values[column]):
                 notes.append(f"the column '{column}' is not used")
         label = bound.layout.read_label(cells) if bound.layout.read_label else None
-        others = {column: values[column] for column in bound.unused} if self._kind.keeps_columns else None
+        others = {name: values[name] for name in bound.unused if name != pictures} if self._kind.keeps_columns else None
         return Record(samples, tuple(dict.fromkeys(notes)) if notes else (), label, others)
+
+    def _picture_column(self, values: Mapping[str, Any], bound: BoundLayout) -> str | None:
+        """Returns the column that lists the row's pictures. It goes with any layout."""
+        if "images" in self.named:
+            return find(named, list(values)) if (named := self.named["images"]) is not None else None
+        return next((name for name in bound.pictures if values[name] == [] or holds_pictures(values[name])), None)
+
+    @property
+    def has_pictures(self) -> bool:
+        """Tells whether any of the first rows has a picture in its prompt."""
+        for row, _ in self.first_rows if self._kind.takes_pictures else ():
+            with suppress(BadRow, UnusableRow):
+                if any(map(has_marks, self.read(row.values).samples)):
+                    return True
+        return False
 
     def is_bad_answer(self, values: Mapping[str, Any], bound: BoundLayout) -> bool:
         column = bound.verdict
@@ -159,7 +184,7 @@ class FileLayout:
         return None
 
     def _bind(self, keys: list[str]) -> Iterable[BoundLayout]:
-        named = self.named
+        named = {role: column for role, column in self.named.items() if role != "images"}
         own = {role: column for role, column in named.items() if column is not None and role not in _ANY_LAYOUT}
         if not any(find(column, keys) is not None for column in own.values()):
             # These rows have another layout than the one that data.columns describes.
@@ -170,7 +195,9 @@ class FileLayout:
                 verdicts = [key for key in unused if names.normal(key) in names.VERDICT]
                 is_judged = layout.trains_answer and "label" not in named
                 needed = tuple(columns[role] for role in layout.needs)
-                yield BoundLayout(layout, columns, unused, verdicts[0] if verdicts and is_judged else None, needed)
+                pictures = [key for key in unused if self._kind.takes_pictures and names.normal(key) in names.IMAGES]
+                verdict = verdicts[0] if verdicts and is_judged else None
+                yield BoundLayout(layout, columns, unused, verdict, needed, tuple(pictures))
 
     def _misfit(self, values: Mapping[str, Any]) -> str:
         columns = next(bound.needed for _, bound in self.first_rows if bound.layout.name == self._usual)

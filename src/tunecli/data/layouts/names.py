@@ -39,6 +39,7 @@ CLASS = (*_words("label_text label_name"), *LABEL, *_words("class_name emotion s
 NUMBER = _words("label score similarity rating target value stars y")
 PASSAGE = (*TEXT, *_words("sentence review message utterance tweet comment body document description"), *PROMPT)
 IMAGE = _words("image image_path path file_name filename file filepath file_path img picture photo")
+IMAGES = _words("images image image_paths image_path image_files image_file image_url img pictures picture photo")
 ANCHOR = _words("anchor query question prompt sentence1 text1")
 POSITIVE = _words("positive pos positives passage document answer context completion response sentence2 text2")
 NEGATIVE = _words("negative neg negatives hard_negative hard_negatives")
@@ -91,7 +92,7 @@ USUAL = {
 }
 ALL = frozenset(
     itertools.chain(
-        *(ANY_CHOSEN, ANY_REJECTED, VERDICT, CLASS, NUMBER, PASSAGE, IMAGE, ANCHOR, POSITIVE, NEGATIVE, ["id"]),
+        *(ANY_CHOSEN, ANY_REJECTED, VERDICT, CLASS, NUMBER, PASSAGE, IMAGE, IMAGES, ANCHOR, POSITIVE, NEGATIVE, ["id"]),
         *USUAL.values(),
         *TEXT_PAIRS,
         *itertools.chain(*PROMPT_COMPLETION_PAIRS),

@@ -7,6 +7,7 @@ from tunecli.data.layouts import names
 from tunecli.data.layouts.cells import is_empty
 from tunecli.data.layouts.layout import FileLayout, columns_of, find
 from tunecli.data.layouts.names import list_names, spell_columns
+from tunecli.data.layouts.pictures import holds_pictures
 from tunecli.data.layouts.readers import read_text
 from tunecli.data.layouts.turns import as_turns
 from tunecli.data.row_kind import RowKind
@@ -38,7 +39,7 @@ def recognise(rows: Sequence[Row], columns: Mapping[str, str], kind: RowKind) ->
         raise UnclearColumns(f"{rows[0].source}, line {rows[0].line}: the rows have no columns.")
     if not layout.name:
         given = {role: column for role, column in named.items() if column is not None}
-        roles_fit = any(given.keys() <= each.needs.keys() | each.takes.keys() for each in kind.layouts)
+        roles_fit = any(given.keys() - {"images"} <= each.needs.keys() | each.takes.keys() for each in kind.layouts)
         raise kind.unclear_columns(rows, layout, guess_rest(rows, given, kind), roles_fit)
     kind.check_layout(rows, layout, columns)
     return layout
@@ -80,7 +81,7 @@ def _named_columns(rows: Sequence[Row], columns: Mapping[str, str], kind: RowKin
         role, column = names.normal(given), find(name, found)
         role = kind.role_aliases.get(role, role)
         is_none = column is None and names.normal(name) == names.NONE
-        if role not in kind.roles and not (role == "label" and is_none):
+        if role not in kind.roles and not (role in ("label", "images") and is_none):
             faults.append(f"data.columns: '{given}' is not a role. {_advise_role(given, name, found, kind)}")
         elif column is None and not is_none:
             advice = suggest(name, found) if nearest(name, found) else f"Its columns are {list_names(found)}."
@@ -140,6 +141,8 @@ def guess_rest(rows: Sequence[Row], named: Mapping[str, str], kind: RowKind) -> 
                 cells.setdefault(column, []).append(cell)
     if not kind.has_sides:  # what was rejected is never the answer to learn
         cells = {column: found for column, found in cells.items() if not names.is_rejected(column)}
+    if kind.takes_pictures:
+        cells = {column: found for column, found in cells.items() if not _are_pictures(column, found)}
     guess = dict(named)
     wanted = [role for role in kind.needed_roles if role not in guess]
     free = [column for column in cells if not _is_metadata(column) and not _is_counter(cells[column])]
@@ -173,6 +176,10 @@ def _holds_labels(cells: list[Any]) -> bool:
     """Returns whether the cells are short and repeat. A long text that repeats is a prompt with several answers."""
     texts = list(map(str, cells))
     return 2 * len(set(texts)) <= len(texts) and sum(map(len, texts)) <= _LONGEST_LABEL * len(texts)
+
+
+def _are_pictures(column: str, cells: list[Any]) -> bool:
+    return names.normal(column) in names.IMAGES and holds_pictures(cells[0])
 
 
 def _is_counter(cells: list[Any]) -> bool:

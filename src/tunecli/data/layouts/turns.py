@@ -6,6 +6,7 @@ from typing import Any
 
 from tunecli.data.layouts.cells import as_bool, as_text, is_empty, parse_nested
 from tunecli.data.layouts.names import COMPLETION, PROMPT, normal
+from tunecli.data.layouts.pictures import mark, source_of
 from tunecli.data.rows import BadRow, Correction, Message
 from tunecli.errors import nearest, suggest
 
@@ -25,7 +26,8 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _WEIGHT_KEYS = ("weight", "train", "loss")
 _TEXT = ("text", "input_text", "output_text", "refusal")
 _REASONING = ("thinking", "reasoning")
-_MEDIA = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url", "file")
+_PICTURE = ("image", "image_url", "input_image")
+_MEDIA = (*_PICTURE, "audio", "audio_url", "input_audio", "video", "video_url", "file")
 _KINDS = (*_TEXT, *_REASONING, *_MEDIA, "tool_use", "tool_result")
 # Parts of Gemini's and Bedrock's, which have no type but a key that holds the rest, and one of the keys inside it.
 _WRAPPED = {
@@ -195,6 +197,8 @@ def read_content(value: Any, notes: list[str]) -> Content:
             content.text += _text(part, kind)
         elif kind in _REASONING:
             content.reasoning += _text(part, kind)
+        elif kind in _PICTURE:
+            content.text += mark(source_of(part))
         elif kind == "tool_use":
             content.calls += read_calls(part)
         elif kind == "call":
@@ -210,7 +214,7 @@ def read_content(value: Any, notes: list[str]) -> Content:
             result = {"role": "tool", "content": read_content(part.get("content"), notes).text}
             content.results.append(result | ({"tool_call_id": str(id_)} if (id_ := part.get("tool_use_id")) else {}))
         else:
-            reason = f"it has a content part of type '{kind or 'unknown'}', and only text can be trained"
+            reason = f"it has a content part of type '{kind or 'unknown'}', and only text and pictures can be trained"
             raise BadRow(Correction(reason) if PART_READ in notes else reason)
     return content
 
@@ -234,6 +238,8 @@ def _untyped_kind(part: dict[str, Any]) -> str | None:
         return "reasoning" if part.get("thought") else "text"
     if len(keys) == 1 and (key := keys.pop()) in _WRAPPED:
         kind, needed = _WRAPPED[key]
+        if needed == "data" and isinstance(inner := part[key], dict):
+            kind = "image" if str(inner.get("mimeType") or inner.get("mime_type")).startswith("image/") else kind
         return kind if isinstance(part[key], dict) and needed in part[key] else None
     is_call = part.get("type") in _CALL_TYPES and (call := _inner(part)).keys() & {"name", "toolName"}
     return "call" if is_call and call.keys() & {"arguments", "args", "input"} else None

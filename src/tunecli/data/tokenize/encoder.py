@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,8 +13,10 @@ from typing import Any, Self
 
 from tunecli.config.schema import DataSettings
 from tunecli.data.examples import TokenSequence
+from tunecli.data.layouts.pictures import BARE_MARK, MARK, has_marks, map_inputs, texts_of
 from tunecli.data.row_kind import RowEncoder
 from tunecli.data.rows import BadRow, Completion, Conversation, Document, Message, Sample
+from tunecli.data.tokenize.catalog import PictureCatalog, PictureFile
 from tunecli.data.tokenize.chat import ChatRenderer
 from tunecli.data.tokenize.responses import ResponseParser
 from tunecli.data.tokenize.saved_template import TRIAL_ANSWER, for_training, with_trained_prompt, with_variables
@@ -22,6 +25,10 @@ from tunecli.data.tokenize.vocabulary import Passage, Vocabulary, any_of
 from tunecli.errors import UserError, suggest
 
 TRANSCRIBED = "the model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'"
+_TEXT_ONLY = (
+    "it has a picture, and the model takes only text; choose a vision model, or leave a column of pictures out with "
+    "`images: none` in data.columns"
+)
 
 
 class ChatEncoder(RowEncoder):
@@ -32,10 +39,11 @@ class ChatEncoder(RowEncoder):
         stop_ids: Collection[int],
         today: date,
         added: Collection[str] = (),
+        pictures: PictureCatalog | None = None,
     ) -> None:
         """`stop_ids` are the tokens that the base model already stops at; `added` is `model.add_tokens`."""
         self.vocabulary = Vocabulary(tokenizer)
-        self.system = settings.system
+        self.system, self.pictures = settings.system, pictures
         if settings.chat is True and not tokenizer.chat_template:
             raise UserError("data.chat is true, but the model has no chat template. Set model.chat_template.")
         self.wraps_prompts = bool(tokenizer.chat_template) and settings.chat is not False
@@ -112,6 +120,7 @@ class ChatEncoder(RowEncoder):
             self._stops,
             self._added,
             self.vocabulary.named_tokens,
+            self.pictures and self.pictures.fingerprint,
         ]
         return hashlib.sha256((self.vocabulary.definition + json.dumps(settings, default=str)).encode()).hexdigest()
 
@@ -121,12 +130,48 @@ class ChatEncoder(RowEncoder):
         return changed
 
     def tokenize(self, passages: Sequence[Passage]) -> list[TokenSequence]:
-        return self.vocabulary.tokenize(passages)
+        return list(map(self._with_picture_ids, passages, self.vocabulary.tokenize(passages)))
+
+    def shorten(self, passage: Passage, sequence: TokenSequence, limit: int) -> TokenSequence:
+        cut = sequence.truncated(limit)
+        # No answer has a picture in it, so a sequence that ends with an answer has only whole ones.
+        return cut.truncated(cut.spans()[-1].stop) if passage.pictures and cut.trained.any() else cut
 
     def decode(self, sequence: TokenSequence) -> str:
-        return self.vocabulary.decode(sequence.ids)
+        """Returns the text, in which a run of picture tokens is written once, with its length."""
+        if not self.pictures or sequence.ids.min(initial=0) >= 0:
+            return self.vocabulary.decode(sequence.ids)
+        text = self.vocabulary.decode(self.pictures.with_placeholders(sequence.ids))
+        token = self.vocabulary.decode([self.pictures.token_id])
+        return re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"{token}*{len(run[0]) // len(token)}", text)
 
     def passages(self, sample: Sample, notes: set[str]) -> list[Passage]:
+        sample, pictures = self._take_pictures(sample)
+        return self._with_pictures(self._text_passages(sample, notes), pictures)
+
+    def _take_pictures(self, sample: Sample) -> tuple[Sample, list[PictureFile]]:
+        """Opens the pictures that come before the sample's last trained answer, and leaves their marks bare."""
+        if isinstance(sample, Document) or not has_marks(sample):
+            return sample, []
+        if not (catalog := self.pictures):
+            raise BadRow(_TEXT_ONLY)
+        if isinstance(sample, Conversation):
+            sample = replace(sample, messages=sample.messages[: sample.trained[-1] + 1])
+        pictures = [catalog.add(source) for text in texts_of(sample) for source in MARK.findall(text)]
+        return map_inputs(sample, lambda text: MARK.sub(BARE_MARK, text)), pictures
+
+    def _with_pictures(self, passages: list[Passage], pictures: list[PictureFile]) -> list[Passage]:
+        if not (self.pictures and pictures):
+            return passages
+        passages = [self.pictures.expanded(replace(passage, repeats=False), pictures) for passage in passages]
+        if len(passages[-1].pictures) < len(pictures):
+            raise BadRow("the chat template leaves out a picture; set model.chat_template to one that has them")
+        return passages
+
+    def _with_picture_ids(self, passage: Passage, sequence: TokenSequence) -> TokenSequence:
+        return self.pictures.with_ids(sequence, passage.pictures) if self.pictures and passage.pictures else sequence
+
+    def _text_passages(self, sample: Sample, notes: set[str]) -> list[Passage]:
         if isinstance(sample, Document):
             return [self._plain("", sample.text)]
         if isinstance(sample, Completion):
@@ -168,14 +213,17 @@ class ChatEncoder(RowEncoder):
         answered = _with_system(answered, system or self.system)
         is_plain = isinstance(prompt, str) and not tools and not self.wraps_prompts
         try:
+            trial = Completion(str(prompt), TRIAL_ANSWER, system) if is_plain else answered
+            sample, pictures = self._take_pictures(trial)
             # Rendering an answer too checks that nothing of the prompt is left out.
-            passage = self.passages(Completion(str(prompt), TRIAL_ANSWER, system) if is_plain else answered, set())[-1]
-            if passage.templated:
-                text = self.chat.prompt(answered.messages[:-1], tools).text
+            passage = self._text_passages(sample, set())[-1]
+            if passage.templated and isinstance(sample, Conversation):
+                text = self.chat.prompt(sample.messages[:-1], tools).text
                 passage = Passage(text + TRIAL_ANSWER, [(len(text), len(text + TRIAL_ANSWER))])
+            (passage,) = self._with_pictures([passage], pictures)
         except BadRow as error:
             raise UserError(f"The prompt can't be used: {error}.") from None
-        sequence = self.vocabulary.tokenize_context(passage)
+        sequence = self._with_picture_ids(passage, self.vocabulary.tokenize_context(passage))
         if not len(sequence):
             raise UserError("The prompt is empty, so the model has nothing to continue.")
         return sequence

@@ -1,6 +1,7 @@
 """Opens and augments pictures, and encodes them as placeholder tokens."""
 
 import hashlib
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,10 +42,19 @@ class PictureEncoder(RowEncoder):
         return Picture(np.resize(digest, self._patches), np.ones(self._patches, np.bool_), path=path)
 
 
-def open_picture(path: str) -> Image.Image:
-    """Opens a picture upright and in RGB, on white where it is transparent."""
+def read_picture(path: str) -> bytes:
     try:
-        with Image.open(path) as file:
+        if Path(path).exists() and not Path(path).is_file():  # a device or a pipe may never end
+            raise ValueError("it is not a file")
+        return Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        raise _unreadable(path, error) from error
+
+
+def open_picture(path: str, content: bytes | None = None) -> Image.Image:
+    """Opens a picture upright and in RGB, on white where it is transparent. `content` is its file's, if at hand."""
+    try:
+        with Image.open(path if content is None else io.BytesIO(content)) as file:
             image = ImageOps.exif_transpose(file)
         if image.mode.startswith("I"):  # 16 bits, which Pillow would clip at 255
             values = np.asarray(image)
@@ -53,9 +63,13 @@ def open_picture(path: str) -> Image.Image:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        is_unknown = isinstance(error, UnidentifiedImageError)
-        reason = "it is not a picture" if is_unknown else getattr(error, "strerror", None) or first_line(error)
-        raise BadRow(f"the picture {path} can't be read: {reason}") from error
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: str, error: Exception) -> BadRow:
+    is_unknown = isinstance(error, UnidentifiedImageError)
+    reason = "it is not a picture" if is_unknown else getattr(error, "strerror", None) or first_line(error)
+    return BadRow(f"the picture {path[:400]} can't be read: {reason}")
 
 
 def augmented(picture: Picture) -> Image.Image:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jinja2
 
+from tunecli.data.layouts.pictures import BARE_MARK, as_parts
 from tunecli.data.rows import BadRow, Message
 from tunecli.data.tokenize.sandbox import Sandbox
 from tunecli.data.tokenize.vocabulary import Vocabulary, any_of
@@ -80,8 +81,8 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: Any = None, *, prompt: bool = False, **variables: Any) -> str:
         """Renders the turns. With `prompt`, the text ends where the assistant's answer is to begin."""
-        if self._wants_parts:
-            messages = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+        if self._wants_parts or any(BARE_MARK in turn["content"] for turn in messages):
+            messages = [{**turn, "content": as_parts(turn["content"])} for turn in messages]
         name = "tool_use" if tools and "tool_use" in self._compiled else "default"
         try:
             return self._compiled[name].render(

@@ -33,6 +33,7 @@ class Passage:
     templated: bool = True  # a template writes its own BOS; other text gets the tokenizer's
     second: str | None = None  # of a pair of texts that a classifier reads together
     repeats: bool = False  # it is one of many passages of a row, each of which starts much as the one before
+    pictures: tuple[int, ...] = ()  # the ids of those whose placeholders it has
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -128,7 +129,8 @@ class Vocabulary:
         return sequence.truncated(int(sequence.trained.argmax()))
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._tokenizer.decode([int(number) for number in ids], skip_special_tokens=False)
+        """Returns the text of the tokens, without those of pictures."""
+        return self._tokenizer.decode([int(number) for number in ids if number >= 0], skip_special_tokens=False)
 
     def _placeholder(self, match: re.Match[str]) -> str:
         return f"{_OPEN}{self.added[match[0]]}{_CLOSE}"

@@ -98,7 +98,7 @@ class Responder:
                     if room >= decoding.max_new_tokens or len(reasoning) < 2:
                         break
                     reasoning = reasoning[: len(reasoning) * 3 // 4]
-        longer = [np.array([*prompts[index], *start], np.int32) for index, start in starts.items()]
+        longer = [np.array([*prompts[index], *start], prompts[index].dtype) for index, start in starts.items()]
         labels = generate(scorer, longer, decoding, events, "Choosing labels") if longer else []
         for (index, start), label in zip(starts.items(), labels, strict=True):
             answers[index] = replace(label, ids=start + label.ids)

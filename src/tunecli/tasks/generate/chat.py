@@ -1,7 +1,7 @@
 """A conversation with a trained model."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -10,6 +10,7 @@ from tunecli.data.rows import Message, Prompt
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.inference.generation import Answer, stream
+from tunecli.inference.inputs import about_pictures
 from tunecli.inference.options import InferenceOptions
 from tunecli.scoring.token_scorer import TokenScorer
 from tunecli.tasks.generate.answering import Responder
@@ -27,8 +28,11 @@ class Chat:
         self._scorer: TokenScorer | None = None
         self.is_tuned = options.tuned
         self.turns: list[Message] = []
+        self.images: list[str] = []  # for the next message
         if not self._trained.format.takes_turns:
             events.say("This model takes plain prompts, not conversations, so each message stands alone.")
+        if options.images:
+            self.attach(options.images)
         self._load()
 
     def switch(self, *, tuned: bool) -> None:
@@ -38,6 +42,14 @@ class Chat:
             self._scorer, self.is_tuned = None, tuned
             self._load()
 
+    def attach(self, images: Sequence[str]) -> None:
+        """Adds pictures to the next message."""
+        self._trained.model.require(pictures=images)
+        self._responder.tokens(Prompt(about_pictures("", images)))  # refuses one that can't be read
+        self.images += images
+        if self._scorer and not self._scorer.pictures:  # it was loaded without its vision tower
+            self._scorer = None
+
     def retry(self, write: Callable[[str], None]) -> None:
         """Replaces the last answer."""
         if not self.turns:
@@ -46,7 +58,8 @@ class Chat:
 
     def reply(self, text: str, write: Callable[[str], None]) -> None:
         """Streams the answer to `write`. If it is interrupted, the conversation stays as it was."""
-        self._answer([*self.turns, {"role": "user", "content": text}], write)
+        self._answer([*self.turns, {"role": "user", "content": about_pictures(text, self.images)}], write)
+        self.images = []
 
     def _answer(self, turns: list[Message], write: Callable[[str], None]) -> None:
         turns, tokens = self._fit_context(turns)

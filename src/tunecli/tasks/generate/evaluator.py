@@ -81,15 +81,19 @@ class AnswerEvaluator(Evaluator):
         responses = self._responder.respond(scorer, prompts, self._events, f"Answers of {who}")
         return dict(zip(asked, responses, strict=True))
 
-    def texts(self, index: int) -> dict[str, str | None]:
-        """Returns the row's input, without markup and system prompt, and its expected answer."""
+    def texts(self, index: int) -> dict[str, Any]:
+        """Returns the row's input, without markup and system prompt, its expected answer, and any pictures."""
         if index in self.questions:
             prompt, expected = self._prompts[index], self._responses[index].output
         else:
             sequence = self.examples[index].sequences[0]
             start = int(sequence.trained.argmax())
             prompt, expected = sequence.ids[: start if start > 1 else None], None
-        return {"input": self._markup.split(self._decode(prompt))[1], "expected": expected}
+        if not (self.examples.store.pictures and (catalog := self._trained.encoder.pictures)):
+            return {"input": self._markup.split(self._decode(prompt))[1], "expected": expected}
+        pictures = catalog.find(prompt)
+        text = catalog.abridged(self._decode(catalog.with_placeholders(prompt)), pictures)
+        return {"input": self._markup.split(text)[1], "images": [each.path for each in pictures], "expected": expected}
 
     @property
     def labels(self) -> list[str] | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from tunecli.data.dataset.splits import Splits
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.examples import Tokens, TokenSequence
 from tunecli.data.row_kind import RowEncoder
+from tunecli.data.tokenize.catalog import PictureCatalog
 from tunecli.data.tokenize.encoder import ChatEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events
@@ -31,8 +33,11 @@ from tunecli.models.added_tokens import frozen_rows
 from tunecli.models.base import BaseModel, generating_class, is_encoder
 from tunecli.models.config_files import save_generation_config
 from tunecli.models.hub import read_json
+from tunecli.models.processor import PictureProcessor, processor_fingerprint, save_size_limit
 from tunecli.runs.record import ModelDescription, RunRecord
 from tunecli.runs.targets import Target
+from tunecli.scoring.feature_cache import FeatureCache
+from tunecli.scoring.pictures import PictureInputs
 from tunecli.scoring.token_scorer import TokenScorer
 from tunecli.tasks.base import SAMPLE_TEXTS, Evaluator, TaskModel, Usage
 from tunecli.tasks.generate.answering import answer_inputs
@@ -61,11 +66,11 @@ def usage_of(auto_class: str, pipeline_tag: str) -> Usage:
 class CausalLM(TaskModel):
     generation: Any = None  # transformers' GenerationConfig
     trained_stop_ids: tuple[int, ...] = ()  # those that end the trained answers, which the base may not stop at
+    pictures: tuple[PictureCatalog, FeatureCache] | None = None  # of the inputs, if they have any
 
     suitable_models = "a causal language model"
     export_format = "gguf"
     peft_task_type = "CAUSAL_LM"
-    features = {"generation"}
     default_method = MethodSettings()
     input_kind = PROMPTS
     gives_logits = True
@@ -78,6 +83,11 @@ class CausalLM(TaskModel):
                 "classify` or `method: embed`, or choose a causal language model."
             )
         base = super().open(settings, config, task, own_task, trained_in)
+        if settings.max_image_size and not base.takes_pictures:
+            raise UserError(f"model.max_image_size has no effect, since {settings.name} takes no pictures. Remove it.")
+        has_template = settings.chat_template or settings.tokenizer or base.tokenizer.name_or_path != settings.name
+        if base.takes_pictures and not has_template and (older := read_json(settings, "chat_template.json")):
+            base.tokenizer.chat_template = older.get("chat_template")  # the processor's, which knows of pictures
         has_stops = trained_in is not None and (trained_in / "generation_config.json").exists()
         try:
             generation = GenerationConfig.from_pretrained(
@@ -92,6 +102,10 @@ class CausalLM(TaskModel):
         return generating_class(self.config)
 
     @property
+    def features(self) -> set[str]:
+        return {"generation", "pictures"} if self.takes_pictures else {"generation"}
+
+    @property
     def usage(self) -> Usage:
         return usage_of(self.auto_class.__name__, "image-text-to-text" if self.takes_pictures else "text-generation")
 
@@ -104,7 +118,12 @@ class CausalLM(TaskModel):
         return super().resolve_data(data).model_copy(update={"chat": chat})
 
     def create_encoder(self, config: Config, today: date) -> ChatEncoder:
-        encoder = ChatEncoder(self.tokenizer, config.data, self.stop_ids, today, config.model.add_tokens)
+        pictures = None
+        if self.takes_pictures:
+            open_processor = partial(PictureProcessor, self.settings, self.config, self.tokenizer)
+            token_id = getattr(self.config, "image_token_id", 0)
+            pictures = PictureCatalog(open_processor, token_id, processor_fingerprint(self.settings))
+        encoder = ChatEncoder(self.tokenizer, config.data, self.stop_ids, today, config.model.add_tokens, pictures)
         if variables := config.model.chat_template_kwargs:
             try:
                 encoder.set_variables(variables)
@@ -113,8 +132,13 @@ class CausalLM(TaskModel):
                 raise UserError(f"{place}: model.chat_template_kwargs: {error}") from None
         return encoder
 
+    def for_inputs(self, encoder: RowEncoder, cache: FeatureCache | None = None) -> Self:
+        if not (encoder.pictures and encoder.pictures.known):
+            return self
+        return replace(self, uses_pictures=True, pictures=(encoder.pictures, cache or FeatureCache()))
+
     def create_scorer(self, model: Any, dtype: torch.dtype) -> TokenScorer:
-        return TokenScorer(model, dtype)
+        return TokenScorer(model, dtype, self.pictures and PictureInputs(model, *self.pictures, dtype))
 
     def restore(self, target: Target) -> tuple[Self, RowEncoder]:
         """Restores the prompt format. Without a run's saved stop tokens, it adds the template's end of turn."""
@@ -148,7 +172,7 @@ class CausalLM(TaskModel):
     def sample(self, scorer: TokenScorer, prompts: Sequence[Tokens], decoding: Decoding) -> list[TokenSequence]:
         sequences = []
         for prompt, answer in zip(prompts, generate(scorer, prompts, decoding, Events()), strict=True):
-            ids = np.array([*prompt, *answer.ids, *_ids(answer.stop_id)], np.int32)
+            ids = np.array([*prompt, *answer.ids, *_ids(answer.stop_id)], np.asarray(prompt).dtype)
             sequences.append(TokenSequence(ids, np.arange(len(ids)) >= len(prompt)))
         return sequences
 
@@ -186,6 +210,8 @@ class CausalLM(TaskModel):
 
     def save_other_files(self, folder: Path, origins: Sequence[ModelSettings], read: Callable[[str], Tensor]) -> None:
         BaseModel.save_other_files(self, folder, origins, read)  # no task.json: this task is the default
+        if self.settings.max_image_size:
+            save_size_limit(self.settings.max_image_size, folder)
         generation, stops = copy.deepcopy(self.generation), self.stop_ids
         generation.eos_token_id = stops[0] if len(stops) == 1 else stops
         if generation.pad_token_id is None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from os.path import commonprefix
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.examples import Tokens
 from tunecli.data.rows import Completion, Conversation
 from tunecli.data.tokenize.encoder import TRANSCRIBED, ChatEncoder
 from tunecli.data.tokenize.responses import Response
@@ -23,16 +23,14 @@ _PROMPT_END = 32  # tokens: enough to hold the opening of a reasoning block
 
 @dataclass(frozen=True)
 class Question:
-    prompt: NDArray[np.int32]
-    answer: NDArray[np.int32]  # without its stop token
+    prompt: Tokens
+    answer: Tokens  # without its stop token
 
     def response(self, encoder: ChatEncoder) -> Response:
         return parse_answer(encoder, self.prompt, self.answer)
 
 
-def parse_answer(
-    encoder: ChatEncoder, prompt: NDArray[np.int32], ids: Iterable[int], *, finished: bool = True
-) -> Response:
+def parse_answer(encoder: ChatEncoder, prompt: Tokens, ids: Iterable[int], *, finished: bool = True) -> Response:
     decode = encoder.vocabulary.decode
     return encoder.parser.parse(decode(ids), decode(prompt[-_PROMPT_END:]), finished=finished)
 
@@ -91,15 +89,15 @@ class PromptEndings:
         self._endings |= {tuple(reasoned[start:].tolist()): True, tuple(plain[start:].tolist()): False}
         self.own_reasoning = self._endings.get(tuple(own[start:].tolist()))  # what the template itself asks for
 
-    def reasoning_after(self, context: NDArray[np.int32]) -> bool | None:
+    def reasoning_after(self, context: Tokens) -> bool | None:
         return self._endings.get(self._ending(context))
 
-    def as_asked(self, context: NDArray[np.int32]) -> NDArray[np.int32]:
+    def as_asked(self, context: Tokens) -> Tokens:
         """Gives a row's context the ending of the model's prompt, so that it leaks nothing of the row's answer."""
         ending = self._ending(context)
-        return np.array([*context[: -len(ending)], *self._asked], np.int32) if ending else context
+        return np.array([*context[: -len(ending)], *self._asked], context.dtype) if ending else context
 
-    def _ending(self, context: NDArray[np.int32]) -> tuple[int, ...]:
+    def _ending(self, context: Tokens) -> tuple[int, ...]:
         return max((each for each in self._endings if tuple(context[-len(each) :]) == each), key=len, default=())
 
 
@@ -135,7 +133,8 @@ class PromptMarkup:
             system, found, rest = prompt.removeprefix(self.before_system).partition(self.between)
             if found:
                 return system, rest
-        return None, prompt.removeprefix(self.opening)
+        # Some templates leave out the last space before a picture.
+        return None, prompt.removeprefix(self.opening if prompt.startswith(self.opening) else self.opening.rstrip(" "))
 
 
 def shared_system(examples: ExampleSet, encoder: ChatEncoder) -> str | None:

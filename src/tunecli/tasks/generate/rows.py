@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _NEARLY_ALWAYS = 0.85
 _FEWEST_PAIRS = 8  # fewer can all lean one way by chance
+_PICTURE_ROLES = {"image": "images"}
 _CHAT: Names = {"system": names.SYSTEM, "tools": names.TOOLS}
 _CONTEXT: Names = {"input": (), "history": names.HISTORY, **_CHAT}
 
@@ -82,13 +83,15 @@ def _as_prompt(layout: Layout) -> Layout:
 
 class _ChatRows(RowKind):
     task = Task()
+    takes_pictures = True
+    role_aliases = _PICTURE_ROLES
     _verb = "train"
 
     @property
     def roles(self) -> list[str]:
         """Lists the roles of every chat kind, so that one data section serves SFT, preferences and `predict`."""
         layouts = (*ANSWERS.layouts, *PAIRS.layouts, *PROMPTS.layouts)
-        return list(dict.fromkeys(role for layout in layouts for role in (*layout.needs, *layout.takes)))
+        return [*dict.fromkeys(role for layout in layouts for role in (*layout.needs, *layout.takes)), "images"]
 
     def unclear_columns(
         self, rows: Sequence[Row], layout: FileLayout, guess: dict[str, str], roles_fit: bool
@@ -181,6 +184,8 @@ class Pairs(_ChatRows):
 
 class Feedback(RowKind):
     name = "feedback"
+    takes_pictures = True
+    role_aliases = _PICTURE_ROLES
     task = Task()
     layouts = tuple(layout.with_label(names.VERDICT, read_verdict) for layout in _CHATS_AND_COMPLETIONS[1:])
     needed_roles = ("prompt", "completion", "label")
