@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 
 import tunecli
-from tests import tiny, tiny_tasks
+from tests import tiny, tiny_tasks, vision
 from tunecli.callbacks import BUILT_IN as CALLBACKS
 from tunecli.callbacks import import_dotted
 from tunecli.callbacks.trackers import Tracker
@@ -37,6 +37,7 @@ DPO = ["data=pairs.jsonl", "method=dpo"]
 KTO = ["data=feedback.jsonl", "method=kto"]
 CLASSIFY = ["data=labels.jsonl", "method=classify", "model=sentences"]
 PICTURES = ["data=pictures", "method=classify-image", "model=dinov2"]
+VISION = ["data=vision.jsonl", "model=smolvlm"]
 SGD = ["train.optimizer=sgd"]
 MOMENTUM = [*SGD, "train.optimizer.momentum=0.9"]
 HELD_OUT = ["data.eval=rows.jsonl"]
@@ -50,6 +51,7 @@ EFFECTS = {
     "model.chat_template": Effect("wordy.jinja", "tokens"),
     "model.chat_template_kwargs": Effect("{terse: true}", "tokens", given=["model.chat_template=wordy.jinja"]),
     "model.add_tokens": Effect("[red green, a cat, the, 0, 1]", "weights"),
+    "model.max_image_size": Effect("32", "tokens", given=VISION),
     "model.trust_remote_code": Effect("true", "refused", False, ["model=custom"]),
     "method.name": Effect("dpo", "losses", given=["data=pairs.jsonl"]),
     "method.beta (dpo)": Effect("0.5", "losses", given=["data=pairs.jsonl", "method=dpo"]),
@@ -211,6 +213,8 @@ def write_inputs(model_of):
     tiny.write_rows("uneven.jsonl", [{"prompt": "why", "completion": "a" + " cat" * count} for count in (1, 2, 60)])
     Path("broken.jsonl").write_text(Path("rows.jsonl").read_text() + "{not json\n")
     Path("list.csv").write_text("text\nune crème brûlée\n", encoding="utf-8")
+    tiny.write_rows("vision.jsonl", vision.rows(Path()))
+    vision.make("smolvlm", "smolvlm")
     Path("wordy.jinja").write_text("the {% if not terse %}big red {% endif %}house\n" + tiny.CHATML)
     tiny.make_tokenizer(chat_template=None).save_pretrained("untemplated")
     for folder, architecture in {"llama": "llama", "custom": "llama", "qwen3": "qwen3"}.items():
