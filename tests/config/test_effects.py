@@ -80,7 +80,7 @@ EFFECTS = {
     "adapter.init": Effect("pissa", "ranks", {32}),
     "adapter.full_modules": Effect("[norm]", "losses"),
     "train.head_learning_rate": Effect("0", "losses", given=CLASSIFY),
-    "adapter.vision": Effect("tower", "refused", True),  # test_wrappers.py has what it is for
+    "adapter.vision": Effect("tower", "modules", given=VISION),
     "adapter.type": Effect("dora", "weights"),
     "adapter.rank": Effect("2", "ranks", {2}),
     "adapter.alpha": Effect("4", "losses"),
@@ -127,6 +127,7 @@ EFFECTS = {
     "train.loss_scale": Effect("8", "scales", {8}, ["train.precision=fp16"]),
     "train.shard": Effect("true", "refused", True, ["adapter=qlora"]),  # test_processes.py has what it is for
     "train.save_every": Effect("1", "checkpoints", ["step-2", "step-3"]),
+    "train.picture_cache_gb": Effect("0", "passes", given=VISION),
     "train.activation_checkpointing": Effect("true", "passes"),
     "train.fast": Effect("false", "passes"),
     "train.shuffle": Effect("false", "losses"),
