@@ -40,10 +40,10 @@ def completion(model, *arguments):
     return llama("completion", model, *options, *arguments, until="total time")[0]
 
 
-def perplexity(model, path, window, chunks=2):
+def perplexity(model, path, window, chunks=2, *more):
     """Over the second half of the file's first window of tokens. The further chunks give it time to be printed."""
     options = ["-f", path, "-c", window, "-b", window, "--chunks", chunks, "--no-escape", "--no-warmup", "-t", 1]
-    printed = "".join(llama("perplexity", model, *options, until="[1]"))
+    printed = "".join(llama("perplexity", model, *options, *more, until="[1]"))
     return float(printed.partition("[1]")[2].partition(",")[0])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import gguf
@@ -10,8 +11,9 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+from transformers.models.qwen3_5 import tokenization_qwen3_5
 
-from tests import oracle, tiny
+from tests import families, oracle, tiny
 from tests.export import helpers
 from tests.export.helpers import contents, needs_llama_cpp
 from tunecli import TunecliError, UserError
@@ -20,6 +22,17 @@ from tunecli.commands.export import export_model
 TEXT = "The cat's 12345 dogs WE'LL see 7890, camelCase.\n\n  why? (no)\tGrüße 你好 a  big 🙂"
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 2.0, 3.0, 4.0],
+    "long_factor": [9.0] * 4,
+    "rope_theta": 500.0,
+}
+ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
 
 
 def export(source, path, **options):
@@ -69,16 +82,91 @@ def sentencepiece(scheme, template):
         ("mistral", {"sliding_window": None, "head_dim": 32}),
         ("qwen2", {}),
         ("qwen3", {"head_dim": 32, "rope_parameters": {"rope_type": "yarn", "factor": 16.0} | ORIGINAL}),
+        ("gemma", tiny.ARCHITECTURES["llama"]),
+        ("gemma2", {"query_pre_attn_scalar": 4}),
+        ("phi", {}),
     ],
 )
 def test_llama_cpp_scores_text_as_base_plus_adapter_does(tmp_path, architecture, settings):
     base = tiny.make_model(tmp_path / "base", architecture, initializer_range=0.2, **settings)
     adapter = oracle.make_adapter(base, tmp_path / "adapter")
     assert export(adapter, tmp_path / "model.gguf")["warnings"] == []
-    (tmp_path / "text").write_text(text := tiny.sentence(random.Random(0), 3000, 3000))
+    assert_same_perplexity(base, adapter, tmp_path / "model.gguf")
+
+
+def assert_same_perplexity(base, adapter, model, *options):
+    (path := model.with_name("text")).write_text(text := tiny.sentence(random.Random(0), 3000, 3000))
     ids = torch.tensor(AutoTokenizer.from_pretrained(base).encode(text))
     expected = helpers.own_perplexity(oracle.load_tuned(base, adapter), ids, 64)
-    assert helpers.perplexity(tmp_path / "model.gguf", tmp_path / "text", 64, 40) == pytest.approx(expected, rel=0.01)
+    assert helpers.perplexity(model, path, 64, 40, *options) == pytest.approx(expected, rel=0.01)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma3", {"text_config": {"query_pre_attn_scalar": 4, "rope_parameters": ROPES}}),
+        ("gemma4", {}),
+        ("gemma4_moe", {}),
+        ("qwen3_5", {"text_config": HEADS}),
+        ("qwen3_5_moe", {}),
+        ("mistral3", {}),
+        ("phi3", {"rope_parameters": LONGROPE, "partial_rotary_factor": 0.5, "max_position_embeddings": 8192}),
+    ],
+)
+def test_todays_families_score_alike_merged_or_with_lora(tmp_path, family, settings):
+    base = families.make(family, tmp_path / "base", **settings)
+    layers = (name for name, each in oracle.load_base(base).named_modules() if isinstance(each, torch.nn.Linear))
+    targets = [
+        name for name in layers if re.match(r"model\.(language_model|layers)(?!.*(router|per_layer_model))", name)
+    ]
+    patterns = {"rank_pattern": {"o_proj": 2}, "alpha_pattern": {"o_proj": 9}}
+    adapter = oracle.make_adapter(base, tmp_path / "adapter", target_modules=targets, use_rslora=True, **patterns)
+    for source, name, format in [(adapter, "merged", "gguf"), (base, "base", "gguf"), (adapter, "lora", "gguf-lora")]:
+        result = export(source, tmp_path / f"{name}.gguf", format=format)
+        assert result["warnings"] == []
+        assert source == base or result["gap"]["kl_divergence"] < 1e-4
+    assert_same_perplexity(base, adapter, tmp_path / "merged.gguf")
+    assert_same_perplexity(base, adapter, tmp_path / "base.gguf", "--lora", tmp_path / "lora.gguf")
+
+
+@needs_llama_cpp
+def test_a_lora_on_the_embeddings_and_the_head(model, tmp_path):
+    adapter = oracle.make_adapter(model, tmp_path / "adapter", target_modules=["embed_tokens", "lm_head"])
+    path = adapter / "adapter_model.safetensors"
+    helpers.rewrite(path, lambda tensors: [each.normal_(std=0.15) for each in tensors.values()])
+    export(model, tmp_path / "base.gguf")
+    assert export(adapter, tmp_path / "lora.gguf", format="gguf-lora")["gap"]["kl_divergence"] < 1e-8
+    assert_same_perplexity(model, adapter, tmp_path / "base.gguf", "--lora", tmp_path / "lora.gguf")
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("llava", {"use_dora": True}, "DoRA"),
+        ("llava", {"modules_to_save": ["multi_modal_projector"]}, "trained in full"),
+        ("llava", {"target_modules": ["fc1"]}, "outside the language model"),
+        ("llava", {"trainable_token_indices": [3]}, "added tokens"),
+        ("gemma3", {"target_modules": ["lm_head"]}, "tied"),
+        ("gemma4", {"target_modules": ["per_layer_model_projection"]}, "per_layer_model_projection"),
+        ("qwen3_5_moe", {"target_parameters": ["experts.down_proj"]}, "stacked experts"),
+    ],
+)
+def test_what_a_lora_file_cannot_hold_is_refused(tmp_path, family, options, reason):
+    base = families.make(family, tmp_path / "base")
+    adapter = oracle.make_adapter(base, tmp_path / "adapter", **{"target_modules": r".*language.*o_proj"} | options)
+    with pytest.raises(UserError, match=f"{reason}.*--format gguf, which merges"):
+        export(adapter, tmp_path / "lora.gguf", format="gguf-lora")
+    assert not (tmp_path / "lora.gguf").exists()
+
+
+@needs_llama_cpp
+def test_plain_prompts_are_served_as_they_were_trained(train, tmp_path):
+    run = train(tiny.answer_rows(4), data__chat=False, data__system="a cat")["output"]
+    export(run, tmp_path / "model.gguf", check=False)
+    options = ["--jinja", "-st", "-sys", "a cat", "-p", "why", "-n", 1, "--no-warmup", "-t", 1]
+    printed = helpers.llama("completion", tmp_path / "model.gguf", *options, until="total time")[0]
+    assert printed.startswith("a cat\n\nwhy")
 
 
 @needs_llama_cpp
@@ -90,6 +178,7 @@ def test_llama_cpp_scores_text_as_base_plus_adapter_does(tmp_path, architecture,
         (split_by(PRETOKENIZE_REGEX), {}),
         (split_by(PRETOKENIZE_REGEX.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), {}),
         (split_by(PRETOKENIZE_REGEX.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), {"ignore_merges": True}),
+        (split_by(tokenization_qwen3_5.PRETOKENIZE_REGEX), {}),
     ],
 )
 def test_byte_level_tokenizers_give_the_same_ids(tmp_path, splitter, options):

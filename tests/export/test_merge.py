@@ -7,7 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 import tunecli
 from tests import oracle, tiny
 from tests.export.helpers import contents, rewrite
-from tunecli.export import check, streaming
+from tunecli.export import check
+from tunecli.models import stored
 
 IDS = torch.arange(10, 40)[None]
 
@@ -91,7 +92,7 @@ def test_overwrite_replaces_only_an_earlier_merge(model, tmp_path, monkeypatch):
     second = oracle.make_adapter(model, tmp_path / "second", lora_alpha=20)
     output = tmp_path / "deep" / "merged"
     with monkeypatch.context() as patch:
-        patch.setattr(streaming, "SHARD_BYTES", 100_000)
+        patch.setattr(stored, "SHARD_BYTES", 100_000)
         tunecli.merge_adapter(first, output, quiet=True)
     (output / "notes.txt").write_text("mine")
     with pytest.raises(tunecli.UserError, match="--overwrite"):

@@ -18,6 +18,7 @@ from tunecli.config.schema import ModelSettings
 from tunecli.export import streaming
 from tunecli.export.source import Source
 from tunecli.kernels.weights import dense_weight
+from tunecli.models import stored
 from tunecli.models.weights import load_weights
 from tunecli.tasks.loading import open_model
 
@@ -64,13 +65,14 @@ def merge(tmp_path, adapted, capsys):
         ),
         ("gpt2", {"use_dora": True, "bias": "all"}),
         ("qwen2", {"bias": "lora_only"}),
+        ("mixtral", {}),
         ("phi", {"lora_bias": True, "modules_to_save": ["lm_head", "final_layernorm"]}),
         ("llama", {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}),
         ("llama", {"trainable_token_indices": {"embed_tokens": [5, 3], "lm_head": [7]}}),
     ],
 )
 def test_shards_equal_pefts_merge(model_of, tmp_path, capsys, monkeypatch, architecture, options):
-    monkeypatch.setattr(streaming, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(stored, "SHARD_BYTES", 100_000)
     adapted = adapt(model_of(architecture), tmp_path / "adapter", lora(**options))
     merged, said = merge(tmp_path, adapted, capsys)
     assert IN_MEMORY not in said
@@ -146,7 +148,6 @@ def test_weights_are_rounded_to_the_bit_as_loading_rounds_them(model_of, archite
 @pytest.mark.parametrize(
     ("architecture", "config", "saving", "reason"),
     [
-        ("mixtral", lora(), {}, "rearranges"),
         ("llama", lora(), {"safe_serialization": False}, "no adapter_model.safetensors"),
         ("llama", lora(init_lora_weights="pissa"), {}, "changes its base"),
         ("llama", IA3Config(), {}, "IA3"),
@@ -198,9 +199,9 @@ def test_every_adapter_tensor_is_accounted_for(model, tmp_path, damage, detail):
 
 _MEASURE = """
 import sys, torch, tunecli
-from tunecli.export import streaming
+from tunecli.models import stored
 from tunecli.models.devices import peak_memory
-streaming.SHARD_BYTES = 2**23
+stored.SHARD_BYTES = 2**23
 for adapter in sys.argv[1:]:
     tunecli.merge_adapter(adapter, adapter + "-merged", check=False, quiet=True)
     print(peak_memory(torch.device("cpu")))

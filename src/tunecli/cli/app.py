@@ -238,8 +238,10 @@ def export(
     context: typer.Context,
     run: Run,
     format: Annotated[
-        Literal["gguf", "onnx"],
-        typer.Option(help="gguf for llama.cpp and Ollama; onnx for classifiers and embeddings."),
+        Literal["gguf", "gguf-lora", "onnx"],
+        typer.Option(
+            help="gguf for llama.cpp and Ollama; gguf-lora for its --lora; onnx for classifiers and embeddings."
+        ),
     ],
     output: Annotated[Path, typer.Option(help="The file to write, such as model.gguf.")],
     quant: Annotated[

@@ -142,13 +142,15 @@ def show_gguf(console: Console, result: Result) -> None:
         options = ["--jinja", "-st", *(["-sys", system] if system else []), "-p", "Your question"]
     else:
         options = ["-no-cnv", "-p", f"{system}\n\nYour prompt" if system else "Your prompt"]
-    lines = [
-        f"Wrote {model} ({result['quant']}, {result['bytes'] / 2**20:,.1f} MiB) and {result['modelfile']}.",
-        *_tuning_lines(result),
-        "To use it:",
-        "  " + shlex.join(["llama-completion", "-m", model, "--temp", "0", *options]),
-        "  " + shlex.join(["ollama", "create", "my-model", "-f", result["modelfile"]]),
-    ]
+    size = f"{result['bytes'] / 2**20:,.1f} MiB"
+    if result["format"] == "gguf-lora":
+        wrote, files = f"Wrote {model} ({size}).", ["base.gguf", "--lora", model]
+        before, after = [["tunecli", "export", result["base"], "--format", "gguf", "--output", "base.gguf"]], []
+    else:
+        wrote, files = f"Wrote {model} ({result['quant']}, {size}) and {result['modelfile']}.", [model]
+        before, after = [], [["ollama", "create", "my-model", "-f", result["modelfile"]]]
+    commands = [*before, ["llama-completion", "-m", *files, "--temp", "0", *options], *after]
+    lines = [wrote, *_tuning_lines(result), "To use it:", *(f"  {shlex.join(command)}" for command in commands)]
     console.print(terminal.printable("\n".join(lines)))
 
 

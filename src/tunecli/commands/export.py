@@ -19,11 +19,11 @@ def export_model(
     allow_changed_base: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Write a run, an adapter or a model as one GGUF or ONNX file. `quant` is for GGUF, and by default f16."""
-    if format not in ("gguf", "onnx"):
-        raise UserError(f"There is no format '{format}'. Choose from: gguf, onnx.")
-    if format == "onnx" and quant:
-        raise UserError("--quant is for gguf; ONNX is written in fp32. Leave it out.")
+    """Write a run, an adapter or a model as one GGUF or ONNX file. `quant` is for `gguf`, and by default f16."""
+    if format not in ("gguf", "gguf-lora", "onnx"):
+        raise UserError(f"There is no format '{format}'. Choose from: gguf, gguf-lora, onnx.")
+    if format != "gguf" and quant:
+        raise UserError(f"--quant is for gguf; {format} is written in fp32. Leave it out.")
     if format == "onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UserError("ONNX export needs more packages. Install them: pip install 'tunecli[onnx]'")
     target, path = find_target(run, allow_changed_base), Path(output).expanduser()
@@ -32,6 +32,10 @@ def export_model(
             from tunecli.export.onnx import run_onnx_export
 
             result = run_onnx_export(target, path, events, overwrite=overwrite, check=check)
+        elif format == "gguf-lora":
+            from tunecli.export.gguf_lora import run_gguf_lora_export
+
+            result = run_gguf_lora_export(target, path, events, overwrite=overwrite, check=check)
         else:
             from tunecli.export.gguf import run_gguf_export
 

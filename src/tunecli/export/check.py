@@ -59,10 +59,12 @@ def check_written(
     advice: str,
     events: Events,
     control: Loader | None = None,
+    *,
+    text_only: bool = False,
 ) -> dict[str, Any]:
     """Returns `gap` and `tuning`, each None if it wasn't measured, and warns with `advice` if tuning was lost.
 
-    `control` is the base, written in the same way.
+    `control` is the base, written in the same way. A written model that is `text_only` takes no rows with pictures.
     """
     if not (size := affordable_bytes(build_skeleton(source.base).num_parameters())):
         events.warn("The model was not checked against the trained one: it doesn't fit in free memory.")
@@ -70,7 +72,9 @@ def check_written(
     events.say("Checking it against the trained model.")
     if source.is_tuned and not source.start:
         events.warn("The share of the tuning that is kept was not measured: the base is gone, or has changed.")
-    examples = training_rows(target, encoder) if source.start else None
+    examples = (
+        training_rows(target, encoder) if source.start and not (text_only and source.base.uses_pictures) else None
+    )
     samples = source.base.sample_inputs(encoder, source.base.resolve_data(target.config.data).max_length)
     rows = _pick_rows(examples) if examples else []
     gap, share = compare(source, samples, rows or samples, written, control, size == 4, events)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from gguf import GGMLQuantizationType
 
 from tunecli import files
 from tunecli.data.tokenize.encoder import ChatEncoder
@@ -18,8 +19,9 @@ from tunecli.events import Events
 from tunecli.export import outputs
 from tunecli.export.check import Predictor, check_written, predictor_of
 from tunecli.export.llama_cpp import modelfile
-from tunecli.export.llama_cpp.architecture import Architecture, Unsupported
-from tunecli.export.llama_cpp.file import MARK, GgufFile, dtype_before_quantising, load_gguf
+from tunecli.export.llama_cpp.architecture import Unsupported
+from tunecli.export.llama_cpp.families import find_architecture
+from tunecli.export.llama_cpp.file import MARK, GgufFile, dtype_before_quantising, load_gguf, model_file
 from tunecli.export.llama_cpp.vocabulary import GgufVocabulary
 from tunecli.export.merge import open_merged
 from tunecli.export.source import Merged, Source, open_source
@@ -33,6 +35,11 @@ _PRECISION_ADVICE = {
     "q4_0": "Export with --quant q8_0, or f16.",
     "q4_k_m": "Export with --quant q8_0, or f16.",
 }
+# Plain prompts, as a chat template. Servers use the file's template before a Modelfile's, and ChatML if it has none.
+_PLAIN = (
+    "{% for message in messages %}{{ message['content'] }}"
+    "{% if message['role'] != 'user' and not loop.last %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
+)
 _SAMPLE = "I've paid 1234.50 twice, and it's WRONG!\n\n  Why? Grüße, 你好"
 
 
@@ -50,26 +57,33 @@ def run_gguf_export(
     source, encoder = cast(tuple[Source, ChatEncoder], open_source(target))
     if source.base.export_format != "gguf":
         raise UserError(f"GGUF is for models that generate text, and {target.name} doesn't. Use --format onnx.")
-    tokenizer, stops = source.base.tokenizer, source.base.stop_ids
+    tokenizer, stops, template = source.base.tokenizer, source.base.stop_ids, source.base.tokenizer.chat_template
     text = encoder.chat.prompt([{"role": "user", "content": _SAMPLE}]).text if encoder.wraps_prompts else _SAMPLE
     ids = tokenizer.encode(text, add_special_tokens=not encoder.wraps_prompts)
 
     def create_file(weights: Merged) -> GgufFile:
-        name, via = Path(target.name).resolve().name, dtype_before_quantising(source, quant)
-        file = GgufFile(weights, name, "f16" if needs_quantizer else quant, via)
-        vocabulary.describe(file.writer, weights.config.vocab_size, is_templated=encoder.wraps_prompts)
+        title, via = vocabulary.title(Path(target.name).resolve().name), dtype_before_quantising(source, quant)
+        file = model_file(weights, source.base, title, "f16" if needs_quantizer else quant, via)
+        vocabulary.describe(
+            file.writer, weights.config.get_text_config().vocab_size, is_templated=encoder.wraps_prompts
+        )
+        _add_template(file.writer, _PLAIN if template and not encoder.wraps_prompts else template)
         return file
 
     try:
-        window = Architecture(source.base.config).ignored_window
+        window = find_architecture(source.base.config).ignored_window
         vocabulary = GgufVocabulary(tokenizer, stops, ids)
         model = create_file(merged := open_merged(source, events))
     except Unsupported as reason:
         raise UserError(f"GGUF export doesn't cover {reason}. {_converter_advice(target, output)}") from None
     if window:
         events.warn(f"llama.cpp ignores this model's sliding window, so answers differ beyond {window:,} tokens.")
-    if model.unquantised:
-        events.warn(f"{len(model.unquantised)} tensors stay in f16, since their rows aren't multiples of 32 wide.")
+    if quant in ("q8_0", "q4_0") and (count := list(model.types.values()).count(GGMLQuantizationType.F16)):
+        events.warn(f"{count} tensors stay in f16, since their rows aren't multiples of 32 wide.")
+    if source.base.uses_pictures:
+        events.warn(
+            "The GGUF file has only the language model, and takes no pictures. `tunecli merge-adapter` keeps all."
+        )
     system = target.description.system
     added_bos = tokenizer.bos_token if vocabulary.adds_bos else ""
     stop_texts = tokenizer.convert_ids_to_tokens(stops)
@@ -102,7 +116,9 @@ def run_gguf_export(
         checked = {"gap": None, "tuning": None}
         if check and source.is_tuned:
             control = load_control if has_control else None
-            checked = check_written(target, source, encoder, load, _PRECISION_ADVICE[quant], events, control)
+            checked = check_written(
+                target, source, encoder, load, _PRECISION_ADVICE[quant], events, control, text_only=True
+            )
         modelfile_path = _check_outputs(target, output, overwrite)  # again, as writing takes a while
         (stage / modelfile_path.name).write_text(modelfile_text, encoding="utf-8", newline="")
         if target.adapter:
@@ -119,6 +135,13 @@ def run_gguf_export(
         "system": system,
         **checked,
     }
+
+
+def _add_template(writer: Any, template: str | dict[str, str] | None) -> None:
+    if isinstance(template, dict):
+        writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
+    elif template:
+        writer.add_chat_template(template)
 
 
 def _load_written(path: Path, base: TaskModel, in_fp32: bool) -> Predictor:

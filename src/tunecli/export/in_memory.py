@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from tunecli.errors import UserError, first_line
 from tunecli.events import Events
+from tunecli.export.rounding import rounded
 from tunecli.export.source import Source
-from tunecli.export.tensors import Shape, rounded
 from tunecli.kernels.weights import dense_weight
 from tunecli.models.adapters import load_adapter
-from tunecli.models.weights import load_weights, save_weights
+from tunecli.models.saving import save_weights
+from tunecli.models.stored import Shape
+from tunecli.models.weights import load_weights
 
 _CPU = torch.device("cpu")
 
@@ -26,16 +28,22 @@ class LoadedModel:
         self._model = merge_in_memory(base, source)
         self.config, self._base = self._model.config, source.base
         self._tensors = dict(self._model.named_parameters())
-        self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        state = self._model.state_dict()
+        self._buffers = {name: buffer for name, buffer in self._model.named_buffers() if name in state}
+        self.shapes: dict[str, Shape] = {
+            name: tuple(each.shape) for name, each in (self._tensors | self._buffers).items()
+        }
 
     def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        if name in self._buffers:
+            return self._buffers[name]
         tensor = self._tensors[name].detach()
         return rounded(name, tensor, dtype, _checksum(tensor) not in self._untouched)
 
     def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
         for name, parameter in self._tensors.items():
             parameter.data = self.read(name, dtype)
-        save_weights(self._model, self._base, folder)
+        save_weights(self._model, self._base, folder, dtype)
 
 
 def _checksum(tensor: Tensor) -> int:

@@ -1,6 +1,6 @@
 """Merges an adapter into its base, as one folder that plain transformers loads."""
 
-import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from tunecli.export.check import GAP_NAMES, LARGE_GAP, check_written, load_predi
 from tunecli.export.in_memory import LoadedModel
 from tunecli.export.source import Merged, Source, open_source
 from tunecli.export.streaming import StreamedModel
-from tunecli.export.tensors import NotStreamable
-from tunecli.models.config_files import save_config
+from tunecli.models.config_files import save_config, save_licences
 from tunecli.models.devices import DTYPES, free_memory
+from tunecli.models.stored import NotStreamable
 from tunecli.models.weights import build_skeleton
 from tunecli.runs.targets import Target
 from tunecli.tasks.loading import open_model
@@ -51,7 +51,7 @@ def run_merge(
     if_lost = "Use the adapter unmerged." if dtype == "fp32" else "Merge with --dtype fp32, which loses nothing."
     events.say(f"Merging {target.name} into {target.config.model.name}.")
     merged = open_merged(source, events)
-    config, parameters = merged.config, sum(map(math.prod, merged.shapes.values()))
+    config, parameters = merged.config, build_skeleton(source.base, whole=True).num_parameters()
     checked: dict[str, Any] = {"gap": None, "tuning": None}
     with outputs.writing(output, parameters * DTYPES[dtype].itemsize) as stage:
         merged.save(stage, DTYPES[dtype], events)
@@ -59,12 +59,14 @@ def run_merge(
         source.base.adjust_merged_config(config, target.config.model)
         save_config(config, origins, stage)
         source.base.save_other_files(stage, origins, merged.read)
+        save_licences(origins, stage)
         del merged
         if advice := source.base.usage.advice:
             (stage / "README.md").write_text(f"{advice}\n", encoding="utf-8")
 
         if check:
-            load = partial(load_predictor, Source(open_model(source.base.settings.in_folder(stage))))
+            written = open_model(source.base.settings.in_folder(stage))
+            load = partial(load_predictor, Source(replace(written, uses_pictures=source.base.uses_pictures)))
             checked = check_written(target, source, encoder, load, if_lost, events)
         if checked["gap"]:
             _refuse_large(checked["gap"], dtype)

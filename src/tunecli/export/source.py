@@ -10,9 +10,9 @@ from torch import Tensor
 from tunecli.data.row_kind import RowEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.export.tensors import Shape
 from tunecli.models.base import BaseModel
 from tunecli.models.devices import DTYPES
+from tunecli.models.stored import Shape
 from tunecli.runs.record import has_same_weights
 from tunecli.runs.targets import Target
 from tunecli.tasks.base import TaskModel
@@ -31,13 +31,13 @@ class Source:
 
 class Merged(Protocol):
     config: Any
-    shapes: dict[str, Shape]  # a tied head is left out
+    shapes: dict[str, Shape]  # without a tied head, or the towers that training didn't load
 
     def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns a tensor rounded to `dtype`: stochastically where tuning changed it, and else to nearest."""
 
     def save(self, folder: Path, dtype: torch.dtype, events: Events) -> None:
-        """Writes the weights as transformers stores them."""
+        """Writes all of the base's tensors, in the layout of its files."""
 
 
 def open_source(target: Target) -> tuple[Source, RowEncoder]:
@@ -63,4 +63,5 @@ def _original(target: Target, tuned: BaseModel) -> Source | None:
         base = open_model(settings, Path(tuned.settings.name), tuned.task)
     except UserError:
         return None
+    base = replace(base, uses_pictures=tuned.uses_pictures)
     return Source(base, None, target.description.quantized_bits, base.config.dtype or DTYPES["fp32"])

@@ -69,14 +69,14 @@ def _train_in_full(model: Any, settings: AdapterSettings) -> Any:
 
 def saved_reach(skeleton: Any, folder: Path) -> dict[str, Any]:
     """Returns what a saved adapter adapts, as fields of peft's config. The same settings may reach less today."""
-    with _explain_mismatch(skeleton, folder):
+    with explain_mismatch(skeleton, folder):
         config = read_adapter(skeleton, folder).config
     return {name: getattr(config, name) for name in _REACH}
 
 
 def add_adapter_like(skeleton: Any, folder: Path) -> Any:
     """Returns the weightless model with an adapter of a saved one's shape."""
-    with _explain_mismatch(skeleton, folder):
+    with explain_mismatch(skeleton, folder):
         config = read_adapter(skeleton, folder).config
         config.init_lora_weights, config.inference_mode = True, False
         adapted = get_peft_model(skeleton, config)
@@ -86,7 +86,7 @@ def add_adapter_like(skeleton: Any, folder: Path) -> Any:
 
 def load_adapter(model: Any, folder: Path, *, dropout: float | None = None) -> Any:
     """Returns the model with a saved adapter. Giving its `dropout` makes it trainable."""
-    with _explain_mismatch(model, folder):
+    with explain_mismatch(model, folder):
         saved = read_adapter(model, folder)
         if dropout is not None:
             saved.config.lora_dropout = dropout
@@ -103,7 +103,7 @@ def load_adapter(model: Any, folder: Path, *, dropout: float | None = None) -> A
 
 
 @contextmanager
-def _explain_mismatch(model: Any, folder: Path) -> Iterator[None]:
+def explain_mismatch(model: Any, folder: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, RuntimeError, OSError, TypeError, KeyError, SafetensorError) as error:

@@ -16,7 +16,7 @@ from tunecli.config.schema import ModelSettings
 from tunecli.errors import UserError
 from tunecli.methods import Task
 from tunecli.models.added_tokens import add_tokens, saved_row_count
-from tunecli.models.config_files import save_tokenizer
+from tunecli.models.config_files import save_processor, save_tokenizer
 from tunecli.models.hub import explain_hub_errors, hub_options
 from tunecli.models.structure import is_wrapper
 
@@ -78,6 +78,7 @@ class BaseModel:
         other = {"name": self.settings.tokenizer, "revision": None}
         is_own = self.settings.tokenizer in (None, self.settings.name)
         save_tokenizer(self.tokenizer, origins or [self.settings.model_copy(update={} if is_own else other)], folder)
+        save_processor(self.tokenizer.chat_template, [*origins, self.settings], folder)
 
     @property
     def text_config(self) -> Any:

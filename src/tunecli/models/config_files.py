@@ -6,6 +6,7 @@ loaded again, and transformers' form is written instead if it doesn't give what 
 
 import errno
 import json
+import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 
 from tunecli import files
 from tunecli.config.schema import ModelSettings
-from tunecli.models.hub import find_file
+from tunecli.models.hub import find_file, list_files, read_json
 
 Json = dict[str, Any]
 
@@ -24,6 +25,11 @@ _CONFIG, _GENERATION, _PROCESSOR = "config.json", "generation_config.json", "pre
 _DEFINITION, _SETTINGS, _SPECIAL = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 _ADDED, _TEMPLATE, _TEMPLATES = "added_tokens.json", "chat_template.jinja", "additional_chat_templates"
 _TOKENIZER_FILES = (_DEFINITION, _SETTINGS, _SPECIAL, _ADDED, _TEMPLATE, "tokenizer.model", "vocab.json", "merges.txt")
+_OLD_TEMPLATE = "chat_template.json"  # a processor's, which it prefers to the tokenizer's
+# Kinds of file that other programs read, and transformers' tokenizers don't.
+_VOCABULARIES = re.compile(r".+\.(model(\.v\d+)?|tiktoken)|tekken.*\.json")
+_PROCESSORS = re.compile(r"(\w*processor|\w+_tokenizer)_config\.json|chat_template\.json|\w*processing_\w+\.py")
+_LICENCES = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY)[\w-]*(\.(txt|md))?")
 _TOKENIZER_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "response_template")
 
 
@@ -40,7 +46,11 @@ def save_config(config: Any, origins: Sequence[ModelSettings], folder: Path) -> 
         if (stored := _read(folder / _CONFIG)).get("model_type") != config.model_type:
             stored = stored["text_config"]  # only the language model was loaded
             _write(folder / _CONFIG, stored)
-        if (own := load()) != wanted:
+        own = load()
+        for part in config.sub_configs:  # a part names its type only if the base's does
+            if wanted.get(part) and own.get(part):
+                wanted[part]["dtype"] = own[part].get("dtype") and wanted["dtype"]
+        if own != wanted:
             _write(folder / _CONFIG, _patched(stored, own, wanted))
         return load() == wanted
 
@@ -95,9 +105,29 @@ def save_image_processor(processor: Any, origins: Sequence[ModelSettings], folde
         processor.save_pretrained(folder)
 
 
+def save_processor(template: Any, origins: Sequence[ModelSettings], folder: Path) -> None:
+    """Copies the files of the processors for pictures, video and sound. `template` is the trained chat template."""
+    if not (origin := _copy_kind(_PROCESSORS, origins, folder)) or not (folder / _OLD_TEMPLATE).exists():
+        return
+    stored, own = _read(folder / _OLD_TEMPLATE), _own_file(origin, _TEMPLATE)
+    untrained = own.read_text(encoding="utf-8") if own else (read_json(origin, _SETTINGS) or {}).get("chat_template")
+    if isinstance(template, str) and template not in (untrained, stored.get("chat_template")):
+        _write(folder / _OLD_TEMPLATE, stored | {"chat_template": template})
+
+
+def save_licences(origins: Sequence[ModelSettings], folder: Path) -> None:
+    _copy_kind(_LICENCES, origins, folder)
+
+
+def _copy_kind(kind: re.Pattern[str], origins: Sequence[ModelSettings], folder: Path) -> ModelSettings | None:
+    """Copies the files of a kind from the first origin that has any, and returns that."""
+    return next((each for each in origins if _copy(each, filter(kind.fullmatch, list_files(each)), folder)), None)
+
+
 def save_tokenizer(tokenizer: Any, origins: Sequence[ModelSettings], folder: Path) -> None:
     """Saves the tokenizer. The model's config must be in the folder already, since it helps choose the class."""
-    names = sorted({*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()})
+    others = (name for origin in origins for name in list_files(origin) if _VOCABULARIES.fullmatch(name))
+    names = sorted({*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values(), *others})
     wanted = _tokenizer_values(tokenizer)
 
     def write(origin: ModelSettings) -> bool:

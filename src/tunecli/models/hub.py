@@ -2,12 +2,20 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub
-from transformers.utils import cached_file
+from huggingface_hub import model_info, try_to_load_from_cache
+from transformers.utils import (
+    IMAGE_PROCESSOR_NAME,
+    LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE,
+    PROCESSOR_NAME,
+    VIDEO_PROCESSOR_NAME,
+    cached_file,
+)
 
 from tunecli.config.schema import ModelSettings
 from tunecli.errors import UserError, first_line
@@ -18,6 +26,28 @@ def find_file(model: ModelSettings, name: str) -> Path | None:
         return Path(cached_file(model.name, name, revision=model.revision))
     except (OSError, TypeError):
         return None
+
+
+def list_files(model: ModelSettings) -> list[str]:
+    """Returns the names of the files at the top of a model's folder or repository, as far as they can be had."""
+    if (folder := Path(model.name)).is_absolute() or folder.exists():
+        return sorted(path.name for path in folder.glob("*"))
+    return _hub_files(model.name, model.revision)
+
+
+@cache  # so that a checkpoint needn't wait for the Hub
+def _hub_files(name: str, revision: str | None) -> list[str]:
+    names = set()
+    with suppress(ValueError):  # not a Hub id
+        if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            names |= {path.name for path in Path(config).parent.iterdir()}
+    try:
+        names |= {file.rfilename for file in model_info(name, revision=revision, timeout=10).siblings or ()}
+    except hub.HfHubHTTPError:  # a mirror may serve files without listing them
+        names |= {IMAGE_PROCESSOR_NAME, PROCESSOR_NAME, VIDEO_PROCESSOR_NAME, LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE}
+    except Exception:  # offline; the HTTP library's errors have no narrower type in common
+        pass
+    return sorted(name for name in names if "/" not in name)
 
 
 def read_json(model: ModelSettings, name: str) -> Any:

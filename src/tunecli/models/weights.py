@@ -1,25 +1,20 @@
-"""Loads a base model's weights, plain or quantised, and saves a trained model."""
+"""Loads a base model's weights, plain or quantised."""
 
 import copy
 from collections.abc import Iterable
 from contextlib import nullcontext
-from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig
 from transformers.initialization import no_init_weights
 from transformers.quantizers.base import get_keys_to_not_convert
 
 from tunecli.errors import UserError, first_line
-from tunecli.models.adapters import save_adapter
 from tunecli.models.added_tokens import fit_embeddings
 from tunecli.models.base import BaseModel
-from tunecli.models.config_files import save_config
 from tunecli.models.hub import explain_hub_errors
 from tunecli.models.structure import bypassed_modules, is_outside_body, is_within, is_wrapper, projectors
 from tunecli.models.towers import drop_unused_towers, towers_like
@@ -115,18 +110,3 @@ def _keep_8bit_scales(layer: Any, _: Any) -> None:
     """Restores the scales that peft's DoRA drops on the CPU, before the next pass adopts their absence."""
     if layer.weight.SCB is None:
         layer.weight.SCB = layer.state.SCB
-
-
-def save_model(model: Any, base: BaseModel, folder: Path) -> None:
-    """Writes a model or an adapter, with everything needed to use it as it was trained."""
-    if isinstance(model, PeftModel):
-        save_adapter(model, base, folder)
-    else:
-        save_weights(model, base, folder)
-        save_config(model.config, [base.settings], folder)
-    base.save_other_files(folder, (), lambda name: attrgetter(name)(model))
-
-
-def save_weights(model: Any, base: BaseModel, folder: Path) -> None:
-    state = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(base.separate_modules)}
-    model.save_pretrained(folder, state_dict=state)

@@ -33,7 +33,7 @@ _MERGE = "tunecli-merge.json"
 _OWN = re.compile(
     r"run\.json|config\.yaml|metrics\.jsonl|README\.md|start|checkpoints|task\.json|tunecli-merge\.json"
     r"|(\w+_)?config(_sentence_transformers)?\.json|(tokenizer|vocab|merges|special_tokens_map|added_tokens|modules)\.\w+"
-    r"|\d+_(Pooling|Dense)|.*\.(safetensors|bin|index\.json|jinja|model)"
+    r"|\d+_(Pooling|Dense)|chat_template\.json|.*\.(safetensors|bin|index\.json|jinja|model)"
 )
 
 

@@ -31,6 +31,7 @@ def open_model(settings: ModelSettings, trained_in: Path | None = None, task: Ta
         if (Path(settings.name) / "adapter_config.json").exists():
             raise UserError(f"{settings.name} is an adapter: name its base in model.name, and it in adapter.from.")
         config = AutoConfig.from_pretrained(settings.name, **hub_options(settings))
+    config.dtype = config.dtype or config.get_text_config().dtype  # some wrappers name it only there
     own = _own_task(settings, config)
     task = _resolve_task(task, own, config, trained_in)
     base = pkgutil.resolve_name(task.spec.model_class).open(settings, config, task, own, trained_in)

@@ -24,8 +24,9 @@ from tunecli.events import Events, RunEnd, RunStart, Save
 from tunecli.export.card import model_card
 from tunecli.methods import Method
 from tunecli.models.adapters import add_adapter, load_adapter
+from tunecli.models.saving import save_model
 from tunecli.models.structure import is_in_head
-from tunecli.models.weights import load_weights, save_model
+from tunecli.models.weights import load_weights
 from tunecli.runs.folder import RunFolder
 from tunecli.runs.record import TOKENIZATION, RunRecord, weights_fingerprints
 from tunecli.runs.rows import correction_notice

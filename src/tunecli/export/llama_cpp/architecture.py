@@ -1,18 +1,13 @@
-"""Translates a model's hyperparameters and tensors into llama.cpp's terms."""
+"""Translates a language model's hyperparameters and tensors into llama.cpp's terms, as far as families agree."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import gguf
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-_ARCHITECTURES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "mistral": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
-}
+from tunecli.models.structure import language_model
+
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
 
 
@@ -21,77 +16,145 @@ class Unsupported(Exception):
 
 
 class Architecture:
-    def __init__(self, config: Any) -> None:
-        if config.model_type not in _ARCHITECTURES:
-            raise Unsupported(f"{config.model_type} models, only {', '.join(_ARCHITECTURES)}")
-        kind = _ARCHITECTURES[config.model_type]
-        self.name: str = gguf.MODEL_ARCH_NAMES[kind]
-        self._config, self._rope = config, config.rope_parameters
-        self._names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
-        self._head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self._scaling = self._rope.get("rope_type", "default")
-        self._check()
+    """The tensors' names are those of a model for text alone; see `text_names`."""
 
-    def _check(self) -> None:
-        """Refuses the settings that llama.cpp would ignore."""
-        config, rope = self._config, self._rope
-        scalings = ("default", "linear", "yarn", *(["llama3"] if self.name == "llama" else []))
-        is_custom_yarn = any(rope.get(key) not in (None, usual) for key, usual in _YARN_DEFAULTS.items())
-        refused = {
-            f"the activation {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
-            f"{self._scaling} rotary scaling": self._scaling not in scalings,
-            "YaRN with settings of its own": self._scaling == "yarn" and is_custom_yarn,
-            "partial rotary embeddings": rope.get("partial_rotary_factor", 1) != 1,
-            "Qwen3 with attention biases": self.name == "qwen3" and config.attention_bias,
-            "Qwen2 with a head size of its own": self.name == "qwen2"
-            and self._head_size * config.num_attention_heads != config.hidden_size,
-        }
-        if reason := next((reason for reason, applies in refused.items() if applies), None):
+    kind: ClassVar[Any]
+    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
+    scalings: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
+    rotates_part: ClassVar[bool] = False  # whether llama.cpp can leave a part of each head unrotated
+    has_biases: ClassVar[bool] = False  # whether llama.cpp adds those of attention
+    has_window: ClassVar[bool] = False  # whether llama.cpp applies a sliding window
+    renamed: ClassVar[dict[str, str]] = {}  # the ends of names that gguf's table knows in another form
+
+    def __init__(self, config: Any) -> None:
+        self.name: str = gguf.MODEL_ARCH_NAMES[self.kind]
+        self.config, self.rope = config, config.rope_parameters.get("full_attention", config.rope_parameters)
+        self.scaling = self.rope.get("rope_type", "default")
+        self._names = gguf.get_tensor_name_map(self.kind, config.num_hidden_layers)
+        if reason := next((reason for reason, applies in self.refusals().items() if applies), None):
             raise Unsupported(reason)
 
     @property
-    def ignored_window(self) -> int | None:
-        """Returns the model's sliding window, which llama.cpp ignores for these architectures."""
-        window = getattr(self._config, "sliding_window", None)
-        slides = "sliding_attention" in (getattr(self._config, "layer_types", None) or ["sliding_attention"])
-        return window if window and slides and window < self._config.max_position_embeddings else None
+    def head_size(self) -> int:
+        config = self.config
+        return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
-    def describe(self, writer: Any) -> None:
-        config, rope = self._config, self._rope
-        writer.add_context_length(config.max_position_embeddings)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_head_count(config.num_attention_heads)
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_key_length(self._head_size)
-        writer.add_value_length(self._head_size)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_vocab_size(config.vocab_size)
-        writer.add_rope_dimension_count(self._head_size)
-        writer.add_rope_freq_base(float(rope["rope_theta"]))
-        if self._scaling in ("linear", "yarn"):
+    @property
+    def rotated_size(self) -> int:
+        return int(self.head_size * self.rope.get("partial_rotary_factor", 1))
+
+    @property
+    def has_own_head_size(self) -> bool:
+        return self.head_size * self.config.num_attention_heads != self.config.hidden_size
+
+    @property
+    def period(self) -> int | None:
+        """Returns n if every nth layer has full attention and no other does, the only order that llama.cpp takes."""
+        is_full = [kind == "full_attention" for kind in self.config.layer_types]
+        period = [*is_full, True].index(True) + 1
+        return period if is_full == [(index + 1) % period == 0 for index in range(len(is_full))] else None
+
+    @property
+    def ignored_window(self) -> int | None:
+        """Returns the model's sliding window, if llama.cpp ignores it."""
+        window = None if self.has_window else getattr(self.config, "sliding_window", None)
+        slides = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
+        return window if window and slides and window < self.config.max_position_embeddings else None
+
+    def refusals(self) -> dict[str, Any]:
+        """Returns the settings that llama.cpp would ignore, each with whether the model has it."""
+        activation = getattr(self.config, "hidden_activation", None) or self.config.hidden_act
+        is_custom_yarn = any(self.rope.get(key) not in (None, usual) for key, usual in _YARN_DEFAULTS.items())
+        return {
+            f"the activation {activation}": activation not in self.activations,
+            f"{self.scaling} rotary scaling": self.scaling not in self.scalings,
+            "YaRN with settings of its own": self.scaling == "yarn" and is_custom_yarn,
+            "partial rotary embeddings": not self.rotates_part and self.rotated_size != self.head_size,
+            "attention biases in this family": getattr(self.config, "attention_bias", False) and not self.has_biases,
+            "attention in both directions": getattr(self.config, "use_bidirectional_attention", None) in (True, "all"),
+        }
+
+    def header(self) -> dict[str, Any]:
+        """Returns the hyperparameters, each by what follows `add_` in the name of its method of `GGUFWriter`."""
+        config, rope = self.config, self.rope
+        values = {
+            "context_length": config.max_position_embeddings,
+            "embedding_length": config.hidden_size,
+            "feed_forward_length": getattr(config, "intermediate_size", None),
+            "block_count": config.num_hidden_layers,
+            "head_count": config.num_attention_heads,
+            "head_count_kv": self.key_heads,
+            "key_length": self.head_size,
+            "value_length": self.head_size,
+            "layer_norm_rms_eps": getattr(config, "rms_norm_eps", None),
+            "vocab_size": config.vocab_size,
+            "rope_dimension_count": self.rotated_size,
+            "rope_freq_base": float(rope["rope_theta"]),
+        }
+        if self.scaling in ("linear", "yarn"):
             original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
-            writer.add_rope_scaling_type(gguf.RopeScalingType(self._scaling))
-            writer.add_rope_scaling_factor(float(rope["factor"] or config.max_position_embeddings / original))
-            if self._scaling == "yarn":
-                writer.add_rope_scaling_orig_ctx_len(original)
+            values["rope_scaling_type"] = gguf.RopeScalingType(self.scaling)
+            values["rope_scaling_factor"] = float(rope["factor"] or config.max_position_embeddings / original)
+            values["rope_scaling_orig_ctx_len"] = original if self.scaling == "yarn" else None
+        return values
+
+    @property
+    def key_heads(self) -> int | list[int]:
+        return self.config.num_key_value_heads
 
     def extra_tensors(self) -> dict[str, Tensor]:
-        """Returns the tensors that only GGUF has: Llama 3's scaling, as a divisor for each rotary frequency."""
-        if self._scaling != "llama3":
-            return {}
-        plain = self._rope["rope_theta"] ** -(torch.arange(0, self._head_size, 2) / self._head_size)
-        return {"rope_freqs.weight": plain / ROPE_INIT_FUNCTIONS["llama3"](self._config)[0]}
+        """Returns the tensors that only GGUF has."""
+        return {}
 
     def tensor_name(self, name: str) -> str:
-        if not (known := self._names.get_name(name, try_suffixes=(".weight", ".bias"))):
+        usual = next((name.removesuffix(end) + new for end, new in self.renamed.items() if name.endswith(end)), name)
+        if not (known := self._names.get_name(usual, try_suffixes=(".weight", ".bias", ".scale"))):
             raise Unsupported(f"a model with the tensor {name}")
         return known
 
-    def permute(self, name: str, tensor: Tensor, *, back: bool = False) -> Tensor:
-        """Reorders query and key rows: transformers rotates a head's halves, and llama.cpp's Llama neighbours."""
-        if self.name != "llama" or name.split(".")[-2] not in ("q_proj", "k_proj"):
-            return tensor
-        half = self._head_size // 2
-        return tensor.unflatten(0, (-1, half, 2) if back else (-1, 2, half)).transpose(1, 2).flatten(0, 2)
+    def takes_lora(self, name: str) -> bool:
+        """Tells whether llama.cpp applies an adapter to the tensor. It loads one for the others too, and ignores it."""
+        return True
+
+    def order(self, name: str, size: int, dim: int) -> Tensor | None:
+        """Returns the order in which llama.cpp wants a tensor's `size` rows (`dim` 0) or columns, if another."""
+        return None
+
+    def scale(self, name: str) -> float:
+        return 1
+
+    def shift(self, name: str) -> float:
+        """Returns 1 for a norm that multiplies by one plus its weight."""
+        return 0
+
+    def convert(self, name: str, tensor: Tensor, *, back: bool = False) -> Tensor:
+        """Returns the tensor's values as llama.cpp wants them, or with `back` as transformers does."""
+        for dim in range(min(tensor.ndim, 2)):
+            tensor = self.reorder(name, tensor, dim, back=back)
+        if (shift := self.shift(name)) or self.scale(name) != 1:
+            return tensor.float() / self.scale(name) - shift if back else (tensor.float() + shift) * self.scale(name)
+        return tensor
+
+    def reorder(self, name: str, tensor: Tensor, dim: int, *, back: bool = False) -> Tensor:
+        order = self.order(name, tensor.shape[dim], dim)
+        return tensor if order is None else tensor.index_select(dim, order.argsort() if back else order)
+
+
+def text_names(skeleton: Any) -> dict[str, str]:
+    """Maps the names of the language model's and the head's tensors to those in a model for text alone."""
+    paths = {module: name for name, module in skeleton.named_modules()}
+    prefixes = {
+        f"{paths[language_model(skeleton)]}.": "model.",
+        f"{paths[skeleton.get_output_embeddings()]}.": "lm_head.",
+    }
+    return {
+        name: new + name.removeprefix(old)
+        for name in skeleton.state_dict()
+        for old, new in prefixes.items()
+        if name.startswith(old)
+    }
+
+
+def swapped(*sizes: int) -> Tensor:
+    """Returns the order that swaps the second and third of four nested sizes."""
+    return torch.arange(torch.Size(sizes).numel()).view(sizes).transpose(1, 2).flatten()

@@ -12,13 +12,16 @@ from tunecli.export.llama_cpp.architecture import Unsupported
 _SPACE = "\u2581"
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = _ENDINGS + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 _REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_O200K = _TEKKEN.replace("+|[^", f"+{_ENDINGS}?|[^", 1).replace(r"*|\p{N}|", rf"*{_ENDINGS}?|\p{{N}}{{1,3}}|")
+_QWEN35 = rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}|" + _REST.replace(r"\p{L}", r"\p{L}\p{M}")
 # llama.cpp knows ways to split text by name. The key: whether a word in the vocabulary skips merging; the patterns.
 _SPLITTERS: dict[tuple[Any, ...], str] = {
     (False, _GPT2): "gpt-2",
@@ -26,6 +29,8 @@ _SPLITTERS: dict[tuple[Any, ...], str] = {
     (False, rf"{_WORDS}|\p{{N}}|{_REST}"): "qwen2",
     (False, rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}"): "dbrx",
     (True, rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}"): "llama-bpe",
+    (False, _QWEN35): "qwen35",
+    (False, _O200K): "gpt-4o",
     (True, _TEKKEN): "tekken",
     (False, _TEKKEN): "tekken",  # as some of transformers' conversions leave it
 }
@@ -74,10 +79,12 @@ class GgufVocabulary:
         for role, number in (named | dict(zip(("eos", "eot", "eom"), stops, strict=False))).items():
             if number is not None:
                 getattr(writer, f"add_{role}_token_id")(number)
-        if isinstance(template := tokenizer.chat_template, dict):
-            template = [{"name": name, "template": text} for name, text in template.items()]
-        if template:
-            writer.add_chat_template(template)
+
+    def title(self, name: str) -> str:
+        """Returns the name for the header, by which llama.cpp decides whether tokens strip spaces as Phi-3's do."""
+        name = re.sub("(?i)(phi)-?3", r"\1_3", name)
+        has_all = {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= self._tokenizer.get_vocab().keys()  # or it fails to load
+        return f"{name} (Phi-3)" if has_all and any(token["rstrip"] for token in self._added.values()) else name
 
     def _type(self, number: int, text: str | None) -> Any:
         if text is None:
@@ -87,6 +94,8 @@ class GgufVocabulary:
         if number not in self._added:
             return TokenType.NORMAL
         is_control = self._added[number]["special"] or number in self._stop_ids
+        if not is_control and _SPACE in text and text in self._model["vocab"]:  # Gemma's runs of spaces
+            return TokenType.NORMAL
         return TokenType.CONTROL if is_control else TokenType.USER_DEFINED
 
     def _adds_space(self, is_templated: bool) -> bool:
@@ -116,6 +125,9 @@ class GgufVocabulary:
     def _check_sentencepiece(self, steps: list[dict[str, Any]]) -> None:
         if not self._model.get("byte_fallback") or sum(map(bool, map(_BYTE.fullmatch, self._model["vocab"]))) < 256:
             raise Unsupported("a tokenizer that can't spell every byte")
+        # Gemma splits at spaces, when none are left.
+        if [step.get("pattern") for step in steps] == [{"String": " "}] * 2 and steps[0]["type"] == "Replace":
+            steps = steps[:1]
         if other := [step["type"] for step in steps if step["type"] not in ("Metaspace", "Prepend", "Replace")]:
             raise Unsupported(f"this tokenizer's {other[0]} step")
 
