@@ -86,6 +86,8 @@ EFFECTS = {
     "adapter.alpha": Effect("4", "losses"),
     "adapter.dropout": Effect("0.5", "losses"),
     "adapter.targets": Effect("[q_proj]", "modules", {"q_proj"}),
+    "adapter.experts": Effect("true", "ranks", {16, 32}, ["model=mixtral"]),  # 4 experts, each of rank 8
+    "train.router_loss": Effect("1", "losses", given=["model=mixtral"]),
     "adapter.bits": Effect("8", "losses", given=["adapter=qlora"]),
     "adapter.from": Effect("earlier", "losses"),
     "data.train": Effect("[rows.jsonl, uneven.jsonl]", "examples", 9),
@@ -209,7 +211,7 @@ def write_inputs(model_of):
     tiny_tasks.write_pictures("spelt", 2)
     for label in ("red pear", "red_pear"):
         shutil.copytree("spelt/red", f"spelt/{label}")
-    for name in ("sentences", "dinov2"):
+    for name in ("sentences", "dinov2", "mixtral"):
         shutil.copytree(model_of(name), name)
     tiny.write_rows("uneven.jsonl", [{"prompt": "why", "completion": "a" + " cat" * count} for count in (1, 2, 60)])
     Path("broken.jsonl").write_text(Path("rows.jsonl").read_text() + "{not json\n")

@@ -43,7 +43,7 @@ def test_every_method_and_adapter_at_any_micro_batch(compare, model, method, kin
 def test_other_architectures(compare, model_of, architecture, method, kind):
     # peft's DoRA can't reach stacked experts.
     peft = {"target_modules": ["q_proj", "v_proj"]} if (architecture, kind) == ("mixtral", "dora") else {}
-    result = compare(model_of(architecture), method, kind, peft=peft)
+    result = compare(model_of(architecture), method, kind, peft=peft, train__router_loss=0)  # as in the oracle
     assert result["fast_paths"] == ALL_FAST
 
 

@@ -72,17 +72,6 @@ def test_a_continued_adapter_brings_its_shape(train):
         train(adapter__from=first["output"], adapter__rank=7)
 
 
-def test_stacked_experts_are_adapted_or_said_to_be_frozen(train, model_of):
-    lora = train(model=model_of("mixtral"))
-    assert any(
-        tensor.any() for name, tensor in oracle.saved_tensors(lora["output"]).items() if "experts.lora_B" in name
-    )
-    assert not any("frozen" in warning for warning in lora["warnings"])
-    assert any("load-balancing loss" in warning for warning in lora["warnings"])
-    for keys in ({"adapter__type": "dora"}, {"adapter__dropout": 0.1}):
-        assert any("experts stay frozen" in warning for warning in train(model=model_of("mixtral"), **keys)["warnings"])
-
-
 @pytest.mark.parametrize("kind", ["lora", "qdora"])
 def test_mamba_trains_with_the_default_targets(train, model_of, kind):
     run = train(model=model_of("mamba"), adapter__type=kind)

@@ -14,6 +14,7 @@ Tokens = NDArray[np.int32 | np.int64]  # the wider where there are pictures, who
 class TokenSequence:
     ids: Tokens
     trained: NDArray[np.bool_]  # which tokens are targets; never the first, which nothing predicts
+    whole: bool = field(default=False, kw_only=True)  # whether every token must be computed, as for a router's loss
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -25,7 +26,7 @@ class TokenSequence:
     @property
     def inputs(self) -> Tokens:
         """Returns the tokens that must be computed: those before the last target."""
-        return self.ids[: np.flatnonzero(self.trained)[-1]]
+        return self.ids if self.whole else self.ids[: np.flatnonzero(self.trained)[-1]]
 
     @property
     def context(self) -> Tokens:

@@ -14,7 +14,7 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from peft.utils.constants import DUMMY_TARGET_MODULES
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tunecli.config.schema import AdapterSettings
@@ -23,7 +23,9 @@ from tunecli.kernels.linear import ADAPTER
 from tunecli.kernels.weights import dense_weight, is_frozen_linear
 from tunecli.models.added_tokens import check_continued_rows, rows_to_train
 from tunecli.models.base import BaseModel
+from tunecli.models.experts import ending_in, names_tensor, split_targets, stacked_experts, tensor_options
 from tunecli.models.pissa import init_pissa, plain_state
+from tunecli.models.quantisation import quantisable_layers
 from tunecli.models.saved_adapters import Renaming, read_adapter
 from tunecli.models.structure import (
     bypassed_modules,
@@ -127,17 +129,6 @@ def set_dropout(model: nn.Module, active: bool) -> None:
             module.train()  # in eval mode, 8-bit layers round their inputs too, which would shift a reference
 
 
-def adapter_warnings(model: Any) -> Iterator[str]:
-    """Yields what a mixture of experts does differently from what its user may expect."""
-    experts = [parameter for name, parameter in model.named_parameters() if is_stacked_experts(name, parameter)]
-    adapted = any(getattr(module, "num_experts", 0) > 1 for module in _lora_layers(model))
-    if experts and not adapted and not any(parameter.requires_grad for parameter in experts):
-        yield "The experts stay frozen: they are stacked tensors, which these adapter settings don't reach."
-    config = model.config.get_text_config()
-    if any(getattr(config, name, None) for name in ("router_aux_loss_coef", "aux_loss_alpha", "moe_aux_loss_coef")):
-        yield "The router's load-balancing loss in the model's config is not applied: only the method's loss is."
-
-
 def _lora_layers(model: nn.Module) -> Iterator[Any]:
     return (module for module in model.modules() if isinstance(module, LoraLayer))
 
@@ -180,7 +171,7 @@ def save_adapter(model: Any, base: BaseModel, folder: Path) -> None:
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     save_file(tensors, folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
     config = copy.copy(model.peft_config[ADAPTER])
-    if isinstance(config.target_modules, set) and (other_parts(model) or routers(model)):
+    if isinstance(config.target_modules, set) and (other_parts(model) or stacked_experts(model)):
         # peft has shortened the names to endings, which on loading would also fit towers or experts.
         config.target_modules = set(model.targeted_module_names)
     for name, value in vars(config).items():
@@ -198,20 +189,26 @@ def lora_config(model: Any, settings: AdapterSettings, task_type: str | None) ->
     # PiSSA is stored as an adapter of twice the rank, at the same scale.
     width = 2 if settings.init == "pissa" else 1
     alpha = settings.alpha * (math.sqrt(width) if settings.rslora else width)
-    targets = DUMMY_TARGET_MODULES if settings.type == "head" else _targets(model, settings)
-    for name in settings.ranks:
+    named, tensors = split_targets(model, settings)
+    targets = DUMMY_TARGET_MODULES if settings.type == "head" else _targets(model, settings, named)
+    parameters, ranks = tensor_options(model, settings, tensors)
+    for name, rank in settings.ranks.items():
         adapted = (
             _linear_layers(model) if targets == "all-linear" else _matching_modules(model, targets, "adapter.targets")
         )
-        if not _matching_modules(model, [name], "adapter.ranks").keys() & adapted.keys():
+        if ending_in(adapted, [Renaming.of(model)(name)]):
+            ranks[Renaming.of(model)(name)] = rank * width
+        elif not any(names_tensor(name, tensor) for tensor in tensors):
+            _matching_modules(model, [name], "adapter.ranks")
             raise UserError(f"adapter.ranks: '{name}' has no adapter. Name a layer that adapter.targets covers.")
     return LoraConfig(
         task_type=task_type,
         r=settings.rank * width,
-        rank_pattern={Renaming.of(model)(name): rank * width for name, rank in settings.ranks.items()},
+        rank_pattern=ranks,
         lora_alpha=int(alpha) if float(alpha).is_integer() else alpha,
         lora_dropout=settings.dropout,
         target_modules=targets,
+        target_parameters=parameters or None,
         use_dora=settings.uses_dora,
         use_rslora=settings.rslora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
@@ -219,10 +216,6 @@ def lora_config(model: Any, settings: AdapterSettings, task_type: str | None) ->
         ensure_weight_tying=keeps_tie,
         trainable_token_indices=rows_to_train(model, [*in_full.values(), *(ends if keeps_tie else ())]),
     )
-
-
-def is_stacked_experts(name: str, parameter: Tensor) -> bool:
-    return parameter.ndim == 3 and any(word in name for word in ("expert", "moe"))
 
 
 def _linear_layers(model: Any) -> dict[str, nn.Module]:
@@ -242,7 +235,8 @@ def _matching_modules(model: Any, endings: Iterable[str], key: str) -> dict[str,
         matches = {name: module for name, module in modules.items() if f".{name}".endswith(f".{ending}")}
         if not matches:
             layers = (name for name, module in modules.items() if any(True for _ in module.parameters(recurse=False)))
-            choices = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+            tensors = stacked_experts(model) if key == "adapter.targets" else {}
+            choices = list(dict.fromkeys(name.rpartition(".")[2] for name in (*layers, *tensors)))
             hint = f" Did you mean '{match}'?" if (match := nearest(ending, choices)) else ""
             raise UserError(f"{key}: the model has no module '{ending}'.{hint} It has: {', '.join(choices)}.")
         found |= {name: module for name, module in matches.items() if not is_within(name, parts)} or matches
@@ -254,7 +248,7 @@ def _full_modules(model: Any, settings: AdapterSettings) -> dict[str, nn.Module]
     inside = {inner for module in modules.values() for inner in module.modules()}
     inside -= {inner for module in projectors(model).values() for inner in module.modules()}  # spared when trained
     if settings.quantized_bits and (
-        layer := next((n for n, each in _linear_layers(model).items() if each in inside), None)
+        layer := next((n for n, each in quantisable_layers(model).items() if each in inside), None)
     ):
         raise UserError(f"adapter.full_modules: {layer} is quantised, so it can't train in full. Use lora or dora.")
     return modules
@@ -264,16 +258,16 @@ def _trained_projectors(model: Any, settings: AdapterSettings) -> dict[str, nn.M
     return {} if settings.vision == "frozen" else projectors(model)
 
 
-def _targets(model: Any, settings: AdapterSettings) -> str | list[str]:
+def _targets(model: Any, settings: AdapterSettings, named: str | list[str]) -> str | list[str]:
     """Returns peft's `target_modules`: full names, wherever shorter ones would reach too far."""
     parts, linear = other_parts(model), _linear_layers(model)
     adapted = [name for name, part in parts.items() if settings.vision == "tower" and part is vision_tower(model)]
     in_full = _trained_projectors(model, settings)
     in_tower = [name for name in linear if is_within(name, adapted) and not is_within(name, in_full)]
-    if isinstance(settings.targets, list):
-        named = _matching_modules(model, settings.targets, "adapter.targets")
-        return list(dict.fromkeys([*named, *in_tower])) if parts else list(settings.targets)
-    has_experts = any(is_stacked_experts(*item) for item in model.named_parameters())
+    has_experts = bool(stacked_experts(model))
+    if isinstance(named, list):
+        found = _matching_modules(model, named, "adapter.targets")
+        return list(dict.fromkeys([*found, *in_tower])) if parts or has_experts else named
     bypassed, spared = bypassed_modules(model.config), [*parts, *routers(model)]
     names = [name for name in linear if not name.endswith(bypassed) and not is_within(name, spared)]
     if parts or has_experts or len(names) < len(linear) or model.get_output_embeddings() is None:

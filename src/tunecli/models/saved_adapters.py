@@ -14,6 +14,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors import SafetensorError, safe_open
 
+from tunecli.models.experts import stacked_experts
 from tunecli.models.structure import is_within, language_model, names_of, other_parts, unwrapped
 
 PREFIX = "base_model.model."
@@ -55,6 +56,11 @@ class SavedAdapter:
 def read_adapter(model: Any, folder: Path) -> SavedAdapter:
     """Reads an adapter's config, for a model that has no adapter yet."""
     config, renamed = PeftConfig.from_pretrained(str(folder)), Renaming.of(model)
+    if isinstance(config, LoraConfig) and not config.target_parameters and stacked_experts(model):
+        # peft saves endings such as `down_proj`, and on loading takes them for the experts too. The tensors tell.
+        layers = {name.partition(".lora_")[0] for name in tensor_names(folder) if ".lora_" in name}
+        if layers and layers <= dict(model.named_modules()).keys():
+            config.target_modules = layers
     if not (renamed.prefixes and isinstance(config, LoraConfig)):
         return SavedAdapter(config, Renaming({}))
     if all(renamed(name) == name for name in tensor_names(folder)):

@@ -1,6 +1,7 @@
 """Finds the parts of a transformers model."""
 
 import itertools
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -125,3 +126,8 @@ def is_outside_body(model: Any, name: str) -> bool:
 def bypassed_modules(config: Any) -> tuple[str, ...]:
     """Returns the layers whose weights Mamba reads directly, so that adapters and quantisation don't work on them."""
     return ("dt_proj", "out_proj") if "mamba" in config.model_type or config.model_type == "falcon_h1" else ()
+
+
+def unadapted_name(name: str) -> str:
+    """Returns the name that a module or tensor had before peft wrapped it."""
+    return re.sub(r"\.(base_layer|original_module|modules_to_save\.\w+)", "", name)

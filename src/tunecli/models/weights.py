@@ -16,6 +16,7 @@ from tunecli.errors import UserError, first_line
 from tunecli.models.added_tokens import fit_embeddings
 from tunecli.models.base import BaseModel
 from tunecli.models.hub import explain_hub_errors
+from tunecli.models.quantisation import stored_options, stored_quantisation
 from tunecli.models.structure import bypassed_modules, is_outside_body, is_within, is_wrapper, projectors
 from tunecli.models.towers import drop_unused_towers, towers_like
 
@@ -60,7 +61,9 @@ def load_weights(
     """
     options, drops_towers = base.load_options, is_wrapper(base.config) and not whole
     unquantised = unquantised_modules(build_skeleton(base, whole=True), base.trained_names) if bits else None
-    if bits == 4:
+    if stored_quantisation(base.config):
+        options = stored_options(base, build_skeleton(base))
+    elif bits == 4:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -94,6 +97,7 @@ def load_weights(
         # form whose backward pass is wrong.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+            module.compute_dtype = dtype  # a checkpoint that is stored in 4 bits names its own
         if hasattr(module, "init_8bit_state"):
             module.register_forward_pre_hook(_keep_8bit_scales)
     return model

@@ -30,6 +30,7 @@ def inherit_adapter(config: Config) -> Config:
         "rank": saved.get("r", 8),
         "alpha": saved.get("lora_alpha", 8),
         "targets": [targets] if isinstance(targets, str) else sorted(targets),
+        "experts": any(not name.endswith(".weight") for name in saved.get("target_parameters") or []),
         "ranks": saved.get("rank_pattern") or {},
         "rslora": bool(saved.get("use_rslora")),
         "full_modules": sorted(saved.get("modules_to_save") or []),
@@ -44,6 +45,8 @@ def inherit_adapter(config: Config) -> Config:
                 "Put the old ones back or, to go on, name a folder with a copy of the run's adapter_* files."
             )
         shape |= {"targets": earlier.adapter.targets, "full_modules": earlier.adapter.full_modules}
+        if adapter.ranks and adapter.ranks == earlier.adapter.ranks:  # peft's pattern may spell them otherwise
+            shape["ranks"] = adapter.ranks
         defaults = {"type": earlier.adapter.type, "bits": earlier.adapter.bits}
         # In the earlier order, which gave them their ids.
         inherited["model.add_tokens"] = list(dict.fromkeys([*earlier.model.add_tokens, *config.model.add_tokens]))

@@ -13,6 +13,7 @@ from tunecli.data.examples import Example
 from tunecli.distributed.processes import Processes
 from tunecli.distributed.sharding import is_sharded
 from tunecli.errors import TunecliError
+from tunecli.scoring.router_loss import RouterLoss
 from tunecli.scoring.scorer import Output, Scorer, detached_copy, output_tensor
 
 Attach = Callable[[Example, list[Any]], list[Any]]  # adds a frozen model's scores to an example's outputs
@@ -22,7 +23,7 @@ Attach = Callable[[Example, list[Any]], list[Any]]  # adds a frozen model's scor
 class MicroBatch:
     examples: list[Example]
     outputs: list[list[Any]]  # for each example, an `Output` for each sequence
-    filler_losses: list[Tensor]  # of filler sequences; a backward pass must go through them too
+    other_losses: list[Tensor]  # the router's, and the zeros of filler sequences, which keep sharded processes in step
 
 
 @dataclass
@@ -33,19 +34,25 @@ class MicroBatcher:
     max_tokens: int
     processes: Processes = field(default_factory=Processes)
 
-    def forward(self, examples: Sequence[Example], attach: Attach | None = None) -> Iterator[MicroBatch]:
+    def forward(
+        self, examples: Sequence[Example], attach: Attach | None = None, router: RouterLoss | None = None
+    ) -> Iterator[MicroBatch]:
         for group, fillers in self._groups(examples):
             sequences = [sequence for example in group for sequence in example.sequences]
-            stream = iter(self.scorer(sequences + [self.scorer.filler] * fillers))
+            sequences += [self.scorer.filler] * fillers
+            scored, losses = router.score(sequences) if router else (self.scorer(sequences), [])
+            stream = iter(scored)
             outputs = [[next(stream) for _ in example.sequences] for example in group]
             outputs = list(map(attach, group, outputs)) if attach else outputs
-            yield MicroBatch(group, outputs, [0 * output_tensor(filler).sum() for filler in stream])
+            yield MicroBatch(group, outputs, losses + [0 * output_tensor(filler).sum() for filler in stream])
 
     @torch.no_grad()
-    def forward_all(self, examples: Sequence[Example], attach: Attach) -> list[list[Output]]:
+    def forward_all(
+        self, examples: Sequence[Example], attach: Attach, router: RouterLoss | None = None
+    ) -> list[list[Output]]:
         """Returns every example's outputs, without gradients, on every process."""
         places, own = {id(example): place for place, example in enumerate(examples)}, {}
-        for batch in self.forward(examples, attach):
+        for batch in self.forward(examples, attach, router):
             for example, outputs in zip(batch.examples, batch.outputs, strict=True):
                 own[places[id(example)]] = [detached_copy(output, "cpu") for output in outputs]
         found = {place: outputs for shard in self.processes.gather_or_stop(own) for place, outputs in shard.items()}

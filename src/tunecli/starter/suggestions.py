@@ -162,7 +162,7 @@ def _fit_machine(starter: Starter, config: Config, base: TaskModel, splits: Spli
     free, dtype = free_memory(device), DTYPES[fastest_precision(device)]
     skeleton = add_adapter(build_skeleton(base), config.adapter, base.peft_task_type)
     lora, qlora = (
-        Footprint.of(skeleton, adapter, dtype, fast=True).tokens_that_fit(free, checkpointing=True)
+        Footprint.of(skeleton, base, adapter, dtype, fast=True).tokens_that_fit(free, checkpointing=True)
         for adapter in (AdapterSettings(type="lora"), AdapterSettings(type="qlora"))
     )
     largest = int(splits.train.column("tokens").max())

@@ -1,15 +1,22 @@
 """The memory plan: whether a run fits, how many tokens go through at once, and whether layers are recomputed."""
 
+import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor, nn
 
 from tunecli.config.schema import AdapterSettings, TrainSettings
 from tunecli.data.dataset.steps import StepSampler, computed_tokens, micro_batches
+from tunecli.data.dataset.store import ExampleSet
 from tunecli.errors import UserError
+from tunecli.models.base import BaseModel
+from tunecli.models.experts import adapted_experts, experts_per_token, stacked_experts
+from tunecli.models.quantisation import quantisable_layers, quantisable_weights, stored_bits, stored_quantisation
+from tunecli.models.structure import language_model, repeated_layers, unwrapped, vision_tower
 from tunecli.terminal import gibibytes
 
 _USABLE = 0.85  # of the free memory; the rest is for fragmentation and for this estimate's error
@@ -17,78 +24,139 @@ _WORKSPACE = 2**28  # the head's blocks of logits, attention's tiles, the librar
 _MOST_TOKENS = 16_384  # more gains no speed on any device
 _FEWEST_CPU_TOKENS = 768  # a CPU's matmuls are at full speed by here
 _SAMPLED_STEPS = 8
+_MIXER_BYTES = 40  # that a recurrent layer keeps, in fp32, for a token and a channel of its convolution
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Counts the numbers that a stack of layers keeps for each token."""
+
+    layers: int
+    hidden: int
+    layer_width: int
+
+    @classmethod
+    def of(cls, stack: Any, config: Any, copies: int, extra: int = 0) -> "Activations":
+        """Measures a stack, whose layers keep `copies` of what their projections read and write, and `extra` in all."""
+        layers = getattr(config, "num_hidden_layers", None) or getattr(config, "depth", 1)
+        hidden = getattr(config, "hidden_size", 1024)
+        width = sum(max(layer.weight.shape) for layer in quantisable_layers(stack).values()) // layers + 2 * hidden
+        return cls(layers, hidden, width * copies + extra // layers)
+
+    def numbers(self, checkpointing: bool) -> int:
+        kept = self.layers * self.hidden + self.layer_width if checkpointing else self.layers * self.layer_width
+        return kept + 2 * self.layer_width
 
 
 @dataclass(frozen=True)
 class Footprint:
     """Estimates a model's memory from its shape."""
 
-    linear_weights: int  # those that can be quantised
-    other_weights: int
+    frozen_weights: int
     trained_weights: int
-    embedding_weights: int  # which are never sharded
-    layers: int
-    hidden: int
-    layer_width: int  # numbers that a layer keeps for each token
+    quantisable_weights: int  # among the frozen ones
+    shardable_weights: int  # among the frozen ones, or the trained ones if `is_full`
+    adapted_expert_weights: int
+    text: Activations
+    tower: Activations | None  # if it is trained
     logits_width: int  # bytes of logits for each token, on the plain path
     bytes_per_number: int
     bits: int | None
     is_full: bool
+    is_stored_quantised: bool
+    patches_per_token: float  # that go through the tower
     shards: int = 1
 
     @classmethod
-    def of(cls, skeleton: Any, adapter: AdapterSettings, dtype: torch.dtype, *, fast: bool) -> "Footprint":
-        """Measures `skeleton`, the adapted model without weights."""
-        config, head = skeleton.config.get_text_config(), skeleton.get_output_embeddings()
-        linear = [
-            module.weight
-            for name, module in skeleton.named_modules()
-            if isinstance(module, nn.Linear | Conv1D) and module is not head and "lora_" not in name
-        ]
-        layers, hidden = getattr(config, "num_hidden_layers", 1), getattr(config, "hidden_size", 1024)
-        experts = getattr(config, "num_experts_per_tok", None) or 0
-        expert_width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", 0)
-        # The fused layers keep about one copy of what their projections read and write.
-        width = sum(max(weight.shape) for weight in linear) // layers + 2 * hidden
-        width += experts * (4 * expert_width + 2 * hidden) if experts and isinstance(expert_width, int) else 0
-        is_full = adapter.type == "full"
-        is_fused = fast and not is_full
-        copies = (4 if not is_fused else 1 if head is not None else 2) + adapter.uses_dora + 2 * bool(adapter.dropout)
-        weights = sum(parameter.numel() for parameter in skeleton.parameters())
-        trained = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
-        quantisable = 0 if is_full else sum(weight.numel() for weight in linear)
+    def of(
+        cls,
+        skeleton: Any,
+        base: BaseModel,
+        adapter: AdapterSettings,
+        dtype: torch.dtype,
+        *,
+        fast: bool,
+        pictures: float = 0,
+    ) -> "Footprint":
+        """Measures `skeleton`, the adapted model without weights. `pictures` is their share of the tokens."""
+        config, head, text = base.text_config, skeleton.get_output_embeddings(), language_model(skeleton)
+        is_full, stored = adapter.type == "full", stored_quantisation(base.config)
+        # The fused layers keep about one copy.
+        copies = (4 if is_full or not fast else 1 if head is not None else 2) + adapter.uses_dora
+        copies += 2 * bool(adapter.dropout)
+        tower = vision_tower(skeleton)
+        trains_tower = tower is not None and any(parameter.requires_grad for parameter in tower.parameters())
+        linear, in_text = quantisable_weights(skeleton, base.config).values(), set(text.modules())
+        layers = [layer for layer in repeated_layers(skeleton) if layer in in_text]
+        channels = sum(module.out_channels for module in in_text if isinstance(module, nn.Conv1d))
+        in_mixers = channels * _MIXER_BYTES * (1 + fast) // dtype.itemsize  # packed, they repeat shared starts
+        trained = _count(each for each in skeleton.parameters() if each.requires_grad)
         return cls(
-            linear_weights=quantisable,
-            other_weights=weights - trained - quantisable,
+            frozen_weights=_count(skeleton.parameters()) - trained,
             trained_weights=trained,
-            embedding_weights=2 * getattr(config, "vocab_size", 0) * hidden,
-            layers=layers,
-            hidden=hidden,
-            layer_width=width * copies,
+            quantisable_weights=0 if is_full else _count(each for each in linear if not each.requires_grad),
+            shardable_weights=_count(p for layer in layers for p in layer.parameters() if p.requires_grad == is_full),
+            adapted_expert_weights=_count(adapted_experts(skeleton)),
+            text=Activations.of(text, config, copies, _expert_numbers(skeleton) + in_mixers),
+            tower=Activations.of(tower, tower.config, max(copies, 4)) if trains_tower else None,
             logits_width=0 if fast or head is None else 14 * getattr(config, "vocab_size", 0),
             bytes_per_number=dtype.itemsize,
-            bits=adapter.quantized_bits,
+            bits=stored_bits(base.config) if stored else adapter.quantized_bits,
             is_full=is_full,
+            is_stored_quantised=bool(stored),
+            patches_per_token=pictures * _patches_per_picture_token(base.config) if trains_tower else 0,
         )
 
-    @property
-    def fixed_bytes(self) -> int:
+    def fixed_bytes(self, checkpointing: bool) -> int:
         """Counts the frozen weights, and the trained ones in fp32 with their gradients and two moments."""
-        per_linear = {4: 0.52, 8: 1.0, None: self.bytes_per_number}[self.bits]
-        held = min(1, 1 / self.shards + 2 / self.layers)  # its own part, the running layer and the next
-        frozen = self.linear_weights * per_linear * held + self.other_weights * self.bytes_per_number
-        elsewhere = (1 - held) * max(0, self.trained_weights - self.embedding_weights) if self.is_full else 0
-        return int(frozen + 16 * (self.trained_weights - elsewhere)) + _WORKSPACE
+        size, layers = 4 if self.is_full else self.bytes_per_number, self.text.layers
+        quantised = self.bits * 0.13 if self.bits else size  # with their scales
+        weights = size * self.frozen_weights + 16 * self.trained_weights - (size - quantised) * self.quantisable_weights
+        held = min(1, 1 / self.shards + 2 / layers)  # its own part, the running layer and the next
+        elsewhere = (1 - held) * self.shardable_weights * (16 if self.is_full else size)
+        # peft adds each update to a copy of the experts, which the backward pass needs and makes a gradient for.
+        copies = size * self.adapted_expert_weights * ((1 if checkpointing else layers) + 2) / layers
+        return int(weights - elsewhere + copies) + _WORKSPACE
 
     def bytes_per_token(self, checkpointing: bool) -> int:
-        kept = self.layers * self.hidden + self.layer_width if checkpointing else self.layers * self.layer_width
-        return (kept + 2 * self.layer_width) * self.bytes_per_number + self.logits_width
+        in_tower = int(self.patches_per_token * self.tower.numbers(checkpointing)) if self.tower else 0
+        return (self.text.numbers(checkpointing) + in_tower) * self.bytes_per_number + self.logits_width
 
     def total_bytes(self, tokens: int, checkpointing: bool) -> int:
-        return self.fixed_bytes + tokens * self.bytes_per_token(checkpointing)
+        return self.fixed_bytes(checkpointing) + tokens * self.bytes_per_token(checkpointing)
 
     def tokens_that_fit(self, free: int, checkpointing: bool) -> int:
-        return int(free * _USABLE - self.fixed_bytes) // self.bytes_per_token(checkpointing)
+        return int(free * _USABLE - self.fixed_bytes(checkpointing)) // self.bytes_per_token(checkpointing)
+
+
+def picture_share(examples: ExampleSet) -> float:
+    """Returns the largest share of a sequence's tokens that stand for pictures."""
+    lengths = np.minimum(examples.column("length"), examples.column("tokens"))
+    return float((examples.column("picture_tokens") / lengths).max())
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+def _expert_numbers(skeleton: Any) -> int:
+    """Counts the numbers that the stacked experts of all layers keep for each token."""
+    total, chosen = 0, experts_per_token(skeleton)
+    for name, weight in stacked_experts(skeleton).items():
+        owner = unwrapped(skeleton).get_submodule(name.rpartition(".")[0])
+        runs_all = len(inspect.signature(owner.forward).parameters) == 1  # it isn't told which were chosen
+        total += (len(weight) if runs_all else chosen) * 2 * sum(weight.shape[1:])
+    return total
+
+
+def _patches_per_picture_token(config: Any) -> float:
+    """Returns how many of the tower's patches are merged into a token. Each family has its own word for it."""
+    values = config.vision_config.to_dict() | config.to_dict()
+    if tokens := values.get("mm_tokens_per_image"):
+        return (values["image_size"] // values["patch_size"]) ** 2 / tokens
+    names = ("spatial_merge_size", "pooling_kernel_size", "scale_factor", "pixel_shuffle_ratio", "downsample_ratio")
+    side = next((values[name] for name in names if isinstance(values.get(name), int | float)), 1)
+    return max(side, 1 / side) ** 2
 
 
 @dataclass(frozen=True)
@@ -142,14 +210,22 @@ def _refusal(footprint: Footprint, largest: int, checkpointing: bool, device: to
     ways = []
     if not checkpointing and footprint.tokens_that_fit(free, True) >= largest:
         ways.append("train.activation_checkpointing: true")
+    can_quantise = not footprint.is_stored_quantised and footprint.bits != 4
     if footprint.is_full:
         ways.append("adapter.type: lora or qlora, which need a fraction of that")
-    elif footprint.bits != 4 and (quantised := replace(footprint, bits=4)).tokens_that_fit(free, True) >= largest:
+    elif can_quantise and (quantised := replace(footprint, bits=4)).tokens_that_fit(free, True) >= largest:
         ways.append(f"adapter.type: qlora with 4 bits (about {gibibytes(quantised.total_bytes(largest, True))})")
+    if footprint.tokens_that_fit(free, True) < largest:
+        if replace(footprint, adapted_expert_weights=0).tokens_that_fit(free, True) >= largest:
+            ways.append("frozen experts")
+        if replace(footprint, tower=None).tokens_that_fit(free, True) >= largest:
+            ways.append("adapter.vision: projector, or a lower model.max_image_size")
     if (length := footprint.tokens_that_fit(free, checkpointing)) >= 64:
         ways.append(f"a data.max_length that keeps an example under {length:,} tokens")
+    hopeless = "No adapter would fit" if footprint.is_stored_quantised else "Not even QLoRA would fit"
+    spread = "" if footprint.bits else ", or spread it over more GPUs with train.shard"
     return (
         f"This run needs about {gibibytes(footprint.total_bytes(largest, checkpointing) / _USABLE)} of memory, and "
         f"{gibibytes(free)} is free on the {device.type} device. "
-        + (f"What would fit: {'; or '.join(ways)}." if ways else "Not even QLoRA would fit: choose a smaller model.")
+        + (f"What would fit: {'; or '.join(ways)}." if ways else f"{hopeless}: choose a smaller model{spread}.")
     )

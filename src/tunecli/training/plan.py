@@ -20,18 +20,21 @@ from tunecli.errors import UserError, suggest
 from tunecli.evaluation.measure import metric_names
 from tunecli.events import Events
 from tunecli.methods import CoupledMethod, Method, method_settings
-from tunecli.models.adapters import adapter_warnings, add_adapter, add_adapter_like, saved_reach
+from tunecli.models.adapters import add_adapter, add_adapter_like, saved_reach
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
+from tunecli.models.experts import check_experts
+from tunecli.models.quantisation import check_stored_quantisation, stored_bits
 from tunecli.models.structure import is_within, other_parts, projectors, towers, unwrapped
 from tunecli.models.towers import drop_unused_towers
 from tunecli.models.weights import build_skeleton
 from tunecli.runs.folder import RunFolder
 from tunecli.runs.rows import legacy_data_settings
 from tunecli.scoring.feature_cache import FeatureCache
+from tunecli.scoring.router_loss import router_loss_weight
 from tunecli.tasks.base import TaskModel
 from tunecli.tasks.loading import open_model
 from tunecli.tasks.registry import find_row_kind
-from tunecli.training.memory import Footprint, MemoryPlan, plan_memory
+from tunecli.training.memory import Footprint, MemoryPlan, picture_share, plan_memory
 from tunecli.training.optimizers import trained_parameters
 from tunecli.training.resume import PreviousRun, resolved_before
 
@@ -94,7 +97,13 @@ def plan_run(
     base = replace(base, trained_names=frozenset(trained_parameters(unwrapped(skeleton))))
     _check_vision(config, base, skeleton, events)
     drop_unused_towers(skeleton, base)
-    for warning in (*split_warnings(splits), *adapter_warnings(skeleton), *base.adapter_warnings(skeleton)):
+    is_quantised = bool(config.adapter.quantized_bits or stored_bits(base.config))
+    for warning in (
+        *split_warnings(splits),
+        *check_stored_quantisation(base, skeleton, config),
+        *check_experts(skeleton, config.adapter, is_quantised=is_quantised),
+        *base.adapter_warnings(skeleton),
+    ):
         events.warn(warning)
     if len({str(each) for each in processes.gather(splits.fingerprints())}) > 1:
         raise UserError("The processes have read different data. Give every machine the same files.")
@@ -103,7 +112,8 @@ def plan_run(
     if train.loss_scale != "dynamic" and precision != "fp16":
         place = config.where("train", "loss_scale")
         raise UserError(f"{place}: train.loss_scale is for fp16, and the precision is {precision}. Remove it.")
-    footprint = Footprint.of(skeleton, config.adapter, DTYPES[precision], fast=train.fast)
+    pictures = picture_share(splits.train) if base.uses_pictures else 0
+    footprint = Footprint.of(skeleton, base, config.adapter, DTYPES[precision], fast=train.fast, pictures=pictures)
     footprint = replace(footprint, shards=processes.size if train.shard else 1)
     free = min(processes.gather(free_memory(device) // (launch.local_size() if device.type == "cpu" else 1)))
     memory = plan_memory(footprint, steps, train, device, free, is_coupled=isinstance(method, CoupledMethod))
@@ -115,6 +125,7 @@ def plan_run(
             "data": data,
             "train.device": str(found),
             "train.precision": precision,
+            "train.router_loss": router_loss_weight(skeleton, config, events),
             "train.micro_batch_tokens": memory.micro_batch_tokens,
             "train.activation_checkpointing": memory.checkpointing,
             **base.learning_rates(config, method),

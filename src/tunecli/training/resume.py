@@ -34,16 +34,22 @@ def find_previous_run(folder: RunFolder, events: Events) -> PreviousRun | None:
     if not folder.is_run:
         return None
     if (record := folder.read_record()).status == "finished":
-        return PreviousRun(record, folder.read_config().to_dict(), None)
+        return PreviousRun(record, _as_trained(folder.read_config().to_dict()), None)
     for step in reversed(folder.checkpoints.steps()):
         checkpoint = folder.checkpoints.at(step)
         if damage := checkpoint.damage():
             events.warn(f"The checkpoint {checkpoint.path} is damaged, and is passed over: {damage}.")
             continue
         state = checkpoint.read_state()
-        return PreviousRun(state.record, state.config, state)
+        return PreviousRun(state.record, _as_trained(state.config), state)
     events.say(f"{folder.path} has no checkpoint to resume from, so the run starts afresh.")
     return None
+
+
+def _as_trained(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Gives a run that predates `train.router_loss` the loss that it had. Later ones store a number."""
+    is_stored = config["train"].get("router_loss", "auto") != "auto"
+    return config if is_stored else {**config, "train": {**config["train"], "router_loss": 0.0}}
 
 
 def automatic_keys(config: Config) -> list[str]:
@@ -54,6 +60,7 @@ def resolved_before(config: Config, previous: PreviousRun) -> dict[str, Any]:
     """Returns what `auto` gave the previous run, since free memory, the device and our defaults may differ now."""
     record, then = previous.record, previous.config
     keys = [key for key in automatic_keys(config) if key in record.automatic or key != "learning_rate"]
+    keys += ["router_loss"] * (config.train.router_loss == "auto")
     values = {f"train.{key}": then["train"][key] for key in keys}
     system = then["data"].get("system")
     if record.predates_corrections and system and system.split() == (config.data.system or "").split():

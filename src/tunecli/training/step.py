@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -19,9 +20,10 @@ from tunecli.events import Events
 from tunecli.inference.generation import Decoding
 from tunecli.methods.base import CoupledMethod, Method
 from tunecli.models.devices import peak_memory
-from tunecli.scoring.batcher import MicroBatcher
+from tunecli.scoring.batcher import Attach, MicroBatcher
 from tunecli.scoring.frozen_models import FrozenModel
 from tunecli.scoring.measurements import Measurement, means, measure_all, sum_counts, to_measurements
+from tunecli.scoring.router_loss import RouterLoss
 from tunecli.scoring.scorer import Output, output_tensor
 from tunecli.training.optimizers import LossScale
 from tunecli.training.plan import RunPlan
@@ -64,12 +66,18 @@ def train_step(state: TrainState, step: int, lr_multiplier: float, events: Event
 
     # Count and run: each process adds its shard's part of the gradient.
     scorer.set_dropout(method.allows_dropout)
-    measurements = _backward_within_memory(state, examples, step, events)
+    router_weight = float(state.plan.config.train.router_loss)
+    router = RouterLoss(scorer, router_weight * scale.value) if router_weight else None
+    measurements = _backward_within_memory(
+        state, list(map(router.mark, examples)) if router else examples, router, step, events
+    )
 
     # Reduce: the processes pool their metrics and gradients. If any has caught a signal, all stop here.
     local = measurements, [p.grad is not None for p in parameters], scorer.computed_tokens, peak_memory(scorer.device)
     measured, has_gradient, computed, memory = zip(*processes.gather_or_stop(local), strict=True)
     metrics = means(list(chain.from_iterable(measured)))
+    if router:
+        metrics |= {"loss": metrics["loss"] + router_weight * router.value, "router_loss": router.value}
     if scale.value != 1 or scale.is_dynamic:
         metrics["loss_scale"] = scale.value
     # A weight that no process reached, such as an idle expert's, keeps no gradient, so the optimizer skips it.
@@ -96,14 +104,16 @@ def train_step(state: TrainState, step: int, lr_multiplier: float, events: Event
     return StepResult(metrics, grad_norm, *sizes, skipped, scale_was_too_high)
 
 
-def _backward_within_memory(state: TrainState, examples: list[Example], step: int, events: Events) -> list[Measurement]:
+def _backward_within_memory(
+    state: TrainState, examples: list[Example], router: RouterLoss | None, step: int, events: Events
+) -> list[Measurement]:
     """Runs `_backward`, and retries in smaller micro-batches if memory runs out."""
     while True:
         # Dropout's draws follow from the step, so there is no random state to carry from one to the next.
         torch.manual_seed(_seed(state, step, state.batcher.processes.rank))
         state.batcher.scorer.computed_tokens = 0
         try:
-            return _backward(state, examples)
+            return _backward(state, examples, router)
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)):
                 raise
@@ -113,50 +123,65 @@ def _backward_within_memory(state: TrainState, examples: list[Example], step: in
         events.warn(f"Memory ran out at step {step}; it is retried with {state.batcher.shrink(examples)}.")
 
 
-def _backward(state: TrainState, examples: list[Example]) -> list[Measurement]:
+def _backward(state: TrainState, examples: list[Example], router: RouterLoss | None) -> list[Measurement]:
     """Accumulates the gradient. Each loss term is divided by a count of the whole step, so micro-batches add up."""
     method, batcher, attach = state.method, state.batcher, state.frozen["train"].attach  # adds a reference's scores
     counts = sum_counts(map(method.counts, examples))  # such as {"tokens": 812, "examples": 8}
 
-    def backpropagate(scored: list[Example], outputs: list[list[Output]], fillers: list[Tensor]) -> list[Measurement]:
+    def backpropagate(scored: list[Example], outputs: list[list[Output]], others: list[Tensor]) -> list[Measurement]:
         metrics = measure_all(method, scored, outputs)
         sums = (part for each in metrics for part in each["loss"].parts.items())
         losses = [total * (state.loss_scale.value / counts[unit]) for unit, total in sums]
-        torch.stack(losses + fillers).sum().backward()  # fillers are zeros, which keep sharded processes in step
+        torch.stack(losses + others).sum().backward()
         return to_measurements(method, scored, metrics)
 
-    if not isinstance(method, CoupledMethod) or batcher.fits_one_pass(examples):
-        passes = batcher.forward(examples, attach)
-        return [each for one in passes for each in backpropagate(one.examples, one.outputs, one.filler_losses)]
+    is_one_pass = batcher.fits_one_pass(examples)
+    if is_one_pass or not isinstance(method, CoupledMethod):
+        if router and router.load is None and not is_one_pass:  # a retry has the load already
+            _first_pass(batcher, examples, attach, router)
+        passes = batcher.forward(examples, attach, router)
+        return [each for one in passes for each in backpropagate(one.examples, one.outputs, one.other_losses)]
 
     # Examples that depend on each other use gradient caching (Gao et al., 2021). A first pass scores the whole step
     # without gradients, the loss is differentiated with respect to those scores, and a second pass goes on from there.
-    device = batcher.scorer.device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):  # the second pass draws the same dropout
-        cached = batcher.forward_all(examples, attach)
+    cached = _first_pass(batcher, examples, attach, router)
     for output in chain.from_iterable(cached):
         output_tensor(output).requires_grad_()
     measurements = backpropagate(examples, cached, [])
-    _backward_from_cache(state, examples, cached)
+    _backward_from_cache(state, examples, cached, router)
     return measurements if batcher.processes.is_main else []  # every process has measured the whole step
 
 
-def _backward_from_cache(state: TrainState, examples: list[Example], cached: list[list[Output]]) -> None:
+def _first_pass(
+    batcher: MicroBatcher, examples: list[Example], attach: Attach, router: RouterLoss | None
+) -> list[list[Output]]:
+    """Scores the whole step without gradients, and with the dropout that the second pass will draw."""
+    device = batcher.scorer.device
+    same_draws = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+    with same_draws, router.counting(batcher.processes) if router else nullcontext():
+        outputs = batcher.forward_all(examples, attach, router)
+    batcher.scorer.computed_tokens = 0
+    return outputs
+
+
+def _backward_from_cache(
+    state: TrainState, examples: list[Example], cached: list[list[Output]], router: RouterLoss | None
+) -> None:
     needed, gradients = [], {}
     for example, outputs in zip(examples, cached, strict=True):
         found = [output_tensor(output).grad for output in outputs]
-        # Sequences without a gradient are left out, unless that would change dropout's draws.
-        if kept := [place for place, each in enumerate(found) if each is not None or state.method.allows_dropout]:
+        # Sequences without a gradient are left out, unless that would change dropout's draws or the router's loss.
+        stay = [each.whole or state.method.allows_dropout for each in example.sequences]
+        if kept := [place for place, each in enumerate(found) if each is not None or stay[place]]:
             needed.append(replace(example, sequences=tuple(example.sequences[place] for place in kept)))
             gradients[id(needed[-1])] = [found[place] for place in kept]
-    state.batcher.scorer.computed_tokens = 0
-    for batch in state.batcher.forward(needed):
+    for batch in state.batcher.forward(needed, router=router):
         terms = [
             (output_tensor(output) * (0 if gradient is None else gradient)).sum()
             for example, outputs in zip(batch.examples, batch.outputs, strict=True)
             for output, gradient in zip(outputs, gradients[id(example)], strict=True)
         ]
-        torch.stack(batch.filler_losses + terms).sum().backward()
+        torch.stack(batch.other_losses + terms).sum().backward()
 
 
 def _seed(state: TrainState, *entropy: int) -> int:
