@@ -22,6 +22,7 @@ from tunecli.export.in_memory import load_dense_base
 from tunecli.export.source import Source
 from tunecli.models.adapters import load_adapter
 from tunecli.models.devices import free_memory
+from tunecli.models.structure import other_parts
 from tunecli.models.weights import build_skeleton
 from tunecli.runs.rows import training_rows
 from tunecli.runs.targets import Target
@@ -72,11 +73,10 @@ def check_written(
     events.say("Checking it against the trained model.")
     if source.is_tuned and not source.start:
         events.warn("The share of the tuning that is kept was not measured: the base is gone, or has changed.")
-    examples = (
-        training_rows(target, encoder) if source.start and not (text_only and source.base.uses_pictures) else None
-    )
+    examples = training_rows(target, encoder) if source.start else None
     samples = source.base.sample_inputs(encoder, source.base.resolve_data(target.config.data).max_length)
-    rows = _pick_rows(examples) if examples else []
+    rows = _pick_rows(examples, text_only) if examples else []
+    source = source if text_only else source.for_inputs(encoder)
     gap, share = compare(source, samples, rows or samples, written, control, size == 4, events)
     if share is None:
         return {"gap": gap, "tuning": None}
@@ -90,10 +90,11 @@ def check_written(
     return {"gap": gap, "tuning": asdict(share) | {"measured_on": "training rows" if rows else "samples"}}
 
 
-def _pick_rows(examples: ExampleSet) -> list[TokenSequence]:
+def _pick_rows(examples: ExampleSet, text_only: bool) -> list[TokenSequence]:
     """Returns the sequences of the shortest among evenly spread rows, each cut after the start of its answer."""
     spread = np.linspace(0, len(examples) - 1, min(_ROWS_READ, len(examples))).astype(int)
     rows = [[_truncate(each) for each in examples[index].sequences if each.trained.any()] for index in spread]
+    rows = [row for row in rows if not text_only or all(each.ids.min() >= 0 for each in row)]
     taken: list[TokenSequence] = []
     for row in sorted(rows, key=lambda row: sum(map(len, row))):
         for sequence in row:
@@ -130,6 +131,8 @@ def load_predictor(source: Source, in_fp32: bool) -> Predictor:
 
 def predictor_of(model: Any, base: TaskModel) -> Predictor:
     """Returns a predictor that computes in fp32, since the noise of half precision can be larger than the tuning."""
+    for part in other_parts(model).values():
+        part.float()  # some towers cast pictures to the type in which their weights are held
     for module in list(model.modules()):
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.dtype in (torch.bfloat16, torch.float16):

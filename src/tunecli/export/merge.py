@@ -1,7 +1,5 @@
 """Merges an adapter into its base, as one folder that plain transformers loads."""
 
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,7 @@ import torch
 from tunecli.errors import TunecliError, UserError
 from tunecli.events import Events
 from tunecli.export import outputs
-from tunecli.export.check import GAP_NAMES, LARGE_GAP, check_written, load_predictor
+from tunecli.export.check import GAP_NAMES, LARGE_GAP, Predictor, check_written, load_predictor
 from tunecli.export.in_memory import LoadedModel
 from tunecli.export.source import Merged, Source, open_source
 from tunecli.export.streaming import StreamedModel
@@ -65,8 +63,11 @@ def run_merge(
             (stage / "README.md").write_text(f"{advice}\n", encoding="utf-8")
 
         if check:
-            written = open_model(source.base.settings.in_folder(stage))
-            load = partial(load_predictor, Source(replace(written, uses_pictures=source.base.uses_pictures)))
+            written = Source(open_model(source.base.settings.in_folder(stage)))
+
+            def load(in_fp32: bool) -> Predictor:
+                return load_predictor(written.for_inputs(encoder), in_fp32)  # by now, that has read the rows
+
             checked = check_written(target, source, encoder, load, if_lost, events)
         if checked["gap"]:
             _refuse_large(checked["gap"], dtype)

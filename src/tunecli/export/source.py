@@ -28,6 +28,10 @@ class Source:
     is_tuned: bool = False  # False for a plain model
     start: "Source | None" = None  # the model that tuning began with, if it is still at hand
 
+    def for_inputs(self, encoder: RowEncoder) -> "Source":
+        """Returns the source with what it needs for all that the encoder has read, such as pictures."""
+        return replace(self, base=self.base.for_inputs(encoder), start=self.start and self.start.for_inputs(encoder))
+
 
 class Merged(Protocol):
     config: Any
@@ -45,6 +49,7 @@ def open_source(target: Target) -> tuple[Source, RowEncoder]:
     # A whole model needs its base only to be measured against.
     settings = config.model.in_folder(folder.path) if folder and not target.adapter else config.model
     base, encoder = open_model(settings, folder.path if folder else None).restore(target)
+    base = replace(base, uses_pictures=target.description.pictures)  # QLoRA then rounded the vision tower too
     if folder and target.adapter:
         trained_in = DTYPES.get(config.train.precision, DTYPES["fp32"])
         start = Source(base, target.start, target.description.quantized_bits, trained_in)
@@ -63,5 +68,4 @@ def _original(target: Target, tuned: BaseModel) -> Source | None:
         base = open_model(settings, Path(tuned.settings.name), tuned.task)
     except UserError:
         return None
-    base = replace(base, uses_pictures=tuned.uses_pictures)
     return Source(base, None, target.description.quantized_bits, base.config.dtype or DTYPES["fp32"])

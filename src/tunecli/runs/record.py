@@ -36,6 +36,7 @@ class ModelDescription(BaseModel):
     quantized_bits: int | None = None  # of the base that the adapter was trained on
     system: str | None = None  # the system prompt of rows that have none of their own
     chat: bool | None = None  # whether plain prompts were put in the chat template
+    pictures: bool = False  # whether the rows of a model that generates text had any
     labels: list[str] | None = None  # the training answers, if they are a closed set
     prompts: PromptFormat | None = None  # None if the model generates no text, or its run didn't record this
 

@@ -167,7 +167,7 @@ class CausalLM(TaskModel):
             )
 
     def describe(self, train: ExampleSet, encoder: ChatEncoder) -> dict[str, Any]:
-        return describe_prompts(train, encoder, self.tokenizer)
+        return describe_prompts(train, encoder, self.tokenizer) | {"pictures": self.uses_pictures}
 
     def sample(self, scorer: TokenScorer, prompts: Sequence[Tokens], decoding: Decoding) -> list[TokenSequence]:
         sequences = []
