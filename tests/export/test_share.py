@@ -16,7 +16,8 @@ import tunecli
 from tests import oracle, tiny
 from tests.export.helpers import needs_llama_cpp, rewrite
 from tunecli.cli.app import app
-from tunecli.export import check, streaming
+from tunecli.export import check, deltas
+from tunecli.models import stored
 
 PAIRS = tiny.pair_rows(8)
 WEIGHTS = "model.safetensors"
@@ -183,7 +184,7 @@ def test_classifiers_and_embedding_models_are_measured(train, model_of, tmp_path
     run = train(None, method, model=model_of(architecture), train__learning_rate=0.003, train__epochs=8)["output"]
     whole = tunecli.merge_adapter(run, tmp_path / "merged", quiet=True)["tuning"]
     assert (whole["kept"], whole["measured_on"]) == (pytest.approx(1, abs=1e-3), "training rows")
-    monkeypatch.setattr(streaming.Deltas, "_add_lora", lambda *_: None)  # a merge that loses the adapter's layers
+    monkeypatch.setattr(deltas.LowRank, "__call__", lambda *_: None)  # a merge that loses the adapter's layers
     monkeypatch.setattr("tunecli.export.merge.LARGE_GAP", 10)
     assert tunecli.merge_adapter(run, tmp_path / "broken", quiet=True)["tuning"]["kept"] < 0.9
 
@@ -210,7 +211,7 @@ def test_the_share_is_on_the_screen_and_the_merge_describes_itself(dpo, tmp_path
 @pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="needs SIGHUP")
 def test_a_hangup_leaves_nothing_behind(model, tmp_path, monkeypatch):
     adapter = oracle.make_adapter(model, tmp_path / "adapter")
-    monkeypatch.setattr(streaming, "save_file", lambda *_, **__: os.kill(os.getpid(), signal.SIGHUP))
+    monkeypatch.setattr(stored, "save_file", lambda *_, **__: os.kill(os.getpid(), signal.SIGHUP))
     earlier = signal.signal(signal.SIGHUP, lambda *_: pytest.fail("SIGHUP would have ended the process on the spot"))
     try:
         result = CliRunner().invoke(app, ["merge-adapter", str(adapter), "--output", str(tmp_path / "merged")])

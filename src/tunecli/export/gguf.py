@@ -25,6 +25,7 @@ from tunecli.export.llama_cpp.file import MARK, GgufFile, dtype_before_quantisin
 from tunecli.export.llama_cpp.vocabulary import GgufVocabulary
 from tunecli.export.merge import open_merged
 from tunecli.export.source import Merged, Source, open_source
+from tunecli.models.weights import build_skeleton
 from tunecli.runs.targets import Target
 from tunecli.tasks.base import TaskModel
 
@@ -71,7 +72,7 @@ def run_gguf_export(
         return file
 
     try:
-        window = find_architecture(source.base.config).ignored_window
+        window = find_architecture(build_skeleton(source.base).config).ignored_window
         vocabulary = GgufVocabulary(tokenizer, stops, ids)
         model = create_file(merged := open_merged(source, events))
     except Unsupported as reason:

@@ -16,7 +16,6 @@ from tunecli.export import outputs
 from tunecli.export.check import Predictor, check_written, load_predictor, predictor_of
 from tunecli.export.in_memory import load_dense_base
 from tunecli.export.llama_cpp.architecture import Unsupported
-from tunecli.export.llama_cpp.families import find_architecture
 from tunecli.export.llama_cpp.file import MARK
 from tunecli.export.llama_cpp.lora import GgufLora, Inexpressible
 from tunecli.export.source import Source, open_source
@@ -35,7 +34,7 @@ def run_gguf_lora_export(
     if source.adapter is None:
         raise UserError(f"{target.name} is a whole model, and --format gguf-lora is for adapters. Use --format gguf.")
     try:
-        lora = GgufLora(find_architecture(source.base.config), build_skeleton(source.base), source.adapter)
+        lora = GgufLora(build_skeleton(source.base), source.adapter)
         file = lora.file(Path(target.name).resolve().name)
     except Unsupported as reason:
         raise UserError(

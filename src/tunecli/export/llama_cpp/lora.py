@@ -8,7 +8,8 @@ from gguf import GGUFType, Keys
 from torch import Tensor
 
 from tunecli.export.deltas import Deltas, LowRank
-from tunecli.export.llama_cpp.architecture import Architecture, text_names
+from tunecli.export.llama_cpp.architecture import text_names
+from tunecli.export.llama_cpp.families import find_architecture
 from tunecli.export.llama_cpp.file import GgufFile, read_gguf
 from tunecli.models.stored import NotStreamable, tied_names
 from tunecli.runs.folder import RunFolder
@@ -21,9 +22,10 @@ class Inexpressible(Exception):
 
 
 class GgufLora:
-    def __init__(self, architecture: Architecture, skeleton: Any, folder: Path) -> None:
+    def __init__(self, skeleton: Any, folder: Path) -> None:
         """The skeleton is used up."""
-        self._architecture, self._names, self._ties = architecture, text_names(skeleton), tied_names(skeleton)
+        self._architecture = find_architecture(skeleton.config)
+        self._names, self._ties = text_names(skeleton), tied_names(skeleton)
         self._alpha = float(RunFolder(folder).read_adapter_config().get("lora_alpha") or 1)
         try:
             deltas = Deltas(skeleton, folder)
