@@ -141,28 +141,30 @@ TWO_WAY = [range(10, 60), range(100, 140), range(150, 153)]
 JOINED = tuple(token for run in TWO_WAY for token in run[1:])
 
 
-def attend(ops, states, d_output, window):
+def attend(ops, states, d_output, window, softcap=None):
     """`states` are queries, keys, values and, if there are any, sinks."""
     forest = Forest.of(SEQUENCES).padded(32)
     states = [each.detach().requires_grad_() for each in states]
-    output = ForestAttention(forest, ops)(*states[:3], window, 0.15, None, *states[3:])
+    output = ForestAttention(forest, ops)(*states[:3], window, 0.15, softcap, *states[3:])
     return [output, *torch.autograd.grad(output, states, d_output)]
 
 
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "width", "window", "has_sinks"),
+    ("heads", "key_heads", "width", "window", "has_sinks", "softcap"),
     [
-        (6, 2, 64, Window(), False),
-        (1, 1, 20, Window(2), False),
-        (3, 3, 96, Window(45), False),
-        (2, 1, 256, Window(), False),
-        (4, 2, 20, Window(45), True),
-        (2, 1, 32, Window(40, chunked=True), False),
-        (2, 1, 32, Window(two_way=JOINED), False),
-        (2, 1, 32, Window(7, two_way=JOINED), False),
+        (6, 2, 64, Window(), False, None),
+        (1, 1, 20, Window(2), False, None),
+        (3, 3, 96, Window(45), False, None),
+        (2, 1, 256, Window(), False, None),
+        (4, 2, 20, Window(45), True, None),
+        (2, 1, 32, Window(45), False, 50.0),
+        (2, 1, 32, Window(), True, 1.5),
+        (2, 1, 32, Window(40, chunked=True), False, None),
+        (2, 1, 32, Window(two_way=JOINED), False, None),
+        (2, 1, 32, Window(7, two_way=JOINED), False, None),
     ],
 )
-def test_attention(ops, draw, heads, key_heads, width, window, has_sinks):
+def test_attention(ops, draw, heads, key_heads, width, window, has_sinks, softcap):
     forest = Forest.of(SEQUENCES).padded(32)
     *states, d_output = (draw(len(forest), count, width) for count in (heads, key_heads, key_heads, heads))
     states += [draw(heads)] * has_sinks
@@ -177,14 +179,17 @@ def test_attention(ops, draw, heads, key_heads, width, window, has_sinks):
     wide = exact(*states)
     query, key, value = (each.transpose(0, 1) for each in wide[:3])
     bias = torch.where(sees, 0.0, -torch.inf).double().expand(heads, -1, -1)
+    if softcap:
+        scores = 0.15 * query @ key.repeat_interleave(heads // key_heads, 0).mT
+        bias = bias + softcap * (scores / softcap).tanh() - scores
     if has_sinks:  # one more key and value, both zero
         key, value = (functional.pad(each, (0, 0, 0, 1)) for each in (key, value))
         bias = torch.cat([bias, wide[3].view(-1, 1, 1).expand(-1, len(forest), 1)], -1)
     output = functional.scaled_dot_product_attention(query, key, value, bias, scale=0.15, enable_gqa=True)
     expected = output.transpose(0, 1), *torch.autograd.grad(output, wide, d_output.double().transpose(0, 1))
-    ours = attend(ops, states, d_output, window)
+    ours = attend(ops, states, d_output, window, softcap)
     assert_agree(ours, expected, d_output.dtype)
-    assert all(map(torch.equal, ours, attend(ops, states, d_output, window)))  # or a resumed run would drift
+    assert all(map(torch.equal, ours, attend(ops, states, d_output, window, softcap)))  # or a resumed run would drift
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
@@ -198,5 +203,6 @@ def test_a_fault_is_passed_on_so_that_its_step_is_skipped(ops, draw, fault):
         ops.glu(x, y, "gelu_tanh"),
         ops.exponentiate(x[:, 0].clone(), 1.0, torch.zeros(len(x), 1))[2],
         *attend(ops, [x, y, y], y, Window()),
+        attend(ops, [y, y, x], y, Window(), 5.0)[0],
     ]
     assert not any(result.isfinite().all() for result in results)

@@ -50,7 +50,7 @@ def _attention(
     value: Tensor,
     attention_mask: Any,
     *,
-    forest: ForestAttention,
+    forest: ForestAttention | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -59,6 +59,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, Window):
         raise NotImplementedError("it builds its own attention mask")
+    if forest is None:
+        raise NotImplementedError("its layers don't hand their arguments on to attention")
     if position_bias is not None:
         raise NotImplementedError("its attention has a position bias")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

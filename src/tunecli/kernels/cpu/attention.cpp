@@ -10,7 +10,7 @@ constexpr Size ROOM = BLOCK * MOST_WIDTH;
 // `tunecli.kernels.cpu.attention` has the same fields. Tokens and width are multiples of BLOCK.
 struct Attention {
     Size tokens, heads, key_heads, width;
-    float scale;
+    float scale, softcap;                        // 0 for no cap
     const int32_t *positions, *horizons;         // [tokens]; a query sees the positions from its horizon on
     const int32_t *visible_from, *subtree_ends;  // [tokens]; a key is seen by the queries between the two
     const Number *query, *key, *value;           // [tokens, heads or key heads, width]
@@ -71,6 +71,12 @@ static void pack_keys_and_values(const Attention& a, bool is_backward) {
     });
 }
 
+INLINE Floats tanh_of(Floats x) {
+    Floats size = larger(x, -x), small = exp2_of(size * (-2 * LOG2_E)), far = (1 - small) / (1 + small), square = x * x;
+    Floats series = 1 + square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315 + square * (62.f / 2835))));
+    return size < 0.25f ? x * series : x < 0 ? -far : far;  // near 0, the difference would lose its digits
+}
+
 // Calls body(first key, its packed block, scores) for each block of keys that these queries may see. The scores are in
 // bits, and -inf where the query doesn't see the key.
 template <class Body> INLINE void for_each_block_of_scores(const Attention& a, Size head, Size first, Body body) {
@@ -93,7 +99,10 @@ template <class Body> INLINE void for_each_block_of_scores(const Attention& a, S
         if (!is_seen) continue;
         PackedBlock block = packed_block(a, head / (a.heads / a.key_heads), first_key);
         multiply<false>(scores, block.key, queries, BLOCK, a.width, BLOCK);
-        const float to_bits = a.scale * LOG2_E;
+        if (a.softcap)
+            for (float* own = scores; own < scores + BLOCK * BLOCK; own += LANES)
+                store(own, tanh_of(load(own) * (a.scale / a.softcap)));
+        const float to_bits = (a.softcap ? a.softcap : a.scale) * LOG2_E;
         for (Size key = 0; key < BLOCK; key++)
             UNROLLED for (Size part = 0; part < BLOCK / LANES; part++) {
                 float* own = scores + key * BLOCK + part * LANES;
@@ -170,8 +179,12 @@ static void attend_block_backward(const Attention& a, Size head, Size first, con
         for (Size query = 0; query < BLOCK; query += LANES) {
             Floats log_mass = load(log_masses + head * a.tokens + first + query), mean = load(mean_d_weights + query);
             for (Size at = query; at < BLOCK * BLOCK; at += BLOCK) {
-                Floats weight = exp2_of(load(scores + at) - log_mass);
-                store(operand + at, weight), store(d_scores + at, weight * (load(d_scores + at) - mean));
+                Floats weight = exp2_of(load(scores + at) - log_mass), d_score = weight * (load(d_scores + at) - mean);
+                if (a.softcap) {
+                    Floats capped = load(scores + at) / (a.softcap * LOG2_E);
+                    d_score *= larger(1 - capped * capped, Floats{});  // a hidden score's would be -inf
+                }
+                store(operand + at, weight), store(d_scores + at, d_score);
             }
         }
         multiply<true>(d_value + first_key * a.width, operand, d_outputs, BLOCK, BLOCK, a.width);

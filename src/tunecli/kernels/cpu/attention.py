@@ -19,7 +19,7 @@ _MOST_SHARES = 8  # each has its own sums for all keys and values
 class _Attention(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("tokens", "heads", "key_heads", "width")),
-        ("scale", ctypes.c_float),
+        *((name, ctypes.c_float) for name in ("scale", "softcap")),
         *((name, ctypes.c_void_p) for name in ("positions", "horizons", "visible_from", "subtree_ends")),
         *((name, ctypes.c_void_p) for name in ("query", "key", "value", "packed")),
     )
@@ -33,10 +33,10 @@ def tree_of(forest: Forest, window: Window) -> Tensor:
 
 def _run(ctx: Any, kernel: str, states: list[Tensor], *arguments: Tensor | int) -> None:
     query, key, value = states
-    library, tree, scale = ctx.settings
+    library, tree, scale, softcap = ctx.settings
     packed = key.new_empty(3, *key.shape, dtype=torch.float32 if library.target.multiplier == "fp32" else key.dtype)
     tensors = map(address, (*tree, query, key, value, packed))
-    library.call(kernel, _Attention(*query.shape[:2], *key.shape[1:], scale, *tensors), *arguments)
+    library.call(kernel, _Attention(*query.shape[:2], *key.shape[1:], scale, softcap or 0, *tensors), *arguments)
 
 
 def _shares(key_heads: int) -> int:
@@ -55,10 +55,10 @@ class NativeAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *settings: Any) -> Tensor:
-        (library, buffers, tree, scale), (tokens, heads, width) = settings, query.shape
+        (library, buffers, tree, scale, softcap), (tokens, heads, width) = settings, query.shape
         assert tokens == tree.shape[1] and tokens % BLOCK == 0 and width <= MOST_WIDTH and heads % key.shape[1] == 0
         assert key.shape == value.shape == (tokens, key.shape[1], width)
-        ctx.settings = library, tree, scale
+        ctx.settings = library, tree, scale, softcap
         states = [_padded(each) for each in (query, key, value)]
         output = buffers.empty(states[0].shape, query.dtype, states[0][0].numel())
         log_masses = query.new_empty(heads, tokens, dtype=torch.float32)
@@ -82,4 +82,4 @@ class NativeAttention(torch.autograd.Function):
         sums = key.new_empty(shares, 2, *key.shape, dtype=torch.float32)
         _run(ctx, "attend_backward", states, _padded(output), log_masses, _padded(d_output), shares, sums, *gradients)
         d_sinks = -(sunk.T * (output.float() * d_output).sum(-1)).sum(0) if ctx.needs_input_grad[3] else None
-        return *(each[..., : output.shape[-1]].contiguous() for each in gradients), d_sinks, None, None, None, None
+        return *(each[..., : output.shape[-1]].contiguous() for each in gradients), d_sinks, *[None] * 5

@@ -48,7 +48,8 @@ def _trial(ops: Ops, rounding: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
     weight, angles = c[0, 0], (c[:, :1].contiguous(), d[:, :1].contiguous())
     normalized, inverse_rms = ops.rms_norm(a, weight, 1e-6, 1.0)
     states = [each.clone().requires_grad_() for each in (a, b, c)]
-    mixed = ForestAttention(forest, ops)(states[0], states[1], states[2], Window(30, two_way=tuple(range(25, 38))), 0.2)
+    attend, window = ForestAttention(forest, ops), Window(30, two_way=tuple(range(25, 38)))
+    mixed = torch.stack([attend(states[0], states[1], states[2], window, 0.2, softcap) for softcap in (None, 3.0)])
     return [
         ops.add_products([(a.flatten(1), b.flatten(1).T), (c.flatten(1)[:, :64], d.view(-1, 64)[:64])]),
         normalized,
@@ -58,5 +59,5 @@ def _trial(ops: Ops, rounding: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
         *(each for activation in get_args(Activation) for each in ops.glu_backward(c.clone(), a, b, activation)),
         *ops.exponentiate(a.flatten(1).clone(), 2.0, torch.zeros(len(a), 1, dtype=torch.float32)),
         mixed.detach(),
-        *torch.autograd.grad(mixed, states, d),
+        *torch.autograd.grad(mixed, states, d.expand_as(mixed)),
     ]

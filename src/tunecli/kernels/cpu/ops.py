@@ -118,11 +118,11 @@ class NativeOps(Ops):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         forest, plans, window, scale, softcap, sinks = spec
-        if softcap is not None or value.dtype != self.dtype or key.shape != value.shape or query.shape[-1] > MOST_WIDTH:
+        if value.dtype != self.dtype or key.shape != value.shape or query.shape[-1] > MOST_WIDTH:
             return super().attend(query, key, value, spec)
         if ("tree", window) not in plans:
             plans["tree", window] = tree_of(forest, window)
-        settings = self._library, self._buffers, plans["tree", window], scale
+        settings = self._library, self._buffers, plans["tree", window], scale, softcap
         return NativeAttention.apply(query, key, value, sinks, *settings)
 
 
