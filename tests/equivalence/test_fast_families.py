@@ -33,11 +33,8 @@ FUSED = dict.fromkeys(["qwen3_vl_moe", "qwen3_moe", "gpt_oss"], ("Attention", "N
 FUSED |= dict.fromkeys(["gemma4", "gemma4_moe", "llama4", "ministral3"], ("MLP", "Norm")) | {"olmo": ("MLP",)}
 
 
-def tuned(name, folder, **overrides):
-    if name in OTHERS:
-        model = oracle.load_base(tiny.make_model(folder, name, **_SHAPE | OTHERS[name]))
-    else:
-        model = oracle.load_base(families.make(name, folder, **overrides))
+def tuned(folder):
+    model = oracle.load_base(folder)
     text = set(language_model(model).modules())
     targets = [
         path
@@ -68,8 +65,9 @@ def assert_same(model, ours, theirs, their_gradient):
 
 
 @pytest.mark.parametrize("name", [*families.FAMILIES, *OTHERS])
-def test_scores_gradients_and_greedy_answers(name, tmp_path):
-    model, rng = tuned(name, tmp_path), np.random.default_rng(0)
+def test_scores_gradients_and_greedy_answers(name, family_of, tmp_path):
+    folder = tiny.make_model(tmp_path, name, **_SHAPE | OTHERS[name]) if name in OTHERS else family_of(name)
+    model, rng = tuned(folder), np.random.default_rng(0)
     start, *ends = (rng.integers(3, 250, length, np.int32) for length in (44, 3, 9, 1, 5, 6))
     rows = [*(np.r_[start, end] for end in ends[:4]), start[:20], np.r_[start[:7], ends[4]], ends[4]]
     tensors = [torch.from_numpy(row).long()[None] for row in rows]
@@ -113,13 +111,13 @@ PICTURED = [np.r_[5:9, 100:130, 9, end, 140:144, 11] for end in (20, 21)] + [np.
 )
 def test_picture_tokens_see_each_other_in_the_layers_where_the_model_has_them(name, types, text, tmp_path):
     assert_forest_equals_rows(
-        tuned(name, tmp_path, text_config=text), PICTURED, types, lambda ids, _: (ids >= 100).long()
+        tuned(families.make(name, tmp_path, text_config=text)), PICTURED, types, lambda ids, _: (ids >= 100).long()
     )
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
-def test_positions_on_three_axes(name, tmp_path):
+def test_positions_on_three_axes(name, family_of):
     def axes(ids, positions):
         return torch.stack([positions, positions // 3, ids % 7])
 
-    assert_forest_equals_rows(tuned(name, tmp_path), PICTURED, "position_ids", axes)
+    assert_forest_equals_rows(tuned(family_of(name)), PICTURED, "position_ids", axes)

@@ -6,6 +6,7 @@ from tests import oracle
 from tunecli.data.examples import TokenSequence
 from tunecli.events import Events
 from tunecli.files import cache_root
+from tunecli.kernels.blocks import _rotated
 from tunecli.kernels.cpu.check import checked_ops
 from tunecli.kernels.layers import FusedLayers
 from tunecli.kernels.logprobs import LogitTransform, chunked_logprobs, plain_logprobs
@@ -46,6 +47,13 @@ def test_the_chunked_head_over_many_blocks(transform, vocabulary, native):
     torch.testing.assert_close(ours[0], theirs[0])
     assert ours[1][::2].all() and not ours[1][theirs[0] < -9].any()
     torch.testing.assert_close(*(torch.autograd.grad(each[0] @ weights, hidden) for each in (ours, theirs)))
+
+
+def test_rotary_turns_back_when_a_heads_halves_have_different_angles():
+    """Positions on several axes can give them, which no text does."""
+    torch.manual_seed(0)
+    x, (cos, sin) = torch.randn(3, 2, 6, dtype=torch.float64, requires_grad=True), torch.randn(2, 3, 1, 4).double()
+    assert torch.autograd.gradcheck(lambda states: _rotated(Ops(), states, cos, sin), x)
 
 
 def kept_bytes(scorer, length):
