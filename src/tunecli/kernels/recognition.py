@@ -24,7 +24,6 @@ Draw = Callable[..., Tensor]
 
 
 @torch.no_grad()
-@torch.autocast("cpu", enabled=False)
 def recognise(module: nn.Module, layouts: Iterable[Layout], x: Tensor, options: dict[str, Any]) -> Layout | None:
     """Returns the layout that computes what the module does, for inputs like these."""
     generator = torch.Generator().manual_seed(0)
@@ -32,7 +31,8 @@ def recognise(module: nn.Module, layouts: Iterable[Layout], x: Tensor, options: 
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32)
 
-    with suppress(Exception):  # a module may fail in any way on stand-ins, and a layout on a module that it doesn't fit
+    # A module may fail in any way on stand-ins, and so may a layout on a module that it doesn't fit.
+    with torch.autocast("cpu", enabled=False), suppress(Exception):
         stand_in = _stand_in(module, draw)
         rows = draw(_TOKENS, x.shape[-1]) * torch.logspace(-5, 3, _TOKENS, dtype=torch.float32)[:, None]
         x, options = rows if x.ndim == 2 else rows[None], _trial_options(options, draw)
