@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-tools", action="store_true", help="Fail, rather than skip, when a tool is missing.")
+    parser.addoption("--update-docs", action="store_true", help="Rewrite the table in docs/models.md.")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,48 +1,56 @@
-"""Each family trains as plain transformers and peft train the checkpoint's own class."""
+"""Each family trains as plain transformers and peft train the checkpoint's own class, and as docs/models.md says."""
 
-import functools
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests import families, oracle, tiny
 from tests.stopping import resume, stop_at
+from tunecli.config.schema import ModelSettings
+from tunecli.export.llama_cpp.families import gguf_refusal
+from tunecli.models.structure import routers
+from tunecli.tasks.loading import open_model
 
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 ROWS = tiny.answer_rows(6)
 
 
-@pytest.fixture(scope="module")
-def run_of(family_of, tmp_path_factory):
-    """Two SGD steps with the default adapter, and a checkpoint between them."""
-
-    @functools.cache
-    def run(name):
-        folder = tmp_path_factory.mktemp("run")
-        settings = {key.removeprefix("train__"): value for key, value in tiny.PLAIN_SGD.items()}
-        settings |= {"batch_size": 3, "precision": "fp32", "device": "cpu", "save_every": 1}
-        config = {"model": str(family_of(name)), "data": str(tiny.write_rows(folder / "rows.jsonl", ROWS))}
-        stop_at(config := config | {"train": settings, "output": str(folder / "run")}, 1)
-        first = shutil.copytree(folder / "run/checkpoints/step-1", folder / "first")
-        return first, resume(config)
-
-    return run
-
-
 @pytest.mark.parametrize("name", families.FAMILIES)
-def test_stock_peft_loads_the_adapter_and_takes_the_same_step(run_of, family_of, name):
-    first, run = run_of(name)  # after one step B is not zero, so A has a gradient too
-    (step,), expected = oracle.train(family_of(name), ROWS[3:], "sft", adapter=first)
+def test_a_family(make_config, family_of, tmp_path, pytestconfig, name):
+    base = family_of(name)
+    config = make_config(ROWS, model=base, train__batch_size=3, **tiny.PLAIN_SGD)
+    stop_at(config, 1)  # after one step B is not zero, so A has a gradient too
+    first = shutil.copytree(Path(config["output"], "checkpoints", "step-1"), tmp_path / "first")
+    run, start = resume(config), oracle.saved_tensors(first)
+
+    (step,), expected = oracle.train(base, ROWS[3:], "sft", adapter=first)
     assert tiny.losses_and_norms(run)[2:] == pytest.approx(step, rel=1e-4)
-    assert oracle.update_error(oracle.saved_tensors(first), expected, oracle.saved_tensors(run["output"])) < 1e-4
+    assert oracle.update_error(start, expected, oracle.saved_tensors(run["output"])) < 1e-4
 
-
-@pytest.mark.parametrize("name", families.FAMILIES)
-def test_the_default_adapter_is_on_the_language_models_linear_layers(run_of, family_of, name):
-    model = oracle.load_base(family_of(name))
+    model = oracle.load_base(base)
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    linear = {key for key, module in model.named_modules() if module in inside and isinstance(module, torch.nn.Linear)}
-    adapted = {
-        key.removeprefix("base_model.model.").partition(".lora_")[0] for key in oracle.saved_tensors(run_of(name)[0])
-    }
+    linear = [key for key, module in model.named_modules() if module in inside and isinstance(module, torch.nn.Linear)]
+    adapted = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in start}
     assert adapted == {key for key in linear if ".router" not in key}
+
+    row, page = table_row(name, base, model, run), PAGE.read_text(encoding="utf-8")
+    (written,) = re.findall(rf"^\| `{name}` \|.*", page, re.MULTILINE)
+    if pytestconfig.getoption("update_docs"):
+        PAGE.write_text(page.replace(written, row), encoding="utf-8")
+    else:
+        assert written == row, "Run scripts/test tests/equivalence/test_families.py --update-docs."
+
+
+def table_row(name, folder, model, run):
+    base = open_model(ModelSettings(name=str(folder)))
+    marks = [base.takes_pictures, routers(model), not gguf_refusal(base.config)]
+    pictures, experts, gguf = ("yes" if mark else "no" for mark in marks)
+    cells = [f"`{name}`", f"`{type(model).__name__}`", pictures, experts, ", ".join(run["fast_paths"]), gguf]
+    return f"| {' | '.join(cells)} |"
+
+
+def test_the_table_has_no_other_family():
+    assert re.findall(r"^\| `(\w+)` \| `\w+For", PAGE.read_text(encoding="utf-8"), re.MULTILINE) == [*families.FAMILIES]
