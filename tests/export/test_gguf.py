@@ -8,15 +8,17 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 from transformers.models.qwen3_5 import tokenization_qwen3_5
+from typer.testing import CliRunner
 
 from tests import families, oracle, tiny
 from tests.export import helpers
 from tests.export.helpers import contents, needs_llama_cpp
 from tunecli import TunecliError, UserError
+from tunecli.cli.app import app
 from tunecli.commands.export import export_model
 
 TEXT = "The cat's 12345 dogs WE'LL see 7890, camelCase.\n\n  why? (no)\tGrüße 你好 a  big 🙂"
@@ -32,6 +34,11 @@ ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
+O200K = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
 
 
@@ -179,6 +186,7 @@ def test_plain_prompts_are_served_as_they_were_trained(train, tmp_path):
         (split_by(PRETOKENIZE_REGEX.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), {}),
         (split_by(PRETOKENIZE_REGEX.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), {"ignore_merges": True}),
         (split_by(tokenization_qwen3_5.PRETOKENIZE_REGEX), {}),
+        (split_by(O200K), {}),
     ],
 )
 def test_byte_level_tokenizers_give_the_same_ids(tmp_path, splitter, options):
@@ -204,6 +212,34 @@ def test_sentencepiece_tokenizers_give_the_same_ids(tmp_path, scheme, is_chat):
     assert helpers.token_ids(tmp_path / "model.gguf", text) == expected
     assert result["warnings"] == []
     assert "<s>" not in (tmp_path / "Modelfile").read_text()  # llama.cpp adds it
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("family", ["gemma", "phi3", "another named phi3"])
+def test_gemmas_and_phis_tokenizers_give_the_same_ids(tmp_path, family):
+    tokenizer = sentencepiece("always", None)
+    if family == "gemma":
+        model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+        vocabulary, merges = model["vocab"] | {"▁▁": len(tokenizer)}, [("▁", "▁"), *map(tuple, model["merges"])]
+        tokenizer = GemmaTokenizer(vocabulary, merges, bos_token="<s>", eos_token="</s>")
+        tokenizer.add_tokens([AddedToken("▁▁", normalized=False)])
+    elif family == "phi3":
+        tokenizer.add_tokens(["<|endoftext|>", AddedToken("<|end|>", rstrip=True)], special_tokens=True)
+    folder = tmp_path / ("phi3" if "named" in family else "base")
+    export(tiny.make_model(folder, tokenizer=tokenizer), tmp_path / "model.gguf")
+    text = "the cat<|end|>\nsees    a dog"
+    assert helpers.token_ids(tmp_path / "model.gguf", text) == tokenizer.encode(text)
+    assert "▁" not in helpers.llama("tokenize", tmp_path / "model.gguf", "--stdin", text=text)[0]
+
+
+def test_the_lora_command_says_how_to_use_the_file(train, model, tmp_path):
+    (template := tmp_path / "template.jinja").write_text("why\n" + tiny.CHATML)
+    run, path = train(tiny.answer_rows(4), model__chat_template=template)["output"], tmp_path / "lora.gguf"
+    result = CliRunner().invoke(app, ["export", run, "--format", "gguf-lora", "--output", str(path), "--no-check"])
+    assert f"llama-completion -m base.gguf --lora {path}" in " ".join(result.stdout.split())
+    assert "takes the chat template from the base's file" in " ".join(result.stderr.split())
+    with pytest.raises(UserError, match="is a whole model"):
+        export(model, path, format="gguf-lora", overwrite=True)
 
 
 @needs_llama_cpp

@@ -16,7 +16,7 @@ import tunecli
 from tests import oracle, tiny
 from tests.export.helpers import needs_llama_cpp, rewrite
 from tunecli.cli.app import app
-from tunecli.export import check, deltas
+from tunecli.export import check, deltas, streaming
 from tunecli.models import stored
 
 PAIRS = tiny.pair_rows(8)

@@ -24,7 +24,7 @@ def stored_quantisation(config: Any) -> dict[str, Any]:
     return dict(next(filter(None, found), {}))
 
 
-def _dequantising_config(config: Any) -> Any:
+def dequantising_config(config: Any) -> Any:
     """Returns the `quantization_config` that loads plain weights, or None if the stored kind has no such option.
 
     Left to itself, transformers keeps MXFP4 and FP8 on a GPU that can run them, where they aren't fit for training.
@@ -39,14 +39,14 @@ def _dequantising_config(config: Any) -> Any:
 
 def stored_bits(config: Any) -> int | None:
     """Returns the bits of the linear layers that are stored quantised and stay so."""
-    if not (stored := stored_quantisation(config)) or _dequantising_config(config):
+    if not (stored := stored_quantisation(config)) or dequantising_config(config):
         return None
     return 4 if stored.get("load_in_4bit") else stored.get("bits") or 8
 
 
 def stored_options(base: BaseModel, skeleton: Any) -> dict[str, Any]:
     """Returns the options for `from_pretrained` of a checkpoint that is stored quantised."""
-    if dequantising := _dequantising_config(base.config):
+    if dequantising := dequantising_config(base.config):
         return base.load_options | {"quantization_config": dequantising}
     stored = stored_quantisation(base.config)
     heads = [name for name, _ in skeleton.named_modules() if is_in_head(skeleton, name)]
@@ -91,7 +91,7 @@ def check_stored_quantisation(base: BaseModel, skeleton: Any, config: Config) ->
     kind = f"bitsandbytes' {bits} bits" if is_bitsandbytes else stored.get("quant_method", "a quantised form")
     is_stored = f"{base.settings.name} is stored in {kind}"
     try:
-        quantiser = AutoHfQuantizer.from_config(_dequantising_config(base.config) or stored, pre_quantized=True)
+        quantiser = AutoHfQuantizer.from_config(dequantising_config(base.config) or stored, pre_quantized=True)
         quantiser.validate_environment(device_map=None, weights_only=True)
     except (ValueError, TypeError, ImportError, RuntimeError, NotImplementedError) as error:
         reason = first_line(error).partition(" - supported types")[0]

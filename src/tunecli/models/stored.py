@@ -31,6 +31,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from tunecli.errors import UserError, first_line
 from tunecli.models.base import BaseModel
 from tunecli.models.hub import explain_hub_errors, find_file
+from tunecli.models.quantisation import dequantising_config, stored_quantisation
 from tunecli.models.weights import build_skeleton
 
 Shape = tuple[int, ...]
@@ -220,19 +221,13 @@ def _open_files(base: BaseModel) -> _Files:
 
 def _dequantiser(config: Any) -> Any:
     """Returns the quantizer that expands the stored tensors one at a time, as MXFP4's and FP8's do."""
-    stored = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )
-    if not stored:
+    if not stored_quantisation(config):
         return None
-    try:
-        quantizer = AutoHfQuantizer.from_config(copy.deepcopy(stored), pre_quantized=True)
-        if "dequantize" in quantizer.get_load_operations():
-            quantizer.quantization_config.dequantize = True
-            return quantizer
-    except (ValueError, ImportError):
-        pass
-    raise NotStreamable("the base is stored quantised")
+    options = dequantising_config(config)
+    quantizer = options and AutoHfQuantizer.from_config(options, pre_quantized=True)
+    if not (quantizer and "dequantize" in quantizer.get_load_operations()):
+        raise NotStreamable("the base is stored quantised")
+    return quantizer
 
 
 def tied_names(model: Any) -> dict[str, list[str]]:
