@@ -66,10 +66,19 @@ def test_mxfp4_and_fp8_train_as_their_dequantised_weights(train, family_of, tmp_
         train(model=stored, adapter__type="qlora")
 
 
-@pytest.mark.parametrize("options", [{"quant_method": "awq"}, {"quant_method": "bitnet"}, {"bits": 4}])
-def test_other_kinds_are_refused_before_loading(make_config, model, tmp_path, options):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quant_method": "awq"},
+        {"quant_method": "bitnet"},
+        {"bits": 4},
+        {"quant_method": "bitsandbytes", "load_in_4bit": True},
+    ],
+)
+def test_other_kinds_are_refused_before_loading(make_config, family_of, tmp_path, options):
+    base = copy_with(family_of("llama4"), tmp_path / "base", quantization_config=options)
     with pytest.raises(UserError, match=r"is stored in .* Name the unquantised model"):
-        tunecli.check(make_config(model=copy_with(model, tmp_path / "base", quantization_config=options)), quiet=True)
+        tunecli.check(make_config(model=base), quiet=True)
 
 
 def test_a_checkpoint_in_4_bits_trains_as_qlora_does(train, model, tmp_path):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from tunecli.config import Config
@@ -98,6 +99,10 @@ def check_stored_quantisation(base: BaseModel, skeleton: Any, config: Config) ->
         raise UserError(f"{is_stored}, which can't be loaded for training ({reason}). {_USE_ORIGINAL}") from error
     if bits and not quantiser.is_trainable:
         raise UserError(f"{is_stored}, which can be neither trained nor dequantised. {_USE_ORIGINAL}")
+    # transformers splits some families' stacked experts into layers, so the model wouldn't be the one that was planned.
+    splits = (MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__, {}) for module in skeleton.modules())
+    if any(quantiser.quantization_config.quant_method in each.get("quantization_methods", ()) for each in splits):
+        raise UserError(f"{is_stored}, in which this family's experts can't be trained on. {_USE_ORIGINAL}")
     if adapter.quantized_bits and not is_bitsandbytes:
         raise UserError(
             f"{config.where('adapter', 'type')}: {is_stored}, which {adapter.type} can't quantise again. Use "
