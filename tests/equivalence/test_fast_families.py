@@ -22,6 +22,7 @@ _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_po
 OTHERS = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "olmo2": {},
     "smollm3": {"no_rope_layers": [1, 0]},
     # These two are Llama's as far as a probe's few tokens go.

@@ -21,8 +21,10 @@ class PlainDecoder:
 
     def __init__(self, scorer: TokenScorer) -> None:
         self._scorer = scorer
-        takes_count = "logits_to_keep" in inspect.signature(scorer.transformer.forward).parameters
-        self._options = {"logits_to_keep": 1} if takes_count else {}
+        takes = inspect.signature(scorer.transformer.forward).parameters
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        # Bamba doesn't count positions from its cache. M-RoPE does, with offsets of its own.
+        self._gives_positions = "position_ids" in takes and not hasattr(scorer.transformer.base_model, "rope_deltas")
         self._cache: Any = None
 
     def start(self, prompts: Sequence[Tokens]) -> Tensor:
@@ -44,6 +46,8 @@ class PlainDecoder:
     def _forward(self) -> Tensor:
         inputs = self._ids if self._cache is None else self._ids[:, -1:]
         past = self._pictures if self._cache is None else {"cache": self._cache}
+        if self._cache is not None and self._gives_positions:
+            past["position_ids"] = torch.full_like(inputs, self._ids.shape[1] - 1)
         with self._scorer.own_attention():
             output = self._scorer.transformer(input_ids=inputs, use_cache=True, **past, **self._options)
         self._cache = output.get("cache")  # a model without one reads everything again

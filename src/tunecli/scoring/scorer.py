@@ -139,8 +139,9 @@ class Scorer(nn.Module):
         """Packs sequences on that back end, or else runs the model's own attention."""
         if packing and not self.language_model._can_set_attn_implementation():
             raise NotImplementedError("it doesn't let its attention be replaced")
-        for replacement in filter(None, (self._fused, self._mixers)):
-            replacement.detach()
+        for replacement in (self._fused, self._mixers):
+            if replacement:
+                replacement.detach()
         self.packs, self.ops = packing is not None, packing or self.ops
         self._set_attention(packed=self.packs)
         self._mixers = Mixers(repeated_layers(self.language_model)) if packing else None
