@@ -121,6 +121,7 @@ def test_gated_activations(ops, draw, width, spread, activation):
     expected = product, *torch.autograd.grad(product, wide, d_product.double()), product
     ours = ops.glu(gate, up, activation), *ops.glu_backward(d_product, gate, up, activation)
     assert_agree(ours, expected, up.dtype)
+    assert_agree([ops.gelu(gate)], [torch.nn.functional.gelu(wide[0], approximate="tanh")], up.dtype)
 
 
 @pytest.mark.parametrize("width", WIDTHS)

@@ -6,10 +6,11 @@ from typing import Any
 
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers.activations import GELUTanh
 
 from tunecli.kernels.blocks import Attention, Layout, Parts, input_names, linear_layers, possible_layouts
 from tunecli.kernels.linear import Projection, can_fuse, project, project_gated
-from tunecli.kernels.ops import Activation, Ops
+from tunecli.kernels.ops import Activation, Ops, activate
 from tunecli.kernels.recognition import recognise
 
 
@@ -26,6 +27,8 @@ class FusedLayers:
                 continue
             if isinstance(module, LoraLayer) and can_fuse(module):
                 module.forward = partial(_linear, ops, self._projection(module))
+            elif type(module) is GELUTanh and module not in blocks:
+                module.forward = partial(_tower_gelu, ops)
             elif module in blocks and (layouts := list(possible_layouts(module))):
                 linears = linear_layers(module)
                 if not all(map(can_fuse, linears.values())):
@@ -72,3 +75,8 @@ class _FusedParts(Parts):
 
 def _linear(ops: Ops, projection: Projection, x: Tensor) -> Tensor:
     return project(ops, x, [projection])[0]
+
+
+def _tower_gelu(ops: Ops, x: Tensor) -> Tensor:
+    """Spares a frozen tower torch's GELU, which on a CPU takes a seventh of its time."""
+    return activate(x, "gelu_tanh") if x.requires_grad else ops.gelu(x)

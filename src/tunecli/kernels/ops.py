@@ -92,6 +92,10 @@ class Ops:
         rotated[..., half:].addcmul_(x[..., :half], sin[..., half:], value=direction)
         return rotated
 
+    def gelu(self, x: Tensor) -> Tensor:
+        """Applies GELU in its tanh form."""
+        return activate(x, "gelu_tanh")
+
     def glu(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         return activate(gate, activation).mul_(up)
 

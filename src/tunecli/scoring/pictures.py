@@ -128,7 +128,7 @@ class PictureInputs:
         for parameter in (each for part in parts for each in part.parameters() if each not in skipped):
             if parameter.requires_grad:
                 return None
-            digest.update(parameter.data.cpu().contiguous().flatten().view(torch.uint8).numpy())
+            digest.update(parameter.data.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
 

@@ -55,6 +55,7 @@ def _trial(ops: Ops, rounding: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
         normalized,
         ops.rms_norm_backward(b, a, weight, inverse_rms, 1.0),
         ops.rotary(a, *angles, 1),
+        ops.gelu(a),
         *(ops.glu(a, b, activation) for activation in get_args(Activation)),
         *(each for activation in get_args(Activation) for each in ops.glu_backward(c.clone(), a, b, activation)),
         *ops.exponentiate(a.flatten(1).clone(), 2.0, torch.zeros(len(a), 1, dtype=torch.float32)),

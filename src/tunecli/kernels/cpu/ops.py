@@ -92,6 +92,12 @@ class NativeOps(Ops):
         self._library.call("rotary", *x.shape, x, cos, sin, float(direction), output)
         return output
 
+    def gelu(self, x: Tensor) -> Tensor:
+        if not self._takes(x):
+            return super().gelu(x)
+        self._over_rows("gelu", x, x, output := self._like(x))
+        return output
+
     def glu(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         if not self._takes(gate, up):
             return super().glu(gate, up, activation)

@@ -58,6 +58,15 @@ constexpr float LINEAR = 1.5957691216f, CUBIC = LINEAR * 0.044715f;
 
 INLINE Floats opening(Floats x, bool is_gelu) { return sigmoid(is_gelu ? x * (LINEAR + CUBIC * x * x) : x); }
 
+extern "C" void gelu(Size rows, Size width, const Number* input, Number* output) {
+    for_each_row(rows, width, [=](Size row) {
+        along(width, [=](Size column, Size count) {
+            Floats x = load(input + row * width + column, count);
+            store(output + row * width + column, x * opening(x, true), count);
+        });
+    });
+}
+
 extern "C" void glu(Size rows, Size width, Size is_gelu, const Number* gate, const Number* up, Number* product) {
     for_each_row(rows, width, [=](Size row) {
         along(width, [=](Size column, Size count) {
