@@ -3,30 +3,30 @@
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests import families, oracle, tiny
-from tests.stopping import resume, stop_at
 from tunecli.config.schema import ModelSettings
 from tunecli.export.llama_cpp.families import gguf_refusal
 from tunecli.models.structure import routers
 from tunecli.tasks.loading import open_model
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
-ROWS = tiny.answer_rows(6)
+ROWS = tiny.answer_rows(4)
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
-def test_a_family(make_config, family_of, tmp_path, pytestconfig, name):
-    base = family_of(name)
-    config = make_config(ROWS, model=base, train__batch_size=3, **tiny.PLAIN_SGD)
-    stop_at(config, 1)  # after one step B is not zero, so A has a gradient too
-    first = shutil.copytree(Path(config["output"], "checkpoints", "step-1"), tmp_path / "first")
-    run, start = resume(config), oracle.saved_tensors(first)
+def test_a_family(train, family_of, tmp_path, pytestconfig, name):
+    # After one step B is not zero, so A has a gradient too.
+    base, first = family_of(name), tmp_path / "first"
+    keeper = SimpleNamespace(on_save=lambda event: event.step == 1 and shutil.copytree(event.path, first))
+    run = train(ROWS, model=base, listeners=[keeper], train__batch_size=2, train__save_every=1, **tiny.PLAIN_SGD)
+    start = oracle.saved_tensors(first)
 
-    (step,), expected = oracle.train(base, ROWS[3:], "sft", adapter=first)
+    (step,), expected = oracle.train(base, ROWS[2:], "sft", adapter=first)
     assert tiny.losses_and_norms(run)[2:] == pytest.approx(step, rel=1e-4)
     assert oracle.update_error(start, expected, oracle.saved_tensors(run["output"])) < 1e-4
 

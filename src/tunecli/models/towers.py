@@ -40,7 +40,7 @@ def towers_like(skeleton: Any) -> Iterator[None]:
     holder = skeleton.base_model
     dropped = {name for name, child in holder.named_children() if isinstance(child, Unloaded)}
 
-    def replace(parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
+    def replace(parent: nn.Module, name: str, child: nn.Module) -> Any:
         return Unloaded(child) if type(parent) is type(holder) and name in dropped else None
 
     with register_module_module_registration_hook(replace):
