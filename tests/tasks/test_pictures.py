@@ -4,13 +4,15 @@ import base64
 import io
 import json
 import re
+import shutil
 from pathlib import Path
 
 import datasets
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoProcessor
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoProcessor, AutoTokenizer
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionTransformer
 
 import tunecli
@@ -71,6 +73,8 @@ def test_every_shape_gives_the_same_tokens(check, tmp_path):
         chat({"inlineData": {"mimeType": "image/png", "data": encoded}}, QUESTION),
         {"conversations": turns, "images": '["a b.png"]'},
         {"question": "how", "answer": "red", "Image": "a b.png"},
+        {"question": "how", "answer": "red", "Image": encoded},
+        {"question": "how", "answer": "red", "Image": shutil.copy(path, tmp_path / "no-suffix").name},
         {"instruction": "<image>how", "output": "red", "images": [path]},
     ]
     result = check(rows)
@@ -105,6 +109,8 @@ def test_pictures_inside_parquet(check, make_config, tmp_path):
         (chat(IMAGE, IMAGE, QUESTION, images=["a.png"]), "a place for 2 pictures, and it comes with 1"),
         (chat(IMAGE, QUESTION), "a place for 1 picture, and it comes with 0"),
         ({"prompt": "<image>how", "completion": "red", "images": []}, "a place for 1 picture"),
+        ({"prompt": "<image>how", "completion": "red", "images": None}, "a place for 1 picture"),
+        (chat(QUESTION, images="gone"), "gone can't be read"),
         ({"prompt": "how", "completion": [IMAGE | {"path": "a.png"}]}, "an answer has a picture"),
     ],
 )
@@ -114,6 +120,46 @@ def test_a_bad_picture_is_a_bad_row(check, tmp_path, row, reason):
     with pytest.raises(UserError, match=f"line 2: .*{reason}"):
         check(rows)
     assert check(rows, data__bad_rows="skip")["kept"] == 1
+
+
+def test_a_picture_may_be_the_whole_prompt(check, tmp_path):
+    row = {"image": vision.draw(tmp_path / "a.png", 0), "caption": "red"}
+    with pytest.raises(UserError, match=r"columns: \{prompt: image, completion: caption\}"):
+        check([row])
+    named = check([row], data__columns={"prompt": "image", "completion": "caption"})
+    empty = check([{"image": "a.png", "prompt": "", "completion": "red"}])
+    marked = check([chat(IMAGE, images=["a.png"])])
+    assert named["examples"][0]["sequences"] == empty["examples"][0]["sequences"] == marked["examples"][0]["sequences"]
+
+
+def test_rows_with_and_without_pictures_get_the_bos_that_the_processor_adds(check, model, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(folder := shutil.copytree(model, tmp_path / "model"))
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<|endoftext|> $A", None, [("<|endoftext|>", 0)])
+    tokenizer.save_pretrained(folder)
+    examples = check(vision.rows(tmp_path), model=folder)["examples"]
+    assert {each["sequences"][0]["text"].partition("user")[0] for each in examples} == {"<|endoftext|><|im_start|>"}
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_a_typed_placeholder_is_text_beside_rows_with_pictures(train, tmp_path, wrapped):
+    rows = [{"prompt": "how", "completion": "an <image> tag", "image": None}, {"prompt": "why", "completion": "red"}]
+    rows[1]["image"] = vision.draw(tmp_path / "a.png", 0)
+    assert train(rows, data__chat=wrapped)["status"] == "finished"
+
+
+def test_predict_keeps_the_column_of_pictures_and_goes_on_after_a_broken_one(make_config, tmp_path):
+    path = vision.draw(tmp_path / "a.png", 0)
+    rows = [{"prompt": "how", "completion": "red", "scan": name} for name in ("gone.png", "a.png")]
+    config = make_config(rows, data__columns={"images": "scan"}, data__bad_rows="skip")
+    run = tunecli.train(config, quiet=True)["output"]
+    broken, sound = tunecli.predict(run, data=config["data"]["train"], column="prompt", max_new_tokens=1, quiet=True)
+    assert (broken["output"], sound["images"]) == (None, [path])
+    assert sound["confidence"]
+
+
+def test_pictures_that_touch_are_refused_where_they_would_be_read_as_one(check, tmp_path):
+    with pytest.raises(UserError, match="line 5: two pictures touch"):
+        check(vision.rows(tmp_path), model=vision.make("qwen3_vl", tmp_path / "qwen")[0], data__chat=False)
 
 
 def test_a_text_model_refuses_pictures_and_no_other_column_called_image(check, model_of, tmp_path):

@@ -28,20 +28,21 @@ class Input:
     problem: str = ""  # why it has no prompt
 
     @property
+    def pictures(self) -> list[str]:
+        """Returns the paths and data URLs of the prompt's pictures."""
+        given = self.prompt.input if self.prompt else ""
+        return MARK.findall(given if isinstance(given, str) else "".join(turn["content"] for turn in given))
+
+    @property
     def shown(self) -> dict[str, Any]:
         """Returns the `input` of a result, and the `images` that its markers stand for."""
         if not self.prompt or self.prompt.second is not None:
             return {"input": self.prompt and [self.prompt.input, self.prompt.second]}
-        given, sources = self.prompt.input, []
-
-        def with_markers(text: str) -> str:
-            sources.extend(None if source.startswith("data:") else source for source in MARK.findall(text))
-            return MARK.sub(TYPED_MARKER, text)
-
+        given, sources = self.prompt.input, [None if each.startswith("data:") else each for each in self.pictures]
         if isinstance(given, str):
-            shown: Any = with_markers(given)
+            shown: Any = MARK.sub(TYPED_MARKER, given)
         else:
-            shown = [turn | {"content": with_markers(turn["content"])} for turn in given]
+            shown = [turn | {"content": MARK.sub(TYPED_MARKER, turn["content"])} for turn in given]
         return {"input": shown} | ({"images": sources} if sources else {})
 
 
@@ -53,7 +54,7 @@ def text_inputs(texts: Sequence[str], images: Sequence[str], events: Events) -> 
             raise UserError(f"Text {number} is not UTF-8 text. Put it in a file, and give that to --data.")
         prompt = Prompt(about_pictures(text, images)) if text.strip() or images else None
         inputs.append(Input(f"Text {number}", {"input": text}, prompt, "it is empty"))
-    return _checked(inputs, events)
+    return checked(inputs, events)
 
 
 def about_pictures(text: str, images: Sequence[str]) -> str:
@@ -67,6 +68,8 @@ def about_pictures(text: str, images: Sequence[str]) -> str:
 def read_inputs(source: str, column: str | None, settings: DataSettings, kind: RowKind, events: Events) -> list[Input]:
     options = replace(ReadOptions.of(settings, is_run_data=False), keep_all=True)
     options = replace(options, names=(column,)) if column else options
+    pictures = {role: name for role, name in settings.columns.items() if kind.role_aliases.get(role, role) == "images"}
+    columns = {"prompt": column, **(pictures if kind.takes_pictures else {})} if column else settings.columns
     inputs: list[Input] = []
     for file in resolve_files([source], held_out=True, pictures=kind.has_pictures, warn=events.warn):
         rows = list(_whole_rows(file, options, events))
@@ -75,7 +78,7 @@ def read_inputs(source: str, column: str | None, settings: DataSettings, kind: R
         if column and find(column, found) is None:
             raise UserError(f"--column: {file} has no column '{column}'. {suggest(column, found)}")
         try:
-            read = read_prompt(first, {"prompt": column} if column else settings.columns, kind)
+            read = read_prompt(first, columns, kind)
         except UserError as error:
             raise UserError(
                 f"{file}: it is unclear which column to answer. Name it with --column: {some_columns(found)}."
@@ -88,7 +91,7 @@ def read_inputs(source: str, column: str | None, settings: DataSettings, kind: R
                 inputs.append(Input(place, values, read(row.values)))
             except (BadRow, UnusableRow) as error:
                 inputs.append(Input(place, values, None, str(error)))
-    return _checked(inputs, events)
+    return checked(inputs, events)
 
 
 def _whole_rows(file: str, options: ReadOptions, events: Events) -> Iterator[Row]:
@@ -98,7 +101,7 @@ def _whole_rows(file: str, options: ReadOptions, events: Events) -> Iterator[Row
         yield row
 
 
-def _checked(inputs: list[Input], events: Events) -> list[Input]:
+def checked(inputs: list[Input], events: Events) -> list[Input]:
     """Warns of rows without a prompt. They keep their place, so that the results line up with the inputs."""
     if blank := [item for item in inputs if not item.prompt]:
         first = f"{blank[0].place}: {blank[0].problem}"

@@ -2,11 +2,14 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from transformers.utils import is_torchvision_available
 
 from tunecli.config.schema import ModelSettings
 from tunecli.errors import UserError
@@ -19,7 +22,7 @@ _SMALL, _LARGE = 64, 2048  # pixels a side
 class PictureProcessor:
     def __init__(self, settings: ModelSettings, config: Any, tokenizer: Any) -> None:
         self.tokenizer = copy.deepcopy(tokenizer)  # some processors add tokens to theirs
-        with explain_hub_errors(settings.name, "processor"):
+        with explain_hub_errors(settings.name, "processor"), _explain_torchvision(settings.name):
             self._processor = _open(settings, config, self.tokenizer)
         token_id = getattr(config, "image_token_id", None)  # what the model replaces by a picture's features
         self.marker: str = getattr(self._processor, "image_token", "")  # what a chat template writes for a picture
@@ -42,6 +45,19 @@ class PictureProcessor:
         """Returns the text that replaces the marker of a picture of this size."""
         output = self._process(Image.new("RGB", (width, height)), return_text_replacement_offsets=True)
         return output["text_replacement_offsets"][0][0]["replacement"]
+
+    @property
+    def needs_gaps(self) -> bool:
+        """Tells whether the model reads pictures that touch as one, as those with M-RoPE do."""
+        return "image_grid_thw" in self._processor.image_processor.model_input_names
+
+    @cached_property
+    def takes_several(self) -> bool:
+        """Tells whether a picture has the same tokens beside another as alone. In LLaVA-OneVision it hasn't."""
+        side = min(_SMALL, self._max_side or _SMALL)
+        image = Image.new("RGB", (side, side))
+        both = self._processor(text=[self.marker * 2], images=[[image, image]], return_text_replacement_offsets=True)
+        return both["text_replacement_offsets"][0][1]["replacement"] == self.expansion(side, side)
 
     def _process(self, image: Image.Image, **options: Any) -> Any:
         if self._max_side:
@@ -87,6 +103,16 @@ def _open(settings: ModelSettings, config: Any, tokenizer: Any) -> Any:
     )
 
 
+@contextmanager
+def _explain_torchvision(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, ValueError) as error:
+        if "torchvision" not in str(error).lower() or is_torchvision_available():
+            raise
+        raise UserError(f"The processor of {name} needs torchvision for pictures: pip install torchvision") from error
+
+
 def _limited_size(size: Mapping[str, Any], side: int) -> dict[str, int] | None:
     """Lowers a processor's `size`, if that is a limit. Where it has two, as in Qwen-VL, they are areas."""
     edges = {name: size[name] for name in ("shortest_edge", "longest_edge") if size.get(name)}
@@ -94,9 +120,10 @@ def _limited_size(size: Mapping[str, Any], side: int) -> dict[str, int] | None:
     return {name: min(value, limit) for name, value in edges.items()} if "longest_edge" in edges else None
 
 
-def processor_fingerprint(settings: ModelSettings) -> str:
-    """Covers what decides a picture's tokens, without loading the processor."""
-    return json.dumps([settings.max_image_size, *(read_json(settings, name) for name in _FILES)], sort_keys=True)
+def processor_fingerprint(settings: ModelSettings) -> str | None:
+    """Covers what decides a picture's tokens, without loading the processor. Returns None if there is none."""
+    stored = [read_json(settings, name) for name in _FILES]
+    return json.dumps([settings.max_image_size, *stored], sort_keys=True) if any(stored) else None
 
 
 def save_size_limit(side: int, folder: Path) -> None:

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from tunecli.data.layouts import names
 from tunecli.data.layouts.cells import Cells, as_bool, is_empty
 from tunecli.data.layouts.names import list_names, spell_columns
-from tunecli.data.layouts.pictures import has_marks, holds_pictures, listed_sources, with_pictures
+from tunecli.data.layouts.pictures import BARE_MARK, has_marks, holds_pictures, listed_sources, with_pictures
 from tunecli.data.layouts.readers import check_answers
 from tunecli.data.layouts.turns import as_turns
 from tunecli.data.row_kind import RowKind
@@ -87,7 +88,7 @@ class BoundLayout:
     unused: tuple[str, ...]
     verdict: str | None  # an unused column that may say whether the answer is a good one
     needed: tuple[str, ...]  # the columns that it can't do without
-    pictures: tuple[str, ...]  # the unused columns whose names say that they may hold pictures
+    pictures: tuple[str, ...]  # the columns, unused or the prompt's, whose names say that they may hold pictures
 
 
 class FileLayout:
@@ -98,6 +99,8 @@ class FileLayout:
         self._kind = kind
         self._candidates: dict[tuple[str, ...], list[BoundLayout]] = {}
         self.found = columns_of(rows)
+        # A folder of pictures on the Hub lists them in this file and column.
+        self._picture_names = (*names.IMAGES, *["file_name"] * (Path(self._source).stem == "metadata"))
         self.first_rows = [(row, bound) for row in rows if (bound := self._bound_layout(row.values, tuple(row.values)))]
         counts = Counter(bound.layout.name for _, bound in self.first_rows)
         self._usual = counts.most_common(1)[0][0] if counts else ""
@@ -126,11 +129,13 @@ class FileLayout:
             raise BadRow(self._misfit(values))
         if self.is_bad_answer(values, bound):
             raise BadRow(f"its '{bound.verdict}' is false, which marks an answer that should not be learnt")
-        cells = Cells(values, bound.columns, self._source)
-        samples = bound.layout.read(cells)
-        notes, pictures = cells.notes, self._picture_column(values, bound)
-        if pictures is not None or (self._kind.takes_pictures and any(map(has_marks, samples))):
-            listed = None if pictures is None else listed_sources(values[pictures])
+        cells, pictures = Cells(values, bound.columns, self._source), self._picture_column(values, bound)
+        listed = None if pictures is None else listed_sources(values.get(pictures))
+        prompt = bound.columns.get("prompt", "")
+        if listed and (prompt == pictures or (prompt and not cells.get("prompt") and not cells.get("input"))):
+            cells.values = {**values, prompt: BARE_MARK * len(listed)}  # the pictures are all that is asked
+        samples, notes = bound.layout.read(cells), cells.notes
+        if listed is not None or (self._kind.takes_pictures and any(map(has_marks, samples))):
             samples = tuple(with_pictures(sample, listed, self._source) for sample in samples)
         if bound.layout.has_sides:
             samples = samples if self._kind.has_sides else samples[:1]
@@ -153,7 +158,10 @@ class FileLayout:
         """Returns the column that lists the row's pictures. It goes with any layout."""
         if "images" in self.named:
             return find(named, list(values)) if (named := self.named["images"]) is not None else None
-        return next((name for name in bound.pictures if values[name] == [] or holds_pictures(values[name])), None)
+        found = [name for name in bound.pictures if holds_pictures(values[name], self._source)]
+        found += [name for name in bound.pictures if values[name] == []]
+        # Where other rows have their pictures, whatever this one has must be a picture too.
+        return found[0] if found else self.columns.get("images")
 
     @property
     def has_pictures(self) -> bool:
@@ -195,7 +203,8 @@ class FileLayout:
                 verdicts = [key for key in unused if names.normal(key) in names.VERDICT]
                 is_judged = layout.trains_answer and "label" not in named
                 needed = tuple(columns[role] for role in layout.needs)
-                pictures = [key for key in unused if self._kind.takes_pictures and names.normal(key) in names.IMAGES]
+                spare = (*unused, columns.get("prompt", "")) if self._kind.takes_pictures else ()
+                pictures = [key for key in spare if names.normal(key) in self._picture_names]
                 verdict = verdicts[0] if verdicts and is_judged else None
                 yield BoundLayout(layout, columns, unused, verdict, needed, tuple(pictures))
 

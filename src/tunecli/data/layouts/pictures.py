@@ -1,6 +1,7 @@
 """Reads a row's pictures, in each usual spelling, as marks in its text that say where each picture is to be found."""
 
 import base64
+import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ BARE_MARK = MARK_START + _MARK_END  # its picture is listed elsewhere
 
 # The keys under which parts and cells hold a picture, or an object that does.
 _HOLDERS = ("bytes", "image", "image_url", "path", "url", "source", "inlineData", "inline_data")
+_BASE64 = re.compile("(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/]{20}")  # how PNG, JPEG, GIF and WebP start
 
 
 def mark(source: str) -> str:
@@ -36,7 +38,8 @@ def source_of(value: Any) -> str:
         if isinstance(encoded := value.get("base64") or value.get("data"), str):
             return encoded if encoded.startswith("data:") else f"data:;base64,{encoded}"
         return next(filter(None, (source_of(value.get(key)) for key in _HOLDERS)), "")
-    return value.strip().removeprefix("file://") if isinstance(value, str) else ""
+    text = value.strip().removeprefix("file://") if isinstance(value, str) else ""
+    return f"data:;base64,{text}" if _BASE64.match(text) else text
 
 
 def _items(cell: Any) -> list[Any]:
@@ -44,14 +47,15 @@ def _items(cell: Any) -> list[Any]:
     return [item for item in (cell if isinstance(cell, list) else [cell]) if not is_empty(item)]
 
 
-def holds_pictures(cell: Any) -> bool:
+def holds_pictures(cell: Any, file: str = "") -> bool:
     """Tells a picture from what else a column called `image` may hold, such as the name of a container."""
-    return any(map(_is_picture, _items(cell)))
+    return any(_is_picture(item, file) for item in _items(cell))
 
 
-def _is_picture(item: Any) -> bool:
+def _is_picture(item: Any, file: str) -> bool:
     if isinstance(item, str):
-        return item.startswith("data:") or is_picture(Path(item.strip().partition("?")[0]))
+        path = Path((source := source_of(item)).partition("?")[0])
+        return source.startswith("data:") or is_picture(path) or os.path.isfile(resolve_path(file, source))  # noqa: PTH113
     return isinstance(item, bytes) or (isinstance(item, dict) and not item.keys().isdisjoint((*_HOLDERS, "base64")))
 
 

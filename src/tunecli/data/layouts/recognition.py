@@ -56,7 +56,7 @@ def read_prompt(
     present = {role: name for role, name in columns.items() if name == names.NONE or find(name, found) is not None}
     own, synonyms = kind.needed_roles[0], ("text", "prompt", "anchor")
     present = {own if role in synonyms else role: name for role, name in present.items()}
-    present = {role: name for role, name in present.items() if role in kind.roles}
+    present = {role: name for role, name in present.items() if kind.role_aliases.get(role, role) in kind.roles}
     if "prompt" in present and not {"chosen", "rejected"} <= present.keys():
         present = {role: name for role, name in present.items() if role not in _ANSWER_ROLES}
     if len(found) == 1 and not present and not FileLayout(rows, {}, kind).name:

@@ -39,9 +39,9 @@ class PictureFile:
 class PictureCatalog:
     """Knows each picture that an encoder has met, by its id. The processor is loaded for the first."""
 
-    def __init__(self, open_processor: Callable[[], Any], token_id: int, fingerprint: str) -> None:
+    def __init__(self, open_processor: Callable[[], Any], token_id: int, fingerprint: str | None) -> None:
         self.token_id = token_id  # the model's own placeholder
-        self.fingerprint = fingerprint  # of all that decides a picture's tokens
+        self.fingerprint = fingerprint  # of all that decides a picture's tokens; None without a processor's files
         self.known: dict[int, PictureFile] = {}
         self.opened: dict[str, list[int] | None] = {}  # each path that was tried, with its `file_state` then
         self._open_processor = open_processor
@@ -76,13 +76,16 @@ class PictureCatalog:
             first, *rest = passage.text[start:stop].replace(BARE_MARK, token).split(token)
             if len(rest) > len(waiting) or (rest and index % 2):
                 raise BadRow(f"its text has {token} where there is no picture")
+            if "" in rest[:-1] and self.processor.needs_gaps:
+                raise BadRow("two pictures touch, which this model can't tell apart; put a space between their markers")
             spans += [(len(text), len(text) + len(first))] * (index % 2)
             text += first + "".join(self._text(waiting.pop(0)) + piece for piece in rest)
         shown = pictures[: len(pictures) - len(waiting)]
         if text.count(self.processor.placeholder) != sum(picture.tokens for picture in shown):
             raise BadRow(f"its text has {self.processor.placeholder} where there is no picture")
-        # A processor adds the tokenizer's BOS to a template that writes none.
-        return replace(passage, text=text, spans=spans, templated=False, pictures=tuple(each.id for each in shown))
+        if len(shown) > 1 and not self.processor.takes_several:
+            raise BadRow("it has several pictures, and only one is supported for this model")
+        return replace(passage, text=text, spans=spans, repeats=False, pictures=tuple(each.id for each in shown))
 
     def with_ids(self, sequence: TokenSequence, pictures: Sequence[int]) -> TokenSequence:
         """Replaces the model's placeholders by the ids of these pictures."""

@@ -30,13 +30,13 @@ _UNFINISHED_MARKUP = re.compile(r"[<\[][^\s<>\[\]]{0,40}\Z")
 class ChatRenderer:
     """Renders conversations as passages. Its methods add to `notes` what the user should hear about the row."""
 
-    def __init__(self, template: ChatTemplate, usable: Collection[str] = ()) -> None:
-        """Rows may use the `usable` tokens, control tokens or not, unless they open or close turns."""
+    def __init__(self, template: ChatTemplate, usable: Collection[str] = (), reserved: Collection[str] = ()) -> None:
+        """Rows may use the `usable` tokens, control tokens or not, unless they are `reserved` or frame turns."""
         self.template = template
         self.prompt_template = template  # as it is saved: its generation prompt is the trained one
         self._omissions = OmissionCheck(template)
         vocabulary = template.vocabulary
-        structural = template.structural_tokens & vocabulary.added.keys()
+        structural = template.structural_tokens.union(reserved) & vocabulary.added.keys()
         control = (vocabulary.special | template.written_tokens).difference(usable) | structural
         vocabulary.protect(control)
         self._control = any_of(control)

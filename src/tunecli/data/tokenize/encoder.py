@@ -12,8 +12,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from tunecli.config.schema import DataSettings
-from tunecli.data.examples import TokenSequence
-from tunecli.data.layouts.pictures import BARE_MARK, MARK, has_marks, map_inputs, texts_of
+from tunecli.data.examples import Tokens, TokenSequence
+from tunecli.data.layouts.pictures import BARE_MARK, MARK, TYPED_MARKER, has_marks, map_inputs, texts_of
 from tunecli.data.row_kind import RowEncoder
 from tunecli.data.rows import BadRow, Completion, Conversation, Document, Message, Sample
 from tunecli.data.tokenize.catalog import PictureCatalog, PictureFile
@@ -54,7 +54,10 @@ class ChatEncoder(RowEncoder):
         self._today = today
         self._added = sorted(added)
         self._special = any_of(self.vocabulary.special.difference(added) | {*self._stops})
-        self.vocabulary.protect(self._stops)
+        # Typed in a row, the placeholder would be taken for a part of a picture.
+        placeholder = pictures.token_id if pictures and pictures.fingerprint else None
+        self._reserved = [token for token, number in self.vocabulary.added.items() if number == placeholder]
+        self.vocabulary.protect([*self._stops, *self._reserved])
         self._chat: ChatRenderer | None = None
 
     @property
@@ -62,7 +65,7 @@ class ChatEncoder(RowEncoder):
         """Returns the renderer, built on first use so that a template can't hinder data that doesn't need it."""
         if self._chat is None:
             template = ChatTemplate(self._template_source, self.vocabulary, self._stops, self._today)
-            self._chat = ChatRenderer(template, self._added)
+            self._chat = ChatRenderer(template, self._added, self._reserved)
             if self._tokenizer.chat_template != self._template_source:
                 self._chat.prompt_template = template.with_source(self._tokenizer.chat_template)
         return self._chat
@@ -145,6 +148,16 @@ class ChatEncoder(RowEncoder):
         token = self.vocabulary.decode([self.pictures.token_id])
         return re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"{token}*{len(run[0]) // len(token)}", text)
 
+    def with_markers(self, ids: Tokens) -> str:
+        """Returns the text of the tokens, with one marker for each picture and what the template frames it with."""
+        assert self.pictures
+        text = self.vocabulary.decode(self.pictures.with_placeholders(ids))
+        text = self.pictures.abridged(text, self.pictures.find(ids))
+        turn = {"role": "user", "content": f"{TRIAL_ANSWER}{BARE_MARK}{TRIAL_ANSWER}"}
+        pieces = self.chat.template.try_render([turn]).split(TRIAL_ANSWER) if self.wraps_prompts else []
+        frame = pieces[1].replace(self.pictures.processor.marker, TYPED_MARKER) if len(pieces) == 3 else ""
+        return text.replace(frame.strip(), TYPED_MARKER) if TYPED_MARKER in frame else text
+
     def passages(self, sample: Sample, notes: set[str]) -> list[Passage]:
         sample, pictures = self._take_pictures(sample)
         return self._with_pictures(self._text_passages(sample, notes), pictures)
@@ -161,9 +174,13 @@ class ChatEncoder(RowEncoder):
         return map_inputs(sample, lambda text: MARK.sub(BARE_MARK, text)), pictures
 
     def _with_pictures(self, passages: list[Passage], pictures: list[PictureFile]) -> list[Passage]:
-        if not (self.pictures and pictures):
+        if not (self.pictures and (pictures or self.pictures.fingerprint)):
             return passages
-        passages = [self.pictures.expanded(replace(passage, repeats=False), pictures) for passage in passages]
+        if self.vocabulary.lacks_opening(passages[0].text):  # a processor adds the BOS that its template leaves out
+            passages = [replace(passage, templated=False, repeats=False) for passage in passages]
+        if not pictures:
+            return passages
+        passages = [self.pictures.expanded(passage, pictures) for passage in passages]
         if len(passages[-1].pictures) < len(pictures):
             raise BadRow("the chat template leaves out a picture; set model.chat_template to one that has them")
         return passages
@@ -235,6 +252,8 @@ class ChatEncoder(RowEncoder):
         return self.vocabulary.eos
 
     def _plain(self, prompt: str, answer: str) -> Passage:
+        if self._reserved:
+            prompt, answer = (self.vocabulary.escape(text, any_of(self._reserved)) for text in (prompt, answer))
         text = prompt + answer.removesuffix(self._eos) + self._eos
         return Passage(text, [(len(prompt), len(text))], templated=False)
 

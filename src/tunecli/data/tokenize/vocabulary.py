@@ -56,6 +56,10 @@ class Vocabulary:
         self._opening: list[int] = wrapped[: wrapped.index(bare[0])] if bare and bare[0] in wrapped else []
         self._escaped = set(self.special)
 
+    def lacks_opening(self, text: str) -> bool:
+        """Returns whether the tokenizer would add a BOS that the text doesn't start with."""
+        return bool(self._opening) and not text.startswith(self.decode(self._opening))
+
     def escape(self, text: str, tokens: re.Pattern[str]) -> str:
         """Hides these control tokens in a row's text from the template; `tokenize` spells them out as text."""
         while _OPEN in text:

@@ -8,12 +8,13 @@ from typing import Any, cast
 import numpy as np
 
 from tunecli.data.examples import Tokens
-from tunecli.data.rows import Prompt
+from tunecli.data.rows import BadRow, Prompt
+from tunecli.data.tokenize.catalog import PictureCatalog
 from tunecli.data.tokenize.responses import Response
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.inference.generation import Answer, Decoding, build_trie, generate
-from tunecli.inference.inputs import Input
+from tunecli.inference.inputs import Input, checked
 from tunecli.inference.options import InferenceOptions
 from tunecli.kernels.forest import common_prefix
 from tunecli.scoring.token_scorer import TokenScorer
@@ -119,6 +120,8 @@ def answer_inputs(
 ) -> dict[int, dict[str, Any]]:
     responder, prompts = Responder(trained, options, _PREDICT_TOKENS), {}
     decoding = responder.decoding
+    if catalog := trained.encoder.pictures:
+        inputs = _without_broken_pictures(inputs, catalog, events)
     for index, item in enumerate(inputs):
         if item.prompt:
             try:
@@ -143,3 +146,19 @@ def answer_inputs(
         result |= {"tool_calls": [asdict(call) for call in response.calls]} if has_calls else {}
         results[index] = result | {"confidence": math.exp(answer.logprob), "stopped": answer.stopped}
     return results
+
+
+def _without_broken_pictures(inputs: Sequence[Input], catalog: PictureCatalog, events: Events) -> list[Input]:
+    """Takes the prompt from each row with a picture that can't be read, so that the others are still answered."""
+
+    def opened(item: Input) -> Input:
+        try:
+            for source in item.pictures:
+                catalog.add(source)
+        except BadRow as error:
+            return replace(item, prompt=None, problem=str(error))
+        return item
+
+    kept = list(map(opened, inputs))
+    checked([new for new, old in zip(kept, inputs, strict=True) if old.prompt], events)
+    return kept

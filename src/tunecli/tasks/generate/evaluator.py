@@ -91,9 +91,8 @@ class AnswerEvaluator(Evaluator):
             prompt, expected = sequence.ids[: start if start > 1 else None], None
         if not (self.examples.store.pictures and (catalog := self._trained.encoder.pictures)):
             return {"input": self._markup.split(self._decode(prompt))[1], "expected": expected}
-        pictures = catalog.find(prompt)
-        text = catalog.abridged(self._decode(catalog.with_placeholders(prompt)), pictures)
-        return {"input": self._markup.split(text)[1], "images": [each.path for each in pictures], "expected": expected}
+        text = self._markup.split(self._trained.encoder.with_markers(prompt))[1]
+        return {"input": text, "images": [each.path for each in catalog.find(prompt)], "expected": expected}
 
     @property
     def labels(self) -> list[str] | None:
