@@ -147,12 +147,14 @@ def test_a_typed_placeholder_is_text_beside_rows_with_pictures(train, tmp_path, 
     assert train(rows, data__chat=wrapped)["status"] == "finished"
 
 
-def test_predict_keeps_the_column_of_pictures_and_goes_on_after_a_broken_one(make_config, tmp_path):
+def test_predict_and_eval_keep_the_column_of_pictures_and_name_a_broken_one(make_config, tmp_path):
     path = vision.draw(tmp_path / "a.png", 0)
     rows = [{"prompt": "how", "completion": "red", "scan": name} for name in ("gone.png", "a.png")]
-    config = make_config(rows, data__columns={"images": "scan"}, data__bad_rows="skip")
-    run = tunecli.train(config, quiet=True)["output"]
-    broken, sound = tunecli.predict(run, data=config["data"]["train"], column="prompt", max_new_tokens=1, quiet=True)
+    run = tunecli.train(make_config(rows[1:], data__columns={"images": "scan"}), quiet=True)["output"]
+    data = tiny.write_rows(tmp_path / "asked.jsonl", rows)
+    with pytest.raises(UserError, match=r"line 1: .*gone\.png can't be read"):
+        tunecli.evaluate(run, data=data, quiet=True)
+    broken, sound = tunecli.predict(run, data=data, column="prompt", max_new_tokens=1, quiet=True)
     assert (broken["output"], sound["images"]) == (None, [path])
     assert sound["confidence"]
 
@@ -229,6 +231,9 @@ def test_init_picks_a_vision_model(model, tmp_path, monkeypatch):
     monkeypatch.setattr(suggestions, "_VISION_MODEL", str(model))
     tunecli.init(tiny.write_rows(tmp_path / "rows.jsonl", vision.rows(tmp_path)), output=tmp_path / "tune.yaml")
     assert tunecli.check(tmp_path / "tune.yaml", quiet=True)["pictures"]["distinct"] == 3
+    captions = tiny.write_rows(tmp_path / "captions.jsonl", [{"image": "a.png", "text": "red"}])
+    tunecli.init(captions, output=tmp_path / "captions.yaml")
+    assert tunecli.check(tmp_path / "captions.yaml", quiet=True)["pictures"]["distinct"] == 1
 
 
 def test_the_whole_path(command, train, tmp_path):

@@ -12,7 +12,9 @@ from tunecli.data.dataset.cache import load_tokens
 from tunecli.data.dataset.splits import load_splits, subsample
 from tunecli.data.dataset.statistics import store_warnings
 from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.layouts.names import NONE
 from tunecli.data.row_kind import RowEncoder, RowKind
+from tunecli.data.rows import RowsRefused
 from tunecli.distributed.processes import Processes
 from tunecli.errors import UserError, suggest
 from tunecli.evaluation.intervals import MetricStats, compare
@@ -193,12 +195,18 @@ class RowReader:
 
     def given(self, source: str) -> ExampleSet:
         """Reads the rows of --data. Those without a system prompt get the one that was trained."""
+        if self._kind.takes_pictures:
+            columns = legacy_data_settings(self._settings, self._target.record).columns
+            self._settings = self._settings.model_copy(update={"columns": columns})
         try:
             rows = self._read([source], self._encoder, self._settings, self._kind)
         except UserError as error:
-            if not self._settings.columns:
+            pictures = self._settings.columns.get("images") or self._settings.columns.get("image")
+            # Without its column, a row with a broken picture would be read as one that has none.
+            if not self._settings.columns or (isinstance(error, RowsRefused) and pictures not in (None, NONE)):
                 raise
-            self._settings = self._settings.model_copy(update={"columns": {}})  # they were for another file
+            kept = {"images": NONE} if pictures == NONE else {}  # the others were for another file
+            self._settings = self._settings.model_copy(update={"columns": kept})
             try:
                 rows = self._read([source], self._encoder, self._settings, self._kind)
             except UserError:

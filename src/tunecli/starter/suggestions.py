@@ -83,6 +83,8 @@ def _choose_columns(starter: Starter, layouts: Sequence[FileLayout], is_guess: b
     columns = dict(layouts[0].columns)
     if any(layout.columns != columns for layout in layouts):
         return {}  # data.columns holds for every file, so each is left to be recognised by itself
+    if "images" in columns and columns["images"] == columns.get("prompt"):  # a column is given only one role
+        del columns["images"]
     unused = list(dict.fromkeys(column for layout in layouts for column in layout.unused))
     comment = "a guess; check it" if is_guess else "role: column"
     starter.data["columns"] = Setting(columns, comment + (f". Not used: {some_columns(unused)}" if unused else ""))

@@ -142,7 +142,13 @@ def guess_rest(rows: Sequence[Row], named: Mapping[str, str], kind: RowKind) -> 
     if not kind.has_sides:  # what was rejected is never the answer to learn
         cells = {column: found for column, found in cells.items() if not names.is_rejected(column)}
     if kind.takes_pictures:
-        cells = {column: found for column, found in cells.items() if not _are_pictures(column, found)}
+        pictures = [column for column, found in cells.items() if _are_pictures(column, found)]
+        cells = {column: found for column, found in cells.items() if column not in pictures}
+        others = [column for column in cells if not _is_metadata(column)]
+        if pictures and not named and len(others) + 1 == len(kind.needed_roles) <= 2:  # no column is left to ask with
+            if others and isinstance(cells[others[0]][0], list):
+                return {"messages": others[0]}
+            return dict(zip(kind.needed_roles, [pictures[0], *others], strict=True))
     guess = dict(named)
     wanted = [role for role in kind.needed_roles if role not in guess]
     free = [column for column in cells if not _is_metadata(column) and not _is_counter(cells[column])]

@@ -11,7 +11,6 @@ from tunecli.data.layouts import names, readers
 from tunecli.data.layouts.cells import Cells, as_bool
 from tunecli.data.layouts.layout import FileLayout, Layout, Names
 from tunecli.data.layouts.names import list_names, spell_columns
-from tunecli.data.layouts.pictures import holds_pictures
 from tunecli.data.layouts.recognition import guess_rest, possible_labels
 from tunecli.data.row_kind import RowKind
 from tunecli.data.rows import Label, Row, Sample, UnclearColumns, UnusableRow
@@ -82,14 +81,6 @@ def _as_prompt(layout: Layout) -> Layout:
     return replace(layout, read=read, has_sides=False, trains_answer=False)
 
 
-def _captions(rows: Sequence[Row], layout: FileLayout) -> dict[str, str]:
-    """Returns the roles for rows of only a picture and a text, in which the picture is the prompt."""
-    pictures = [name for name, cell in rows[0].values.items() if holds_pictures(cell, rows[0].source)]
-    others = [name for name in layout.found if name not in pictures]
-    is_pair = len(pictures) == len(others) == 1 and names.normal(pictures[0]) in names.IMAGES
-    return {"prompt": pictures[0], "completion": others[0]} if is_pair else {}
-
-
 class _ChatRows(RowKind):
     task = Task()
     takes_pictures = True
@@ -112,7 +103,7 @@ class _ChatRows(RowKind):
                 "chosen and rejected; or text alone."
             )
         message = f"{rows[0].source}: it is unclear what to {self._verb} among the columns {list_names(layout.found)}."
-        if guess := _captions(rows, layout) or guess:
+        if guess:
             return UnclearColumns.offering(message, guess)
         return UnclearColumns(
             f"{message} A row needs messages, a prompt and a completion, or a text: see data.columns."
@@ -128,7 +119,7 @@ class Answers(_ChatRows):
     def check_layout(self, rows: Sequence[Row], layout: FileLayout, columns: Mapping[str, str]) -> None:
         if "text" not in layout.named and (labels := possible_labels(layout)):
             text = next(bound.columns["text"] for _, bound in layout.first_rows if "text" in bound.columns)
-            guess = _captions(rows, layout) or guess_rest(rows, {}, self)
+            guess = guess_rest(rows, {}, self)
             if text not in guess.values() or len(guess) < 2:
                 guess = {"prompt": text, "completion": labels[0]}
             raise UnclearColumns(
