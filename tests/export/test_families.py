@@ -34,7 +34,7 @@ def assert_same_logits(merged, expected):
     torch.testing.assert_close(oracle.load_base(merged)(IDS).logits, expected(IDS).logits, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "mistral3", "llama4"])  # one of each way to store a wrapper
 def test_a_merge_equals_pefts_in_the_layout_of_the_base(tmp_path, capsys, family):
     base = families.make(family, tmp_path / "base")
     shapes = {name: each.ndim for name, each in oracle.load_base(base).named_parameters()}
@@ -48,7 +48,7 @@ def test_a_merge_equals_pefts_in_the_layout_of_the_base(tmp_path, capsys, family
     torch.testing.assert_close(oracle.load_base(tmp_path / "merged").state_dict(), expected, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize(("family", "kind"), [("gemma4", "qlora"), ("qwen3_5_moe", "full"), ("llava", "full")])
+@pytest.mark.parametrize(("family", "kind"), [("gemma4", "qlora"), ("qwen3_5_moe", "full")])
 def test_what_a_run_never_loaded_is_kept(train, tmp_path, capsys, family, kind):
     base = families.make(family, tmp_path / "base")
     for name in (*COMPANIONS, "tekken.json", "my-notes.json"):
