@@ -270,7 +270,7 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
         shard[key], held, total = tensor.contiguous(), held + tensor.nbytes, total + tensor.nbytes
         del tensor
     flush()
-    places = {}
+    places: dict[str, str] = {}
     for number, keys in enumerate(shards):
         file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else SAFE_WEIGHTS_NAME
         (folder / f"{number}.part").rename(folder / file)

@@ -1,6 +1,6 @@
 """The families that are exported as GGUF, with what llama.cpp wants of each."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gguf import MODEL_ARCH
@@ -97,7 +97,7 @@ class Qwen35Moe(Qwen35):
 class Gemma(Architecture):
     kind = MODEL_ARCH.GEMMA
     activations = _GELU
-    scalings: Any = ("default",)
+    scalings: ClassVar[tuple[str, ...]] = ("default",)
 
     def shift(self, name: str) -> float:
         return float(name.endswith("norm.weight"))
