@@ -200,7 +200,9 @@ def _smallest_that_keeps_sharing(steps: StepSampler, most: int) -> int:
     def work(budget: int) -> int:
         return sum(computed_tokens(group) for batch in sample for group in micro_batches(batch, budget, shared=True))
 
-    tokens, enough = _FEWEST_CPU_TOKENS, 1.05 * work(most)
+    # With pictures most of the time is the tower's, which takes one at a time, so a smaller pass costs next to nothing.
+    tokens = _FEWEST_CPU_TOKENS // (3 if steps.examples.column("picture_tokens").any() else 1)
+    enough = 1.05 * work(most)
     while tokens < most and work(tokens) > enough:
         tokens *= 2
     return min(tokens, most)
