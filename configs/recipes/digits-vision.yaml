@@ -7,6 +7,6 @@ model:
 data:
   train: digits/train.jsonl
   eval: none
-  limit: 160
+  limit: 96
 train:
   epochs: 3

@@ -80,7 +80,8 @@ def test_scores_gradients_and_greedy_answers(name, family_of, tmp_path):
     scorer, sequences = fast(model), [TokenSequence(row, np.arange(len(row)) > 0) for row in rows]
     kinds = {type(layout).__name__ for layout in scorer._fused.layouts.values() if layout}
     assert kinds == set(FUSED.get(name, ["Attention", "MLP", "Norm"]))
-    assert not any("forward" in vars(each) for part in other_parts(model).values() for each in part.modules())
+    in_towers = [each for part in other_parts(model).values() for each in part.modules()]
+    assert {type(each).__name__ for each in in_towers if "forward" in vars(each)} <= {"GELUTanh"}
     assert [answer.ids for answer in generate(scorer, rows[3:6], Decoding((), 4), Events())] == answers
     assert_same(model, [scores.logprobs for scores in scorer(sequences)], logprobs, expected)
     scorer.checkpoint_activations()

@@ -74,7 +74,7 @@ def test_a_runs_encoding_holds_for_other_files_unless_they_are_unicode(tmp_path,
         PROMPTS,
         events := Events(),
     )
-    assert (inputs[1].shown, events.warnings) == ("Mulțumesc, și ție", [])
+    assert (inputs[1].shown["input"], events.warnings) == ("Mulțumesc, și ție", [])
 
 
 def test_a_code_page_named_for_utf8_is_obeyed_aloud(tmp_path):

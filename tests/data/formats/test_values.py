@@ -108,7 +108,7 @@ def test_a_name_does_not_decide_whether_a_file_is_packed(tmp_path):
 def predicted(path):
     """The table that `predict --data --output` writes for a model that answers in capitals."""
     inputs = read_inputs(str(path), None, DataSettings(train="other.jsonl"), PROMPTS, Events())
-    results = [{"output": item.prompt and item.shown.upper()} for item in inputs]
+    results = [{"output": item.prompt and item.shown["input"].upper()} for item in inputs]
     write_table(output := path.with_name("out.csv"), joined(inputs, results, ["output"], Events()))
     with output.open(newline="") as file:
         return list(csv.reader(file))
