@@ -13,6 +13,11 @@ if "real_model" not in sys.argv:  # read when huggingface_hub is imported
 
 gc.set_threshold(100_000)  # the default would walk the libraries' objects again and again
 
+import torch  # noqa: E402
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
 import tunecli  # noqa: E402
 from tests import families, tiny, tiny_tasks  # noqa: E402
 
@@ -29,6 +34,10 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report what is frozen as leaked
 
 
 def pytest_runtest_setup(item):

@@ -11,6 +11,7 @@ from tunecli.events import Events
 from tunecli.inference.generation import Decoding, generate
 from tunecli.kernels.attention import ForestAttention
 from tunecli.kernels.forest import Forest
+from tunecli.kernels.gpu.ops import GpuOps, attention_paths
 from tunecli.kernels.ops import Ops
 from tunecli.models.structure import language_model, other_parts
 from tunecli.scoring.token_scorer import TokenScorer
@@ -99,7 +100,7 @@ def assert_forest_equals_rows(model, rows, name, extra):
     mix = torch.randn(32, 3)
     expected = [model.base_model(**inputs(row, np.arange(len(row))))[0][0] @ mix for row in rows]
     their_gradient, scorer, forest = gradient(model, expected), fast(model), Forest.of(rows).padded(32)
-    for ops in (scorer.ops, Ops()):
+    for ops in (scorer.ops, Ops(), GpuOps(attention_paths(has_flash=False), None, pytest.fail)):
         hidden = scorer.run_backbone(**inputs(forest.ids, forest.positions), forest=ForestAttention(forest, ops))
         assert_same(model, [hidden[path] @ mix for path in forest.paths], expected, their_gradient)
 

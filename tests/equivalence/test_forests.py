@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tests import oracle, tiny
 from tunecli.data.examples import TokenSequence
 from tunecli.events import Events
+from tunecli.kernels.gpu.ops import GpuOps, attention_paths
 from tunecli.kernels.ops import Ops
 from tunecli.scoring.token_scorer import TokenScorer
 
@@ -34,13 +35,13 @@ def twins(tmp_path_factory):
         folder = tmp_path_factory.mktemp("forests")
         base = tiny.make_model(folder / "base", architecture, **({"sliding_window": window} if window else {}))
         adapter = oracle.make_adapter(base, folder / "adapter", use_dora=architecture == "qwen3")
-        plain, native, in_torch = (TokenScorer(oracle.load_tuned(base, adapter), torch.float32) for _ in range(3))
-        for fast in (native, in_torch):
-            fast.enable_fast_paths(400, Events())
+        plain, native, in_torch, gpu = (TokenScorer(oracle.load_tuned(base, adapter), torch.float32) for _ in range(4))
+        padded = GpuOps(attention_paths(has_flash=False), None, pytest.fail)
+        for fast, ops in ((native, None), (in_torch, Ops()), (gpu, padded)):
+            fast.enable_fast_paths(400, Events(), ops)
             assert fast.fast_paths == ["chunked head", "packing", "fused layers"]
         assert native.has_native_kernels == tiny.HAS_KERNELS
-        in_torch.use(Ops(), fused=True)
-        return plain, native, in_torch
+        return plain, native, in_torch, gpu
 
     return make
 

@@ -4,14 +4,13 @@ import os
 from pathlib import Path
 
 import bitsandbytes
-import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from tests import tiny
+from tests.kernels.textbook import JOINED, SEQUENCES, attend, exact, textbook_attention
 from tunecli.files import cache_root
-from tunecli.kernels.attention import ForestAttention
 from tunecli.kernels.cpu.library import Target, targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.forest import Forest, Window
@@ -51,10 +50,6 @@ def draw(build):
     torch.set_num_threads(threads)
 
 
-def exact(*tensors):
-    return [tensor.detach().double().requires_grad_() for tensor in tensors]
-
-
 def assert_agree(ours, theirs, dtype):
     for actual, expected in zip(ours, theirs, strict=True):
         assert actual.shape == expected.shape
@@ -75,6 +70,8 @@ def test_products(ops, draw, rows, columns, depths, transposed):
         for depth in depths
     ]
     total = ops.add_products(iter(terms))
+    left, right = terms[0]
+    assert_agree([ops.weight_gradient(left.T, right, 1.5)], [1.5 * left.double() @ right.double()], total.dtype)
     assert_agree([total], [sum(left.double() @ right.double() for left, right in terms)], total.dtype)
 
 
@@ -134,20 +131,7 @@ def test_exponentials(ops, draw, width):
     assert_agree(ops.exponentiate(logits, 0.5, floors), [factors, peaks, factors.sum(1, keepdim=True)], logits.dtype)
 
 
-SEQUENCES = [np.arange(150), np.r_[:70, 200:240], np.r_[:70, 200:205, 300:333], np.arange(5), np.arange(400, 401)]
-
-
-# Runs of tokens that see each other: in the shared start, across a tile's end, and at the start of a branch.
-TWO_WAY = [range(10, 60), range(100, 140), range(150, 153)]
-JOINED = tuple(token for run in TWO_WAY for token in run[1:])
-
-
-def attend(ops, states, d_output, window, softcap=None):
-    """`states` are queries, keys, values and, if there are any, sinks."""
-    forest = Forest.of(SEQUENCES).padded(32)
-    states = [each.detach().requires_grad_() for each in states]
-    output = ForestAttention(forest, ops)(*states[:3], window, 0.15, softcap, *states[3:])
-    return [output, *torch.autograd.grad(output, states, d_output)]
+FOREST = Forest.of(SEQUENCES).padded(32)
 
 
 @pytest.mark.parametrize(
@@ -166,36 +150,19 @@ def attend(ops, states, d_output, window, softcap=None):
     ],
 )
 def test_attention(ops, draw, heads, key_heads, width, window, has_sinks, softcap):
-    forest = Forest.of(SEQUENCES).padded(32)
-    *states, d_output = (draw(len(forest), count, width) for count in (heads, key_heads, key_heads, heads))
+    *states, d_output = (draw(len(FOREST), count, width) for count in (heads, key_heads, key_heads, heads))
     states += [draw(heads)] * has_sinks
-    sees, size = torch.eye(len(forest), dtype=torch.bool), window.size or len(forest)
-    for path in forest.paths:
-        for position, token in enumerate(path):
-            start = position // size * size if window.chunked else max(0, position + 1 - size)
-            sees[token, path[start : position + 1]] = True
-    for run in TWO_WAY if window.two_way else ():
-        for token in run:
-            sees[token, token : run.stop] = True
-    wide = exact(*states)
-    query, key, value = (each.transpose(0, 1) for each in wide[:3])
-    bias = torch.where(sees, 0.0, -torch.inf).double().expand(heads, -1, -1)
-    if softcap:
-        scores = 0.15 * query @ key.repeat_interleave(heads // key_heads, 0).mT
-        bias = bias + softcap * (scores / softcap).tanh() - scores
-    if has_sinks:  # one more key and value, both zero
-        key, value = (functional.pad(each, (0, 0, 0, 1)) for each in (key, value))
-        bias = torch.cat([bias, wide[3].view(-1, 1, 1).expand(-1, len(forest), 1)], -1)
-    output = functional.scaled_dot_product_attention(query, key, value, bias, scale=0.15, enable_gqa=True)
-    expected = output.transpose(0, 1), *torch.autograd.grad(output, wide, d_output.double().transpose(0, 1))
-    ours = attend(ops, states, d_output, window, softcap)
+    expected = textbook_attention(FOREST, states, d_output, window, softcap)
+    ours = attend(ops, FOREST, states, d_output, window, softcap)
     assert_agree(ours, expected, d_output.dtype)
-    assert all(map(torch.equal, ours, attend(ops, states, d_output, window, softcap)))  # or a resumed run would drift
+    assert all(
+        map(torch.equal, ours, attend(ops, FOREST, states, d_output, window, softcap))
+    )  # or a resumed run would drift
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 def test_a_fault_is_passed_on_so_that_its_step_is_skipped(ops, draw, fault):
-    x, y = draw(2, len(Forest.of(SEQUENCES).padded(32)), 1, 32)
+    x, y = draw(2, len(FOREST), 1, 32)
     x[40, 0, 3] = fault
     results = [
         ops.multiply(x[:, 0], y[:, 0].T),
@@ -203,7 +170,7 @@ def test_a_fault_is_passed_on_so_that_its_step_is_skipped(ops, draw, fault):
         ops.glu(x, y, "silu"),
         ops.glu(x, y, "gelu_tanh"),
         ops.exponentiate(x[:, 0].clone(), 1.0, torch.zeros(len(x), 1))[2],
-        *attend(ops, [x, y, y], y, Window()),
-        attend(ops, [y, y, x], y, Window(), 5.0)[0],
+        *attend(ops, FOREST, [x, y, y], y, Window()),
+        attend(ops, FOREST, [y, y, x], y, Window(), 5.0)[0],
     ]
     assert not any(result.isfinite().all() for result in results)

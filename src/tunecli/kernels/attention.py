@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from tunecli.kernels.device import to_device, without_autocast
 from tunecli.kernels.forest import Forest, Window
 from tunecli.kernels.ops import AttentionSpec, Ops
 
@@ -39,7 +40,7 @@ class ForestAttention:
             window = replace(window, size=None, chunked=False)
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary leaves them in fp32
         spec = AttentionSpec(self.forest, self.plans, window, scale, softcap, sinks)
-        with torch.autocast(value.device.type, enabled=False):
+        with without_autocast(value.device):
             return self._ops.attend(query, key, value, spec)
 
 
@@ -66,7 +67,7 @@ def _attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-        query = _retempered(module, query, forest.positions.to(query.device))
+        query = _retempered(module, query, to_device(forest.positions, query.device))
     return forest(query, key, value, attention_mask, scale, softcap, s_aux)[None], None
 
 
@@ -75,6 +76,13 @@ def _retempered(module: Any, query: Tensor, positions: Tensor) -> Tensor:
     places = torch.stack([positions, torch.arange(len(query), device=query.device)])
     wanted, applied = torch.log1p(torch.floor((places + 1.0) / module.floor_scale)) * module.attn_scale + 1
     return (query * (wanted / applied)[:, None, None]).to(query.dtype)
+
+
+def placeholder_mask(input_ids: Tensor) -> Tensor:
+    """Returns a mask that hides nothing. Without one, transformers waits for the device to look for packed rows."""
+    mask = torch.ones_like(input_ids, dtype=torch.bool)
+    vars(mask)["is_placeholder"] = True
+    return mask
 
 
 def _mask(
@@ -87,7 +95,7 @@ def _mask(
     **_: Any,
 ) -> Window:
     window = Window(local_size, local_size is not None and local_size == getattr(config, "attention_chunk_size", None))
-    if attention_mask is not None:
+    if attention_mask is not None and not hasattr(attention_mask, "is_placeholder"):
         return _read_window(mask_function, window, torch.arange(attention_mask.shape[1], device=attention_mask.device))
     if use_vmap or (window.chunked and local_size == getattr(config, "sliding_window", None)):  # it has extra rules
         raise NotImplementedError("its attention mask is more than causal with a window")

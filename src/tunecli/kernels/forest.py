@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class Forest:
         return len(self.ids)
 
     @classmethod
-    def of(cls, sequences: Sequence[NDArray[np.integer]]) -> "Forest":
+    def of(cls, sequences: Sequence[NDArray[np.integer]], *, shares: bool = True) -> "Forest":
         # In sorted order, a sequence shares the most with the one just before it.
         order = sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index]))
         paths = [np.empty(0, np.int64)] * len(sequences)
@@ -56,7 +57,7 @@ class Forest:
         size, previous = 0, np.empty(0, np.int64)
         for index in order:
             sequence = sequences[index]
-            shared = common_prefix(ids[previous], sequence)
+            shared = common_prefix(ids[previous], sequence) if shares else 0
             new = np.arange(size, size + len(sequence) - shared)
             ids[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
             size += len(new)
@@ -85,7 +86,7 @@ class Forest:
         starts[joined] = 0
         return np.maximum.accumulate(starts)
 
-    @property
+    @cached_property
     def has_branches(self) -> bool:
         follows_parent = self.positions[1:] == self.positions[:-1] + 1
         return bool((~follows_parent & (self.positions[1:] > 0)).any())

@@ -1,5 +1,6 @@
 """Gives one model's modules their fused forward passes, and takes them away again."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from transformers.activations import GELUTanh
 
 from tunecli.kernels.blocks import Attention, Layout, Parts, input_names, linear_layers, possible_layouts
-from tunecli.kernels.linear import Projection, can_fuse, project, project_gated
+from tunecli.kernels.linear import Projection, can_fuse, cast_adapters, project, project_gated
 from tunecli.kernels.ops import Activation, Ops, activate
 from tunecli.kernels.recognition import recognise
 
@@ -43,9 +44,15 @@ class FusedLayers:
         while self._replaced:
             del self._replaced.pop().forward
 
-    def clear_cache(self) -> None:
+    def recast(self) -> None:
+        """Casts anew the adapters that are in use, after their weights have changed."""
+        in_use = defaultdict(list)
         for projection in self._projections.values():
+            if projection.cast and projection.parameters:
+                in_use[projection.cast[0].dtype].append(projection)
             projection.clear_cache()
+        for dtype, projections in in_use.items():
+            cast_adapters(projections, dtype)
 
     def _projection(self, module: nn.Module) -> Projection:
         return self._projections.setdefault(module, Projection(module))

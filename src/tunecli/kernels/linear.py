@@ -56,12 +56,13 @@ class Projection:
     def __init__(self, module: Any) -> None:
         self.lora = module if isinstance(module, LoraLayer) else None
         self.base = module.base_layer if self.lora else module
+        self.cast: tuple[Tensor, Tensor] | None = None  # A, and B with its scale, in the activations' type
         self._update: _Update | None = None
         self._squared_rows: Tensor | None = None
 
     def clear_cache(self) -> None:
         """Drops the cast weights, after the adapter's have changed."""
-        self._update = None
+        self.cast = self._update = None
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -84,16 +85,28 @@ class Projection:
         if self.lora is None or self.lora.disable_adapters:
             return None
         if self._update is None:
-            a, b, *magnitude = (parameter.detach() for parameter in self.parameters)
-            b, norms, gain = b * self.scale, None, None
+            if self.cast is None:
+                cast_adapters([self], dtype)
+            assert self.cast is not None
+            (a, b, *magnitude), norms, gain = (parameter.detach() for parameter in self.parameters), None, None
             if magnitude:
                 weight = ops.weight(self.base, dtype)
                 if self._squared_rows is None:
                     self._squared_rows = weight.float().square().sum(1)
-                norms = dora_norms(weight, self._squared_rows, a, b)
+                norms = dora_norms(weight, self._squared_rows, a, b * self.scale)
                 gain = (magnitude[0] / norms - 1).to(dtype)
-            self._update = _Update(a.to(dtype), b.to(dtype), norms, gain)
+            self._update = _Update(*self.cast, norms, gain)
         return self._update
+
+
+def cast_adapters(projections: Sequence[Projection], dtype: torch.dtype) -> None:
+    """Casts the adapters of many layers in a few launches."""
+    downs, ups = ([each.parameters[place].detach() for each in projections] for place in (0, 1))
+    weights = copies = [*downs, *torch._foreach_mul(ups, [each.scale for each in projections])]
+    if any(weight.dtype != dtype for weight in weights):
+        torch._foreach_copy_(copies := [torch.empty_like(weight, dtype=dtype) for weight in weights], weights)
+    for projection, a, b in zip(projections, copies, copies[len(downs) :], strict=False):
+        projection.cast = a, b
 
 
 def project(ops: Ops, x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor]:
@@ -134,20 +147,18 @@ class _Pass:
     def __init__(self, ops: Ops, projections: Sequence[Projection], dtype: torch.dtype) -> None:
         self.ops = ops
         self.layers = [(projection, projection.update(ops, dtype)) for projection in projections]
-        self.downs = [update.a for _, update in self.layers if update]
-        self.ranks = [a.shape[0] for a in self.downs]
-
-    def _stacked_a(self) -> Tensor:
-        return torch.cat(self.downs) if len(self.downs) > 1 else self.downs[0]
+        downs = [update.a for _, update in self.layers if update]
+        self.ranks = [a.shape[0] for a in downs]
+        self.stacked_a = torch.cat(downs) if len(downs) > 1 else next(iter(downs), None)
 
     def forward(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the outputs, and what the backward pass needs beside `x`."""
-        lows = iter(self.ops.multiply(x, self._stacked_a().T).split(self.ranks, 1) if self.downs else ())
+        lows = iter(() if self.stacked_a is None else self.ops.multiply(x, self.stacked_a.T).split(self.ranks, 1))
         outputs, kept = [], []
         for projection, update in self.layers:
             terms = [(x, self.ops.weight(projection.base, x.dtype).T)]
             if update:
-                kept.append(next(lows).contiguous())
+                kept.append(next(lows))
                 terms.append((kept[-1], update.b.T))
             output = self.ops.add_products(terms)
             if update and update.gain is not None:
@@ -160,7 +171,7 @@ class _Pass:
         self, d_outputs: Sequence[Tensor], kept: Sequence[Tensor], needs_input: bool
     ) -> tuple[Tensor | None, Callable[[Tensor], list[Tensor]]]:
         """Returns the gradient of `x`, and a function from `x`, which may need recomputing, to the parameters'."""
-        multiply, saved = self.ops.multiply, iter(kept)
+        saved = iter(kept)
         d_bases, d_lows, d_others = [], [], []
         for (projection, update), d_output in zip(self.layers, d_outputs, strict=True):
             if update:
@@ -168,17 +179,17 @@ class _Pass:
                 if update.gain is not None and update.norms is not None:
                     d_magnitude = [(d_output * next(saved)).sum(0).float() / update.norms]
                     d_output = torch.addcmul(d_output, d_output, update.gain)
-                d_lows.append(multiply(d_output, update.b))
-                d_others.append([multiply(low.T, d_output).T.float().mul_(projection.scale), *d_magnitude])
+                d_lows.append(self.ops.multiply(d_output, update.b))
+                d_others.append([self.ops.weight_gradient(d_output, low, projection.scale), *d_magnitude])
             d_bases.append((d_output, projection.base))
         terms = ((d_base, self.ops.weight(base, d_base.dtype)) for d_base, base in d_bases)  # lazily, for QLoRA
-        if not d_lows:
+        if self.stacked_a is None:
             return self.ops.add_products(terms) if needs_input else None, lambda x: []
         d_low = torch.cat(d_lows, 1) if len(d_lows) > 1 else d_lows[0]
-        d_x = self.ops.add_products(chain(terms, [(d_low, self._stacked_a())])) if needs_input else None
+        d_x = self.ops.add_products(chain(terms, [(d_low, self.stacked_a)])) if needs_input else None
 
         def d_parameters(x: Tensor) -> list[Tensor]:
-            d_downs = multiply(d_low.T, x).float().split(self.ranks)
+            d_downs = self.ops.weight_gradient(d_low, x, 1.0).split(self.ranks)
             return [gradient for d_a, rest in zip(d_downs, d_others, strict=True) for gradient in (d_a, *rest)]
 
         return d_x, d_parameters

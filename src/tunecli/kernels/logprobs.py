@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from tunecli.kernels.device import without_autocast
+
 if TYPE_CHECKING:
     from tunecli.kernels.ops import Ops
 
@@ -49,7 +51,7 @@ def chunked_logprobs(
         return plain_logprobs(transform(head(rows).float()), wanted)
 
     if type(head) is nn.Linear and not any(parameter.requires_grad for parameter in head.parameters()):
-        with torch.autocast(hidden.device.type, enabled=False):
+        with without_autocast(hidden.device):
             chunks = [
                 _FrozenHead.apply(rows.to(head.weight.dtype), wanted, head, transform, ops)
                 for rows, wanted in zip(hidden.split(_ROWS), targets.split(_ROWS), strict=True)

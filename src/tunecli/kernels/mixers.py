@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from tunecli.kernels.device import to_device
 from tunecli.kernels.forest import Forest, Indices, Window
 from tunecli.kernels.tiled_attention import BLOCK
 
@@ -94,7 +95,7 @@ class _Paths:
         tokens, firsts = np.unique(slots, return_index=True)
         sources = np.zeros(len(forest), np.int64)  # nothing reads the forest's own padding
         sources[tokens] = firsts
-        self._sources = torch.from_numpy(sources).to(device)
+        self._sources = to_device(sources, device)
         self._recomputes = len(slots) > _MOST_KEPT * len(forest)
 
     def run(self, *call: Any) -> Any:
@@ -116,7 +117,7 @@ class _Batch:
         self._shape, self._forest_size = table.shape, forest_size
         _, distinct, copies = np.unique(table.ravel(), return_index=True, return_inverse=True)
         indices = table.ravel(), np.pad(distinct, (0, -len(distinct) % BLOCK)), copies
-        self._tokens, self._distinct, self._copies = (torch.from_numpy(each).to(device) for each in indices)
+        self._tokens, self._distinct, self._copies = (to_device(each, device) for each in indices)
 
     def run(self, mixer: nn.Module, forward: Callable[..., Any], inputs: tuple[Any, ...], options: Any) -> Any:
         with ExitStack() as hooks:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tunecli.kernels.forest import Forest, Window
 from tunecli.kernels.logprobs import LogitTransform, chunked_logprobs
-from tunecli.kernels.tiled_attention import TiledAttention, plan_tiles
+from tunecli.kernels.tiled_attention import BLOCK, TiledAttention, plan_tiles
 from tunecli.kernels.weights import dense_weight
 
 _LOG2_E = math.log2(math.e)
@@ -35,6 +35,8 @@ class Ops:
     """Implements each op in torch. `attend` and `logprobs` are differentiable; the rest serve hand-written passes."""
 
     is_native = False
+    token_multiple = BLOCK  # that a forest is padded to
+    least_saving = 0.0  # the share of a pass's tokens that shared prefixes must save, or else nothing is shared
     cpu_logits = 2**20  # how many the head holds at once on a CPU: what stays in its cache
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
@@ -67,6 +69,12 @@ class Ops:
         for left, right in terms:
             total.addmm_(left, right)
         return total
+
+    def weight_gradient(self, d_output: Tensor, x: Tensor, scale: float) -> Tensor:
+        """Returns `scale * d_output.T @ x` in fp32."""
+        is_tall = d_output.shape[1] > x.shape[1]  # a CPU is faster with the narrow side first
+        gradient = (self.multiply(x.T, d_output).T if is_tall else self.multiply(d_output.T, x)).float()
+        return gradient if scale == 1 else gradient.mul_(scale)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
         """Returns the normalised rows times `weight + offset`, and each one's inverse RMS."""

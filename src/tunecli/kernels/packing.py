@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tunecli.kernels.device import to_device
+
 _ROW = 96  # tokens; attention within a row this short costs little beside the linear layers
 
 
@@ -34,7 +36,7 @@ class Packing:
             tokens = np.arange(lengths[text])
             owners[row, start + tokens], sources[row, start + tokens] = text, text * longest + tokens
             targets[text, tokens] = row * owners.shape[1] + start + tokens
-        tables = (torch.tensor(each, device=device) for each in (owners, sources, targets))
+        tables = (to_device(each, device) for each in (owners, sources, targets))
         self._owners, self._sources, self._targets = tables
 
     @contextmanager

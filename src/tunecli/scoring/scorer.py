@@ -1,28 +1,29 @@
 """A scorer maps sequences to what a method measures, by the plain path or by the fast ones."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from tunecli.data.examples import Tokens, TokenSequence
 from tunecli.events import Events
 from tunecli.files import cache_root
-from tunecli.kernels.attention import IMPLEMENTATION, ForestAttention
+from tunecli.kernels.attention import IMPLEMENTATION, ForestAttention, placeholder_mask
 from tunecli.kernels.cpu.buffers import keep_freed_memory
 from tunecli.kernels.cpu.check import checked_ops
-from tunecli.kernels.cuda import CudaOps
-from tunecli.kernels.forest import Forest
+from tunecli.kernels.device import to_device, without_autocast
+from tunecli.kernels.forest import Forest, forest_size
+from tunecli.kernels.gpu.ops import gpu_ops
 from tunecli.kernels.layers import FusedLayers
 from tunecli.kernels.mixers import Mixers
 from tunecli.kernels.ops import Ops
-from tunecli.kernels.tiled_attention import BLOCK
 from tunecli.methods import Scores
 from tunecli.models.adapters import set_dropout
 from tunecli.models.structure import is_in_head, language_model, repeated_layers, unwrapped
@@ -47,6 +48,16 @@ def detached_copy(output: Output, device: torch.device | str) -> Output:
     return replace(output, logprobs=move(output.logprobs), correct=move(output.correct), reference=reference)
 
 
+@dataclass(frozen=True)
+class _Packed:
+    """Holds a pass's forest, with its ids and positions on their way to the device."""
+
+    sequences: Sequence[TokenSequence]
+    tokens: int  # without padding
+    forest: Forest
+    inputs: dict[str, Tensor]
+
+
 class Scorer(nn.Module):
     """Runs a model on sequences. It starts on the plain path: the model's own forward pass, one at a time."""
 
@@ -62,7 +73,9 @@ class Scorer(nn.Module):
         self.packs = False  # whether sequences are packed into a forest
         self.ops = Ops()  # what the fast paths are made of
         self.checkpoints_activations = False
+        self.offloads_activations = False
         self.computed_tokens = 0
+        self._prefetched: _Packed | None = None
         self._fused: FusedLayers | None = None
         self._mixers: Mixers | None = None
         head = self.transformer.get_output_embeddings()
@@ -118,17 +131,20 @@ class Scorer(nn.Module):
         """Tells whether tokens meet in forest attention alone, so that keys and values are all there is to cache."""
         return self.packs and not self._mixers
 
-    def enable_fast_paths(self, longest: int, events: Events, backends: Sequence[Ops] = ()) -> None:
+    def enable_fast_paths(self, longest: int, events: Events, ops: Ops | None = None) -> None:
         """Turns on the fast paths on which this model gives what its own forward pass gives.
 
-        `longest` is the most tokens that a sequence will have. `backends` are by default the device's, the best first.
+        `longest` is the most tokens that a sequence will have. `ops` are by default the device's fastest.
         """
         is_on_cpu = self.device.type == "cpu"
-        if is_on_cpu and self.is_causal:
+        if ops is not None:
+            self.ops = ops
+        elif not is_on_cpu:
+            self.ops = gpu_ops(self.device, events.say)
+        elif self.is_causal:
             self.ops = checked_ops(self.dtype, cache_root() / "kernels", events.say)
-        backends = backends or ([CudaOps(), self.ops] if self.device.type == "cuda" else [self.ops])
         must_run_alone = any(_rotary_follows_length(config, longest) for config in self.layer_configs)
-        self.probe([] if must_run_alone else backends, events)
+        self.probe([] if must_run_alone else [self.ops], events)
         if is_on_cpu:
             keep_freed_memory()
 
@@ -164,10 +180,20 @@ class Scorer(nn.Module):
         """Returns the values of `fused` to try. Autocast would override the fused functions' own dtypes."""
         return (False,) if self.autocasts else (True, False)
 
-    def checkpoint_activations(self) -> None:
-        self.checkpoints_activations = True
-        for layer in repeated_layers(self.transformer):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    def checkpoint_activations(self, *, offload: bool = False) -> None:
+        """Keeps only each layer's input for the backward pass. With `offload`, it waits in the host's memory."""
+        for layer in () if self.checkpoints_activations else repeated_layers(self.transformer):
+            layer.forward = partial(self._checkpoint, layer.forward)
+        self.checkpoints_activations, self.offloads_activations = True, offload
+
+    def _checkpoint(self, forward: Any, /, *inputs: Any, **options: Any) -> Any:
+        # Copies that don't block go through pinned memory, in order with the device's other work.
+        offloading = saved_tensors_hooks(
+            lambda tensor: (tensor.device, tensor.to("cpu", non_blocking=True)),
+            lambda saved: saved[1].to(saved[0], non_blocking=True),
+        )
+        with offloading if self.offloads_activations else nullcontext():
+            return checkpoint(forward, *inputs, use_reentrant=False, **options)
 
     def set_dropout(self, active: bool) -> None:
         if active != self._dropout:
@@ -176,10 +202,10 @@ class Scorer(nn.Module):
 
     def weights_changed(self) -> None:
         if self._fused:
-            self._fused.clear_cache()
+            self._fused.recast()
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype if self.autocasts else None, enabled=self.autocasts)
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype) if self.autocasts else without_autocast(self.device)
 
     def forward(self, sequences: Sequence[Any]) -> list[Any]:
         """Returns an `Output` for each sequence."""
@@ -195,12 +221,27 @@ class Scorer(nn.Module):
             self.computed_tokens += sum(map(len, sequences))
             states = (self.run_backbone(**self.sequence_inputs(each.ids)) for each in sequences)
             return torch.cat([state[self.tensor(where)] for state, where in zip(states, positions, strict=True)])
-        forest = Forest.of([sequence.inputs for sequence in sequences])
-        self.computed_tokens += len(forest)
-        forest = forest.padded(BLOCK)
-        hidden = self.run_backbone(**self.forest_inputs(forest), forest=ForestAttention(forest, self.ops))
+        packed = self._pack(sequences)
+        forest = packed.forest
+        self.computed_tokens += packed.tokens
+        inputs = packed.inputs | self._picture_inputs(forest)
+        if not self._mixers:  # which would apply it
+            inputs["attention_mask"] = placeholder_mask(inputs["input_ids"])
+        hidden = self.run_backbone(**inputs, forest=ForestAttention(forest, self.ops))
         nodes = np.concatenate([path[where] for path, where in zip(forest.paths, positions, strict=True)])
         return hidden.index_select(0, self.tensor(nodes))
+
+    def prefetch(self, sequences: Sequence[TokenSequence]) -> None:
+        """Does the part of a coming pass that doesn't depend on the weights."""
+        self._prefetched = self._pack(sequences) if self.packs and sequences else None
+
+    def _pack(self, sequences: Sequence[TokenSequence]) -> _Packed:
+        if self._prefetched and list(map(id, self._prefetched.sequences)) == list(map(id, sequences)):
+            return self._prefetched
+        inputs, least = [sequence.inputs for sequence in sequences], self.ops.least_saving
+        forest = Forest.of(inputs, shares=not least or forest_size(inputs) < (1 - least) * sum(map(len, inputs)))
+        padded = forest.padded(self.ops.token_multiple)
+        return _Packed(sequences, len(forest), padded, self._token_inputs(padded))
 
     def sequence_inputs(self, ids: Tokens) -> dict[str, Any]:
         """Returns the model's arguments for one sequence, as a batch of one row."""
@@ -209,8 +250,13 @@ class Scorer(nn.Module):
         return {"input_ids": self.tensor(ids)[None]}
 
     def forest_inputs(self, forest: Forest) -> dict[str, Any]:
-        inputs = {"input_ids": self.tensor(forest.ids)[None], "position_ids": self.tensor(forest.positions)[None]}
-        return inputs | self.pictures.of_forest(forest) if self.pictures and forest.ids.min() < 0 else inputs
+        return self._token_inputs(forest) | self._picture_inputs(forest)
+
+    def _token_inputs(self, forest: Forest) -> dict[str, Any]:
+        return {"input_ids": self.tensor(forest.ids)[None], "position_ids": self.tensor(forest.positions)[None]}
+
+    def _picture_inputs(self, forest: Forest) -> dict[str, Any]:
+        return self.pictures.of_forest(forest) if self.pictures and forest.ids.min() < 0 else {}
 
     def run_backbone(self, **inputs: Any) -> Tensor:
         """Returns what the head reads, as [tokens, width], for the model's own inputs with a batch of one row."""
@@ -229,7 +275,7 @@ class Scorer(nn.Module):
         return (output.argmax(0, keepdim=True) if self.keeps_only_class else output).to("cpu", copy=True)
 
     def tensor(self, integers: Any) -> Tensor:
-        return torch.from_numpy(integers.astype(np.int64)).to(self.device)
+        return to_device(integers.astype(np.int64), self.device)
 
 
 def _rotary_follows_length(config: Any, longest: int) -> bool:

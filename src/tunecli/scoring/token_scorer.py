@@ -12,7 +12,6 @@ from torch import Tensor
 from tunecli.data.examples import TokenSequence
 from tunecli.errors import first_line
 from tunecli.events import Events
-from tunecli.kernels.cuda import CudaOps
 from tunecli.kernels.forest import Forest
 from tunecli.kernels.logprobs import LogitTransform, plain_logprobs
 from tunecli.kernels.ops import Ops
@@ -81,8 +80,6 @@ class TokenScorer(Scorer):
             try:
                 self.use(ops, fused=fused)
                 _compare(self, trial, expected)
-                if isinstance(ops, CudaOps):  # which has another kernel for sequences that share nothing
-                    _compare(self, trial[::2], expected)
             except Exception as error:  # a model may fail in any way on a path that it wasn't written for
                 reasons[ops] = first_line(error)
                 continue
@@ -90,8 +87,6 @@ class TokenScorer(Scorer):
             if ops is None:
                 reason = reasons[backends[-1]] if backends else _ROTARY_REASON
                 events.say(f"Packing is off for this model, so sequences run one at a time: {reason}.")
-            elif ops is not backends[0]:
-                events.say(f"CUDA's attention kernels are off, and a slower one runs instead: {reasons[backends[0]]}.")
             if not fused and not self.autocasts:
                 events.say(f"Fused layers are off for this model: {reasons[ops]}.")
             return
