@@ -305,5 +305,7 @@ def _run_lines(result: Result) -> Iterator[str]:
     yield (
         f"Memory: about {gibibytes(memory['estimated_bytes'])} of the {gibibytes(memory['free_bytes'])} free on "
         f"{memory['device']}, in {memory['precision']}"
-        + (", with activation checkpointing." if memory["activation_checkpointing"] else ".")
+        + ", with activation checkpointing" * bool(memory["activation_checkpointing"])
+        + " to the host's memory" * (memory["activation_checkpointing"] == "offload")
+        + "."
     )

@@ -268,8 +268,8 @@ class TrainSettings(Section):
     """For fp16: `off`, a fixed number, or `dynamic` (65536, halved on overflow, doubled after 2,000 good steps)."""
     picture_cache_gb: NonNegative = 20
     """The most disk, in GiB, for what a frozen vision tower has made of the pictures. It is freed at the end."""
-    activation_checkpointing: Auto | bool = "auto"
-    """Recompute each layer in the backward pass. `auto` does only when memory is short."""
+    activation_checkpointing: Literal["auto", "offload"] | bool = "auto"
+    """Recompute layers in the backward pass; `offload` also moves their inputs off a GPU. `auto` does as needed."""
     fast: bool = True
     """`false` runs plain transformers and peft, one sequence at a time, for comparison."""
     shuffle: bool = True

@@ -4,7 +4,6 @@ Adapters, embeddings and the head stay whole in every process: adapters are smal
 gathered for all of each pass anyway. So does a vision tower, which only the processes that have pictures would call.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -83,13 +82,16 @@ def distribute_like(tensor: Tensor, parameter: Tensor) -> Tensor:
     return tensor.to(parameter.device, copy=True)
 
 
-def reduce_gradients(parameters: Sequence[Tensor], processes: Processes) -> float:
-    """Sums the processes' gradients, and returns their norm. FSDP has summed those of sharded weights already."""
+def reduce_gradients(parameters: Sequence[Tensor], processes: Processes) -> list[Tensor]:
+    """Sums the processes' gradients; FSDP has summed those of sharded weights already.
+
+    Returns the norms of the parts that this process answers for. The norm of all processes' norms is the gradient's.
+    """
     replicated, sharded = list[Tensor](), list[Tensor]()
     for parameter in parameters:
         if parameter.grad is None:  # the step had no example for this process
             parameter.grad = torch.zeros_like(parameter)
         (sharded if is_dtensor(parameter) else replicated).append(local_shard(parameter.grad))
     processes.all_reduce(replicated)
-    shard_norms = processes.gather(nn.utils.get_total_norm(sharded).item()) if sharded else []
-    return math.hypot(nn.utils.get_total_norm(replicated).item(), *shard_norms)
+    parts = filter(None, (replicated if processes.is_main else [], sharded))
+    return [torch.linalg.vector_norm(torch.stack(torch._foreach_norm(part))) for part in parts]

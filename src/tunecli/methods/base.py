@@ -122,6 +122,11 @@ class Method(Section):
         """Names the frozen model whose scores `measure` needs beside the trained one's. Scoring supplies them."""
         return "reference" if self.needs_reference else None
 
+    @property
+    def collects(self) -> bool:
+        """Tells whether a step's examples may depend on the weights, and be longer than the rows."""
+        return type(self).collect is not Method.collect
+
     def collect(self, examples: Sequence[Example], context: StepContext) -> Sequence[Example]:
         """Turns a training step's examples into those to be scored. A method that samples does it here."""
         return examples

@@ -33,6 +33,12 @@ class MicroBatcher:
     scorer: Scorer
     max_tokens: int
     processes: Processes = field(default_factory=Processes)
+    _last_split: tuple[list[int], list[list[Example]]] = field(default=([], []), init=False)
+
+    def prefetch(self, examples: Sequence[Example]) -> None:
+        """Prepares the first micro-batch. Each later one is prepared while the device runs the one before."""
+        for group in self._split(shard_examples(examples, self.processes.size)[self.processes.rank])[:1]:
+            self.scorer.prefetch([sequence for example in group for sequence in example.sequences])
 
     def forward(
         self, examples: Sequence[Example], attach: Attach | None = None, router: RouterLoss | None = None
@@ -52,9 +58,10 @@ class MicroBatcher:
     ) -> list[list[Output]]:
         """Returns every example's outputs, without gradients, on every process."""
         places, own = {id(example): place for place, example in enumerate(examples)}, {}
+        waits_on = "cpu" if self.processes.size > 1 else self.scorer.device
         for batch in self.forward(examples, attach, router):
             for example, outputs in zip(batch.examples, batch.outputs, strict=True):
-                own[places[id(example)]] = [detached_copy(output, "cpu") for output in outputs]
+                own[places[id(example)]] = [detached_copy(output, waits_on) for output in outputs]
         found = {place: outputs for shard in self.processes.gather_or_stop(own) for place, outputs in shard.items()}
         ordered = (found[places[id(example)]] for example in examples)
         return [[detached_copy(each, self.scorer.device) for each in outputs] for outputs in ordered]
@@ -72,10 +79,15 @@ class MicroBatcher:
         if not self.scorer.checkpoints_activations:
             self.scorer.checkpoint_activations()
             return "activation checkpointing"
+        if not self.scorer.offloads_activations and self.scorer.device.type == "cuda":
+            self.scorer.checkpoint_activations(offload=True)
+            return "activations in the host's memory"
         raise TunecliError("One example alone runs out of memory. Lower data.max_length, or use adapter.type: qlora.")
 
     def _split(self, examples: Sequence[Example]) -> list[list[Example]]:
-        return micro_batches(examples, self.max_tokens, shared=self.scorer.packs)
+        if (key := [self.max_tokens, *map(id, examples)]) != self._last_split[0]:  # the groups keep the ids taken
+            self._last_split = key, micro_batches(examples, self.max_tokens, shared=self.scorer.packs)
+        return self._last_split[1]
 
     def _groups(self, examples: Sequence[Example]) -> Iterator[tuple[list[Example], int]]:
         """Yields this process's micro-batches, each with a number of filler sequences.

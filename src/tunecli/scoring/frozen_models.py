@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from tunecli.data.examples import Example
 from tunecli.distributed.processes import Processes
 from tunecli.events import Progress
+from tunecli.kernels.device import to_device
 from tunecli.methods.base import Method, Scores
 from tunecli.scoring.batcher import MicroBatcher
 
@@ -47,20 +49,22 @@ class Reference(FrozenModel):
     def __init__(self, method: Method, examples: int) -> None:
         self._method = method
         self._totals = np.full((examples, 0), np.nan, np.float32)  # [examples, sequences]
+        self._pending: dict[int, Tensor] = {}  # rows that are still on the device
         self._is_recorded = False
 
     def attach(self, example: Example, outputs: list[Scores]) -> list[Scores]:
         self._totals = _padded(self._totals, len(outputs))
-        row = self._totals[example.index, : len(outputs)]
-        if not self._is_recorded:
-            row[:] = torch.stack([scores.total.detach() for scores in outputs]).tolist()
-        references = outputs[0].logprobs.new_tensor(row)
+        if self._is_recorded:
+            references = to_device(self._totals[example.index, : len(outputs)], outputs[0].logprobs.device)
+        else:
+            references = self._pending[example.index] = torch.stack([scores.total.detach() for scores in outputs])
         return [replace(scores, reference=reference) for scores, reference in zip(outputs, references, strict=True)]
 
     def precompute(self, batcher: MicroBatcher, batches: Iterable[list[Example]], count: int) -> Iterator[Progress]:
         for done, examples in enumerate(batches, start=1):
             if not np.isfinite(self._totals[[example.index for example in examples]]).any(axis=1).all():
                 batcher.forward_all(list(map(self._method.prepare, examples)), self.attach)
+                self._fetch()
             yield Progress("Reference scores", done, count)
 
     def stop_recording(self, processes: Processes) -> None:
@@ -75,9 +79,16 @@ class Reference(FrozenModel):
         if not self._is_recorded:
             self._totals = state.numpy().copy()
 
+    def _fetch(self) -> None:
+        totals = iter(torch.cat(list(self._pending.values())).tolist() if self._pending else ())
+        for index, row in self._pending.items():
+            self._totals[index, : len(row)] = list(islice(totals, len(row)))
+        self._pending.clear()
+
     def _gather(self, processes: Processes) -> None:
         """Gives every process the scores that any of them has recorded."""
         if not self._is_recorded:
+            self._fetch()
             tables = processes.gather(self._totals)
             self._totals = np.fmax.reduce([_padded(each, max(each.shape[1] for each in tables)) for each in tables])
 

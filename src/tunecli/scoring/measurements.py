@@ -10,6 +10,8 @@ from torch import Tensor
 from tunecli.data.examples import Example
 from tunecli.methods import CoupledMethod, Mean, Method
 
+PendingMeasurement = tuple[Example, dict[tuple[str, str], Tensor]]  # with its amounts still on the device
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -47,15 +49,24 @@ def measure_all(method: Method, examples: Sequence[Example], outputs: Sequence[S
 def to_measurements(
     method: Method, examples: Sequence[Example], metrics: Sequence[dict[str, Mean]]
 ) -> list[Measurement]:
-    if not examples:
-        return []
-    amounts = [
-        {(name, count): amount for name, mean in each.items() for count, amount in mean.parts.items()}
-        for each in metrics
-    ]
-    # One transfer from the device, instead of one for each number.
-    numbers = iter(torch.stack([amount.detach().float() for each in amounts for amount in each.values()]).tolist())
+    return fetch(method, detach(examples, metrics))[0]
+
+
+def detach(examples: Sequence[Example], metrics: Sequence[dict[str, Mean]]) -> list[PendingMeasurement]:
     return [
-        Measurement(example.index, method.counts(example), {key: next(numbers) for key in each})
-        for example, each in zip(examples, amounts, strict=True)
+        (example, {(name, unit): part.detach() for name, mean in own.items() for unit, part in mean.parts.items()})
+        for example, own in zip(examples, metrics, strict=True)
     ]
+
+
+def fetch(
+    method: Method, pending: Sequence[PendingMeasurement], others: Sequence[Tensor] = ()
+) -> tuple[list[Measurement], list[float]]:
+    """Brings the measurements and some other numbers to the host in one transfer, which waits for the device."""
+    tensors = [*(amount for _, amounts in pending for amount in amounts.values()), *others]
+    numbers = iter(torch.stack([each.float() for each in tensors]).tolist() if tensors else ())
+    measurements = [
+        Measurement(example.index, method.counts(example), {key: next(numbers) for key in amounts})
+        for example, amounts in pending
+    ]
+    return measurements, list(numbers)

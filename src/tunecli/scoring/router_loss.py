@@ -98,16 +98,16 @@ class RouterLoss:
         return replace(example, sequences=tuple(sequences))
 
     @property
-    def value(self) -> float:
+    def value(self) -> Tensor:
         assert self.load is not None
-        return _loss(self.load, self.load).item()
+        return _loss(self.load, self.load)
 
     @contextmanager
     def counting(self, processes: Processes) -> Iterator[None]:
         """Surrounds a first pass without gradients, which a step needs unless it is one micro-batch."""
         self._parts = []
         yield
-        parts = processes.gather_or_stop([part.cpu() for part in self._parts])
+        parts = processes.gather_or_stop([part.cpu() if processes.size > 1 else part for part in self._parts])
         self.load = torch.stack([part for shard in parts for part in shard]).sum(0).to(self._scorer.device)
 
     def score(self, sequences: Sequence[TokenSequence]) -> tuple[list[Any], list[Tensor]]:

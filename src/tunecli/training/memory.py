@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ _FEWEST_CPU_TOKENS = 768  # a CPU's matmuls are at full speed by here
 _SAMPLED_STEPS = 8
 _MIXER_BYTES = 40  # that a recurrent layer keeps, in fp32, for a token and a channel of its convolution
 
+Checkpointing = bool | Literal["offload"]
+
 
 @dataclass(frozen=True)
 class Activations:
@@ -43,8 +45,9 @@ class Activations:
         width = sum(max(layer.weight.shape) for layer in quantisable_layers(stack).values()) // layers + 2 * hidden
         return cls(layers, hidden, width * copies + extra // layers)
 
-    def numbers(self, checkpointing: bool) -> int:
-        kept = self.layers * self.hidden + self.layer_width if checkpointing else self.layers * self.layer_width
+    def numbers(self, checkpointing: Checkpointing) -> int:
+        inputs = (2 if checkpointing == "offload" else self.layers) * self.hidden
+        kept = inputs + self.layer_width if checkpointing else self.layers * self.layer_width
         return kept + 2 * self.layer_width
 
 
@@ -66,6 +69,7 @@ class Footprint:
     is_stored_quantised: bool
     patches_per_token: float  # that go through the tower
     shards: int = 1
+    host_bytes: int = 0  # that a GPU's activations may be offloaded to
 
     @classmethod
     def of(
@@ -107,7 +111,7 @@ class Footprint:
             patches_per_token=pictures * _patches_per_picture_token(base.config) if trains_tower else 0,
         )
 
-    def fixed_bytes(self, checkpointing: bool) -> int:
+    def fixed_bytes(self, checkpointing: Checkpointing) -> int:
         """Counts the frozen weights, and the trained ones in fp32 with their gradients and two moments."""
         size, layers = 4 if self.is_full else self.bytes_per_number, self.text.layers
         quantised = self.bits * 0.13 if self.bits else size  # with their scales
@@ -118,15 +122,20 @@ class Footprint:
         copies = size * self.adapted_expert_weights * ((1 if checkpointing else layers) + 2) / layers
         return int(weights - elsewhere + copies) + _WORKSPACE
 
-    def bytes_per_token(self, checkpointing: bool) -> int:
+    def bytes_per_token(self, checkpointing: Checkpointing) -> int:
         in_tower = int(self.patches_per_token * self.tower.numbers(checkpointing)) if self.tower else 0
         return (self.text.numbers(checkpointing) + in_tower) * self.bytes_per_number + self.logits_width
 
-    def total_bytes(self, tokens: int, checkpointing: bool) -> int:
+    def total_bytes(self, tokens: int, checkpointing: Checkpointing) -> int:
         return self.fixed_bytes(checkpointing) + tokens * self.bytes_per_token(checkpointing)
 
-    def tokens_that_fit(self, free: int, checkpointing: bool) -> int:
-        return int(free * _USABLE - self.fixed_bytes(checkpointing)) // self.bytes_per_token(checkpointing)
+    def tokens_that_fit(self, free: int, checkpointing: Checkpointing) -> int:
+        tokens = int(free * _USABLE - self.fixed_bytes(checkpointing)) // self.bytes_per_token(checkpointing)
+        if checkpointing != "offload":
+            return tokens
+        # Pinned memory comes in powers of two, so it may take twice its size.
+        on_host = 2 * (self.bytes_per_token(True) - self.bytes_per_token("offload"))
+        return min(tokens, int(self.host_bytes * _USABLE) // max(on_host, 1))
 
 
 def picture_share(examples: ExampleSet) -> float:
@@ -162,7 +171,7 @@ def _patches_per_picture_token(config: Any) -> float:
 @dataclass(frozen=True)
 class MemoryPlan:
     micro_batch_tokens: int
-    checkpointing: bool
+    checkpointing: Checkpointing
     estimated_bytes: int
 
 
@@ -183,7 +192,14 @@ def plan_memory(
     checkpointing = settings.activation_checkpointing
     if checkpointing == "auto":
         checkpointing = footprint.tokens_that_fit(free, False) < needed
+        if footprint.tokens_that_fit(free, True) < largest <= footprint.tokens_that_fit(free, "offload"):
+            checkpointing = "offload"
     most = footprint.tokens_that_fit(free, checkpointing)
+    if most < largest <= replace(footprint, host_bytes=2**62).tokens_that_fit(free, checkpointing):
+        raise UserError(
+            f"The host has {gibibytes(footprint.host_bytes)} free, which takes the offloaded activations of {most:,} "
+            f"tokens, and an example has {largest:,}. Lower data.max_length, or remove train.activation_checkpointing."
+        )
     if most < largest:
         raise UserError(_refusal(footprint, largest, checkpointing, device, free))
     tokens = asked or min(most, _MOST_TOKENS)
@@ -208,10 +224,12 @@ def _smallest_that_keeps_sharing(steps: StepSampler, most: int) -> int:
     return min(tokens, most)
 
 
-def _refusal(footprint: Footprint, largest: int, checkpointing: bool, device: torch.device, free: int) -> str:
+def _refusal(footprint: Footprint, largest: int, checkpointing: Checkpointing, device: torch.device, free: int) -> str:
     ways = []
-    if not checkpointing and footprint.tokens_that_fit(free, True) >= largest:
+    if footprint.tokens_that_fit(free, True) >= largest:
         ways.append("train.activation_checkpointing: true")
+    elif footprint.tokens_that_fit(free, "offload") >= largest:
+        ways.append("train.activation_checkpointing: offload")
     can_quantise = not footprint.is_stored_quantised and footprint.bits != 4
     if footprint.is_full:
         ways.append("adapter.type: lora or qlora, which need a fraction of that")

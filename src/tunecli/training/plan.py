@@ -114,8 +114,15 @@ def plan_run(
         raise UserError(f"{place}: train.loss_scale is for fp16, and the precision is {precision}. Remove it.")
     pictures = picture_share(splits.train) if base.uses_pictures else 0
     footprint = Footprint.of(skeleton, base, config.adapter, DTYPES[precision], fast=train.fast, pictures=pictures)
-    footprint = replace(footprint, shards=processes.size if train.shard else 1)
-    free = min(processes.gather(free_memory(device) // (launch.local_size() if device.type == "cpu" else 1)))
+    if train.activation_checkpointing == "offload" and device.type != "cuda":
+        place = config.where("train", "activation_checkpointing")
+        raise UserError(
+            f"{place}: `offload` is for CUDA, and the {device.type} uses the host's memory anyway. Use true."
+        )
+    host = min(processes.gather(free_memory(torch.device("cpu")) // launch.local_size()))
+    free = host if device.type == "cpu" else min(processes.gather(free_memory(device)))
+    host_bytes = host if device.type == "cuda" else 0
+    footprint = replace(footprint, shards=processes.size if train.shard else 1, host_bytes=host_bytes)
     memory = plan_memory(footprint, steps, train, device, free, is_coupled=isinstance(method, CoupledMethod))
 
     resolved = config.with_values(

@@ -175,10 +175,10 @@ def build_trainer(plan: RunPlan, method: Method, record: RunRecord, processes: P
     scorer = plan.base.create_scorer(model, plan.dtype)
     if settings.fast:
         longest = max(int(examples.column("length").max()) for examples in plan.splits.sets)
-        samples = type(method).collect is not Method.collect  # and so may make longer sequences than the rows have
-        scorer.enable_fast_paths(config.data.max_length if samples else min(longest, config.data.max_length), events)
+        most = config.data.max_length
+        scorer.enable_fast_paths(most if method.collects else min(longest, most), events)
     if plan.memory.checkpointing:
-        scorer.checkpoint_activations()
+        scorer.checkpoint_activations(offload=plan.memory.checkpointing == "offload")
     rate = partial(_peak_rate, config, model)
     optimizer = create_optimizer(model, optimizer_options(config), settings.weight_decay, rate)
     record.fast_paths, record.native_kernels = scorer.fast_paths, scorer.has_native_kernels

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -22,7 +22,7 @@ from tunecli.methods.base import CoupledMethod, Method
 from tunecli.models.devices import peak_memory
 from tunecli.scoring.batcher import Attach, MicroBatcher
 from tunecli.scoring.frozen_models import FrozenModel
-from tunecli.scoring.measurements import Measurement, means, measure_all, sum_counts, to_measurements
+from tunecli.scoring.measurements import PendingMeasurement, detach, fetch, means, measure_all, sum_counts
 from tunecli.scoring.router_loss import RouterLoss
 from tunecli.scoring.scorer import Output, output_tensor
 from tunecli.training.optimizers import LossScale
@@ -39,6 +39,7 @@ class TrainState:
     optimizer: torch.optim.Optimizer
     loss_scale: LossScale
     frozen: dict[str, FrozenModel]  # for the "train" and the "eval" set
+    prefetched: dict[int, tuple[list[Example], int]] = field(default_factory=dict)  # by step: what `_collect` gave
 
 
 @dataclass(frozen=True)
@@ -60,29 +61,32 @@ def train_step(state: TrainState, step: int, lr_multiplier: float, events: Event
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
     # Collect: the seed and the step pick the rows, and the method turns them into what is scored.
-    collected = method.collect(state.plan.steps.batch(step), _StepContext(state, step))
-    if not (examples := [method.prepare(example) for example in collected]):
-        raise TunecliError(f"The method's `collect` left no example in step {step}.")
+    examples, tokens = state.prefetched.pop(step, None) or _collect(state, step)
 
     # Count and run: each process adds its shard's part of the gradient.
     scorer.set_dropout(method.allows_dropout)
     router_weight = float(state.plan.config.train.router_loss)
     router = RouterLoss(scorer, router_weight * scale.value) if router_weight else None
-    measurements = _backward_within_memory(
-        state, list(map(router.mark, examples)) if router else examples, router, step, events
-    )
+    pending = _backward_within_memory(state, examples, router, step, events)
 
-    # Reduce: the processes pool their metrics and gradients. If any has caught a signal, all stop here.
-    local = measurements, [p.grad is not None for p in parameters], scorer.computed_tokens, peak_memory(scorer.device)
-    measured, has_gradient, computed, memory = zip(*processes.gather_or_stop(local), strict=True)
-    metrics = means(list(chain.from_iterable(measured)))
-    if router:
-        metrics |= {"loss": metrics["loss"] + router_weight * router.value, "router_loss": router.value}
-    if scale.value != 1 or scale.is_dynamic:
-        metrics["loss_scale"] = scale.value
+    # Reduce: the processes pool their gradients. If any has caught a signal, all stop here.
+    has_gradient = processes.gather_or_stop([parameter.grad is not None for parameter in parameters])
     # A weight that no process reached, such as an idle expert's, keeps no gradient, so the optimizer skips it.
     used = [parameter for parameter, *reached in zip(parameters, *has_gradient, strict=True) if any(reached)]
-    grad_norm = reduce_gradients(used, processes) / scale.value
+    norms = reduce_gradients(used, processes)
+
+    # So far a GPU's work is only queued. The next step is prepared meanwhile, and then comes this one's only wait.
+    if not method.collects and step < state.plan.steps.total_steps:
+        state.prefetched = {step + 1: _collect(state, step + 1)}
+        state.batcher.prefetch(state.prefetched[step + 1][0])
+    measurements, numbers = fetch(method, pending, [*norms, router.value] if router else norms)
+    local = measurements, numbers[: len(norms)], scorer.computed_tokens, peak_memory(scorer.device)
+    measured, all_norms, computed, memory = zip(*processes.gather(local), strict=True)
+    metrics, grad_norm = means(list(chain(*measured))), math.hypot(*chain(*all_norms)) / scale.value
+    if router:
+        metrics |= {"loss": metrics["loss"] + router_weight * numbers[-1], "router_loss": numbers[-1]}
+    if scale.value != 1 or scale.is_dynamic:
+        metrics["loss_scale"] = scale.value
 
     # Clip and update, unless something isn't finite. From here on, the weights are no longer a reference's.
     for frozen in state.frozen.values():
@@ -100,13 +104,23 @@ def train_step(state: TrainState, step: int, lr_multiplier: float, events: Event
     optimizer.zero_grad()
     scale.update(overflowed=skipped)
 
-    sizes = len(examples), sum(example.tokens for example in collected), sum(computed), max(memory)
+    sizes = len(examples), tokens, sum(computed), max(memory)
     return StepResult(metrics, grad_norm, *sizes, skipped, scale_was_too_high)
+
+
+def _collect(state: TrainState, step: int) -> tuple[list[Example], int]:
+    """Returns the step's examples as they are to be scored, and the tokens that they had before."""
+    collected = state.method.collect(state.plan.steps.batch(step), _StepContext(state, step))
+    if not (examples := [state.method.prepare(example) for example in collected]):
+        raise TunecliError(f"The method's `collect` left no example in step {step}.")
+    if state.plan.config.train.router_loss:
+        examples = list(map(RouterLoss.mark, examples))
+    return examples, sum(example.tokens for example in collected)
 
 
 def _backward_within_memory(
     state: TrainState, examples: list[Example], router: RouterLoss | None, step: int, events: Events
-) -> list[Measurement]:
+) -> list[PendingMeasurement]:
     """Runs `_backward`, and retries in smaller micro-batches if memory runs out."""
     while True:
         # Dropout's draws follow from the step, so there is no random state to carry from one to the next.
@@ -123,17 +137,19 @@ def _backward_within_memory(
         events.warn(f"Memory ran out at step {step}; it is retried with {state.batcher.shrink(examples)}.")
 
 
-def _backward(state: TrainState, examples: list[Example], router: RouterLoss | None) -> list[Measurement]:
+def _backward(state: TrainState, examples: list[Example], router: RouterLoss | None) -> list[PendingMeasurement]:
     """Accumulates the gradient. Each loss term is divided by a count of the whole step, so micro-batches add up."""
     method, batcher, attach = state.method, state.batcher, state.frozen["train"].attach  # adds a reference's scores
     counts = sum_counts(map(method.counts, examples))  # such as {"tokens": 812, "examples": 8}
 
-    def backpropagate(scored: list[Example], outputs: list[list[Output]], others: list[Tensor]) -> list[Measurement]:
+    def backpropagate(
+        scored: list[Example], outputs: list[list[Output]], others: list[Tensor]
+    ) -> list[PendingMeasurement]:
         metrics = measure_all(method, scored, outputs)
         sums = (part for each in metrics for part in each["loss"].parts.items())
         losses = [total * (state.loss_scale.value / counts[unit]) for unit, total in sums]
         torch.stack(losses + others).sum().backward()
-        return to_measurements(method, scored, metrics)
+        return detach(scored, metrics)
 
     is_one_pass = batcher.fits_one_pass(examples)
     if is_one_pass or not isinstance(method, CoupledMethod):
