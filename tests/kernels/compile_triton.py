@@ -22,6 +22,7 @@ class Compiling(TritonOps):
 
     def launch(self, kernel, programs, *arguments, num_warps, **constants):
         types = [TYPES[getattr(each, "dtype", type(each))] for each in arguments] + ["constexpr"] * len(constants)
+        types = [parameter.annotation_type or each for parameter, each in zip(kernel.params, types, strict=True)]
         aligned = {(place,): [["tt.divisibility", 16]] for place, each in enumerate(types) if each[0] == "*"}
         source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, aligned)
         compiled = triton.compile(source, target=self.target, options={"num_warps": num_warps})

@@ -36,9 +36,11 @@ class Embed(CoupledMethod):
         places = [(row, 1) for row in rows] + [(row, place) for row in rows for place in range(2, len(scores[row]))]
         anchors = torch.nn.functional.normalize(torch.stack([vectors[0] for vectors in scores]))
         candidates = torch.nn.functional.normalize(torch.stack([scores[row][place] for row, place in places]))
-        is_masked = torch.tensor(_false_negatives(examples, places), device=anchors.device).fill_diagonal_(False)
+        is_masked = torch.tensor(_false_negatives(examples, places)).fill_diagonal_(False)
+        is_masked = is_masked.to(anchors.device, non_blocking=anchors.is_cuda)
         logits = (self.scale * anchors @ candidates.T).masked_fill(is_masked, -torch.inf)
-        losses, hits = -logits.log_softmax(1).diagonal(), logits.argmax(1) == torch.arange(len(rows)).to(logits.device)
+        losses = -logits.log_softmax(1).diagonal()
+        hits = logits.argmax(1) == torch.arange(len(rows), device=logits.device)
         return [
             {"loss": per_example(loss), "in_batch_accuracy": per_example(hit)}
             for loss, hit in zip(losses, hits, strict=True)

@@ -96,7 +96,7 @@ def _activate(x: tl.tensor, IS_GELU: tl.constexpr) -> Any:
 
 @triton.jit
 def glu(
-    gate: tl.tensor, up: tl.tensor, product: tl.tensor, count: int, IS_GELU: tl.constexpr, BLOCK: tl.constexpr
+    gate: tl.tensor, up: tl.tensor, product: tl.tensor, count: tl.int64, IS_GELU: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     activated, _ = _activate(_load(gate + place, place < count), IS_GELU)
@@ -110,7 +110,7 @@ def glu_backward(
     up: tl.tensor,
     d_up: tl.tensor,
     product: tl.tensor,
-    count: int,
+    count: tl.int64,
     IS_GELU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
