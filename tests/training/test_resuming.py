@@ -84,14 +84,15 @@ def test_a_template_sees_the_first_days_date_tomorrow(make_config, tmp_path, mon
 
 def test_the_last_two_and_the_best_are_kept_and_none_is_a_pickle(train, tmp_path, model):
     held_out = tiny.write_rows(tmp_path / "held-out.jsonl", tiny.answer_rows(4, seed=5))
-    run = train(train__max_steps=30, train__save_every=5, train__learning_rate=0.02, data__eval=held_out)
+    # Long enough to overfit, so that the best step is an early one however a CPU rounds.
+    run = train(train__max_steps=60, train__save_every=10, train__learning_rate=0.01, data__eval=held_out)
     losses = {
         line["step"]: line["eval"]["loss"]
         for line in tiny.read_rows(Path(run["output"], "metrics.jsonl"))
         if "eval" in line
     }
     best = min(losses, key=losses.get)
-    assert checkpoints_of(run["output"]) == [best, 25, 30]
+    assert checkpoints_of(run["output"]) == [best, 50, 60]
     for path in Path(run["output"]).rglob("*"):
         assert path.is_dir() or not (zipfile.is_zipfile(path) or path.suffix in (".pt", ".bin", ".pkl"))
     result = tunecli.evaluate(Path(run["output"], "checkpoints", f"step-{best}"), data=held_out, quiet=True)

@@ -145,7 +145,8 @@ def plan_run(
 def _resumed_reach(skeleton: Any, config: Config, previous: PreviousRun | None) -> dict[str, Any]:
     if not (previous and previous.state) or config.adapter.type == "full":
         return {}
-    return saved_reach(skeleton, RunFolder(config.output).checkpoints.at(previous.record.steps).path)
+    checkpoint = RunFolder(config.output).checkpoints.at(previous.record.steps).path
+    return saved_reach(skeleton, checkpoint) if RunFolder(checkpoint).has_adapter else {}
 
 
 def _check_vision(config: Config, base: TaskModel, skeleton: Any, events: Events) -> None:
