@@ -4,15 +4,16 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
-from benchmarking.workloads import has_pictures, read_rows
+from benchmarking.workloads import BATCH_SIZE, has_pictures, read_rows
 from tunecli.kernels.cpu.library import usable_instructions
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, peak_memory
 
-BATCH_SIZE, RANK, MAX_LENGTH, BETA = 8, 16, 1024, 0.1
+RANK, MAX_LENGTH, BETA = 16, 1024, 0.1
 DEVICE = find_device("auto")
 DTYPE = DTYPES[fastest_precision(DEVICE)]
 
@@ -23,7 +24,7 @@ def now() -> float:
     return time.perf_counter()
 
 
-def run_tunecli(case: dict, folder: str) -> dict:
+def run_tunecli(case: dict, folder: str, callbacks: Sequence = ()) -> dict:
     import tunecli
 
     config = {
@@ -31,10 +32,10 @@ def run_tunecli(case: dict, folder: str) -> dict:
         "method": case["method"],
         "adapter": {"type": case["adapter"], "rank": RANK},
         "data": {"train": case["data"], "eval": "none", "max_length": MAX_LENGTH},
-        "train": {"batch_size": BATCH_SIZE, "epochs": case.get("epochs", 1)},
+        "train": {"batch_size": BATCH_SIZE, "epochs": case.get("epochs", 1)} | case.get("train", {}),
         "output": folder,
     }
-    run = tunecli.train(config)
+    run = tunecli.train(config, callbacks)
     flops = useful_flops(case, run["computed_tokens"], run["steps"])
     paths = {"packing": "packing" in run["fast_paths"], "native kernels": run["native_kernels"] or DEVICE.type != "cpu"}
     return {"seconds": run["train_seconds"], "flops": flops, "off": [name for name in paths if not paths[name]]}
@@ -82,7 +83,7 @@ def load_peer(case: dict) -> tuple:
     return model, AutoProcessor.from_pretrained(case["model"], **size), adapter
 
 
-def run_trl(case: dict, folder: str) -> dict:
+def run_trl(case: dict, folder: str, callbacks: Sequence = ()) -> dict:
     from datasets import Dataset, Image, List
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
     from trl.experimental.orpo import ORPOConfig, ORPOTrainer
@@ -93,6 +94,7 @@ def run_trl(case: dict, folder: str) -> dict:
     settings = {
         "use_cpu": DEVICE.type == "cpu",
         "bf16": torch.bfloat16 == DTYPE,
+        "fp16": torch.float16 == DTYPE,
         "gradient_checkpointing": False,
         "per_device_train_batch_size": at_once,
         "gradient_accumulation_steps": BATCH_SIZE // at_once,
@@ -107,18 +109,22 @@ def run_trl(case: dict, folder: str) -> dict:
     trainer = trainer_class(
         model=model, args=config, train_dataset=rows, processing_class=tokenizer, peft_config=adapter
     )
+    for callback in callbacks:
+        trainer.add_callback(callback)
     start = now()
     trainer.train()
     return {"seconds": now() - start}
 
 
-def run_plain(case: dict, folder: str) -> dict:
+def run_plain(case: dict, folder: str, after_step: Callable[[], None] = lambda: None) -> dict:
     """A loop of transformers and peft alone, over padded batches."""
     from peft import get_peft_model
     from torch.nn.functional import cross_entropy, logsigmoid
     from torch.nn.utils.rnn import pad_sequence
 
     model, tokenizer, adapter = load_peer(case)
+    if case.get("checkpointing"):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     model = get_peft_model(model, adapter).train()
     sides = ["completion"] if case["method"] == "sft" else ["chosen", "rejected"]
 
@@ -152,8 +158,9 @@ def run_plain(case: dict, folder: str) -> dict:
         return loss
 
     examples = [[encode(row, side) for side in sides] for row in read_rows(case["data"])]
-    at_once = 1 if DEVICE.type == "cpu" else BATCH_SIZE // len(sides)
-    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], 1e-4)
+    at_once = case.get("at_once") or (1 if DEVICE.type == "cpu" else BATCH_SIZE // len(sides))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-4, fused=DEVICE.type == "cuda" or None)
     start = now()
     for first in range(0, len(examples), at_once):
         (loss_of(examples[first : first + at_once]) * at_once / BATCH_SIZE).backward()
@@ -161,6 +168,7 @@ def run_plain(case: dict, folder: str) -> dict:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
+            after_step()
     return {"seconds": now() - start}
 
 

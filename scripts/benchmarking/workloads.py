@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+BATCH_SIZE = 8
 WORDS = (  # noqa: SIM905
     "the of and to in is that for it with as on be at by this have from or one had not but what all were when we "
     "there can an your which their said if will each about how up out them then many some so these would other"
