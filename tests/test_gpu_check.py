@@ -85,10 +85,14 @@ def test_no_job_outlasts_the_deadline(tmp_path):
     assert time.monotonic() < runner.deadline + 20
 
 
-def test_a_job_that_crashes_says_so(tmp_path):
+@pytest.mark.parametrize("cores", [2, 16])
+def test_a_job_that_crashes_says_so_and_the_next_one_runs(cores, tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarking.runner._cores", lambda: cores)
+    worker = "import json; job = json.loads(input()); json.dump(job['answer'], open(job['result'], 'w'))"
     with Runner(60, tmp_path, tmp_path) as runner:
-        runner.worker = ("-c", "raise SystemExit(7)")
-        assert runner.job({}) == {"outcome": "failed: exit status 7; see jobs.log"}
+        runner.worker = ("-c", worker)
+        results = [runner.job(job) for job in ({"answer": 1}, {}, {"answer": 3})]
+    assert results == [1, {"outcome": "failed: exit status 1; see jobs.log"}, 3]
 
 
 @pytest.mark.parametrize(("fits", "note"), [(8, []), (2, ["Memory ran out, so 2 at a time."]), (0, None)])

@@ -36,10 +36,10 @@ class Contest:
         """tunecli and the plain loop come first in every case, and then TRL and Liger get the time that is left."""
         self.table.say(
             "Method",
-            f"{self.steps} steps of {BATCH_SIZE} rows are timed after {WARM_UP} of warm-up, on the same rows, in a "
-            "fresh process each. Tokens are counted without padding, and a pair's prompt once.",
+            f"Each tool trains on the same rows, {BATCH_SIZE} a step, in a fresh process. Speed and memory are those "
+            f"of steps {WARM_UP + 1} to {WARM_UP + self.steps}. Padding isn't counted, and a pair's prompt only once.",
         )
-        self.table.say("Profile", "none, since tunecli has finished no case")
+        self.table.say("Profile", "not reached")
         to_profile = True
         for _, group in itertools.groupby(cases, lambda case: (case.adapter, case.method)):
             alike = list(group)

@@ -26,7 +26,8 @@ class Case(NamedTuple):
 class Table:
     def __init__(self, path: Path, cases: list[Case]) -> None:
         self.path, self.facts = path, {}
-        self.results = {(case, tool): {"outcome": "not reached"} for case in sorted(cases) for tool in TOOLS}
+        by_size = sorted(cases, key=lambda case: case.size)
+        self.results = {(case, tool): {"outcome": "not reached"} for case in by_size for tool in TOOLS}
 
     def say(self, topic: str, text: str) -> None:
         self.facts[topic] = text

@@ -17,7 +17,8 @@ from packaging.utils import canonicalize_name
 PYPROJECT = Path(__file__).resolve().parents[2] / "pyproject.toml"
 # These would bring torch, NumPy or Arrow, so they are fetched without what they require.
 ALONE = ["accelerate", "bitsandbytes", "datasets", "liger-kernel", "peft", "trl"]
-WHOLE = ["dill", "hypothesis", "multiprocess", "psutil", "pydantic", "pytest", "pytest-xdist", "xopen", "xxhash"]
+WHOLE = ["chardet", "psutil", "pydantic", "xopen", "xxhash"]
+WHOLE += ["hypothesis", "pytest", "pytest-xdist", "dill", "multiprocess"]  # the last two are for datasets
 
 
 def prepare(folder: Path, python: str, machine: str, cuda: int | None) -> None:
