@@ -61,7 +61,7 @@ def train_step(state: TrainState, step: int, lr_multiplier: float, events: Event
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
     # Collect: the seed and the step pick the rows, and the method turns them into what is scored.
-    examples, tokens = state.prefetched.pop(step, None) or _collect(state, step)
+    examples, tokens = state.prefetched.get(step) or _collect(state, step)
 
     # Count and run: each process adds its shard's part of the gradient.
     scorer.set_dropout(method.allows_dropout)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tunecli.config.schema import DataSettings
 from tunecli.data.dataset.store import DataReport, StoreWriter
-from tunecli.data.examples import TokenSequence
+from tunecli.data.examples import Tokens, TokenSequence
 from tunecli.data.formats import first_rows, read_rows
 from tunecli.data.formats.file import ReadOptions
 from tunecli.data.layouts.layout import FileLayout
@@ -164,7 +164,7 @@ class StoreBuilder:
                 self._count(note, source, row.line)
 
     @cached_property
-    def _opening(self) -> NDArray[np.int32]:
+    def _opening(self) -> Tokens:
         """Returns what the tokenizer puts before a text, such as BOS."""
         return self.encoder.tokenize([Passage("", [], templated=False)])[0].ids
 

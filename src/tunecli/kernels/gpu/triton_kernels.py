@@ -3,6 +3,8 @@
 Loop bounds are constants, since older interpreters take no others. Offsets are 64 bits wide.
 """
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import Any
 
 import triton
