@@ -51,9 +51,9 @@ def test_a_step_waits_once(train, method, recwarn):
     class Waits(list):
         def on_step_end(self, event):
             self.append(sum("synchronizing CUDA operation" in str(each.message) for each in recwarn))
+            warnings.simplefilter("always")  # here, since a command silences libraries
             torch.cuda.set_sync_debug_mode("warn" if event.step == 2 else "default")
 
-    warnings.simplefilter("always")
     keys = {"train__device": "cuda", "train__precision": "auto", "train__micro_batch_tokens": 50, "data__eval": "none"}
     train(None, method, train__batch_size=2, listeners=[waits := Waits()], **keys)
     assert waits[2] - waits[1] == 1

@@ -9,6 +9,7 @@ from tests.kernels import modelled_flash  # noqa: F401
 from tests.kernels.textbook import JOINED, SEQUENCES, attend, textbook_attention
 from tunecli.kernels.attention import ForestAttention
 from tunecli.kernels.forest import Forest, Window
+from tunecli.kernels.gpu import flash, padded
 from tunecli.kernels.gpu.flash import FlashAttention
 from tunecli.kernels.gpu.ops import GpuOps, attention_paths
 from tunecli.kernels.gpu.padded import MatmulAttention, SdpaAttention
@@ -54,7 +55,9 @@ def assert_agree(ours, expected, tolerance=2e-3):  # a few roundings to fp16
 @pytest.mark.parametrize("window", [Window(), Window(1), Window(45), Window(40, chunked=True)], ids=str)
 @pytest.mark.parametrize("forest", FORESTS)
 @pytest.mark.parametrize("path", [pytest.param("flash", marks=needs_flash), *list(PATHS)[1:]])
-def test_every_path_alone(path, forest, window):
+def test_every_path_alone(path, forest, window, monkeypatch):
+    for module in (flash, padded):  # so that the long prompt takes several calls
+        monkeypatch.setattr(module, "_MOST_KEYS", 0)
     forest = FORESTS[forest]
     states, d_output = draw(forest)
     ours = attend(Unchecked(PATHS[path], None, pytest.fail), forest, states, d_output, window)
@@ -147,12 +150,13 @@ def test_a_failure_in_the_middle_of_a_pass_loses_nothing(part, call, failing, mo
     ]
 
 
-def test_running_out_of_memory_is_left_to_the_step(monkeypatch):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("full"), RuntimeError("MPS backend out of memory")])
+def test_running_out_of_memory_is_left_to_the_step(monkeypatch, error):
     def full(*arguments):
-        raise torch.OutOfMemoryError
+        raise error
 
     monkeypatch.setattr(path := MatmulAttention(), "forward", full)
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(type(error), match=str(error)):
         attend(GpuOps([path], None, pytest.fail), FORESTS["nested"], *draw(FORESTS["nested"]), Window())
 
 

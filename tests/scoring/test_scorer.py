@@ -6,6 +6,7 @@ import torch
 
 from tests import oracle, tiny
 from tunecli.data.examples import TokenSequence
+from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.kernels import mixers
 from tunecli.scoring.token_scorer import TokenScorer
@@ -79,3 +80,10 @@ def test_the_fast_paths_leave_other_instances_alone(model):
     other = oracle.load_base(model)
     assert other.config._attn_implementation == "eager"
     assert not any("forward" in vars(module) for module in other.modules())
+
+
+def test_a_model_that_overflows_fp16_is_told_from_one_that_fails_the_probe(model):
+    loud = oracle.load_base(model)
+    loud.model.layers[0].mlp.down_proj.weight.data *= 1e7
+    with pytest.raises(UserError, match="overflow fp16"):
+        probed(loud, torch.float16)

@@ -140,7 +140,7 @@ class Scorer(nn.Module):
         if ops is not None:
             self.ops = ops
         elif not is_on_cpu:
-            self.ops = gpu_ops(self.device, events.say)
+            self.ops = gpu_ops(self.device, self.dtype, events.say)
         elif self.is_causal:
             self.ops = checked_ops(self.dtype, cache_root() / "kernels", events.say)
         must_run_alone = any(_rotary_follows_length(config, longest) for config in self.layer_configs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tunecli.data.examples import TokenSequence
-from tunecli.errors import first_line
+from tunecli.errors import UserError, first_line
 from tunecli.events import Events
 from tunecli.kernels.forest import Forest
 from tunecli.kernels.logprobs import LogitTransform, plain_logprobs
@@ -75,6 +75,8 @@ class TokenScorer(Scorer):
         except _Mismatch as mismatch:
             events.say(f"Packing is off, and the plain path runs instead, because {mismatch}.")
             return
+        if self.dtype == torch.float16 and not expected.isfinite().all():  # as Gemma 3's do
+            raise UserError("This model's activations overflow fp16. Set train.precision to fp32 or bf16.")
         reasons: dict[Ops | None, str] = {}
         for ops, fused in itertools.product((*backends, None), self.fusions()):
             try:

@@ -19,7 +19,7 @@ from tunecli.kernels.gpu.chains import Chain, chains
 from tunecli.kernels.ops import AttentionSpec
 
 _MOST_WIDTH = 256
-_MOST_COPIES = 2  # keys in one call, in multiples of the forest's tokens, which is what memory is planned for
+_MOST_KEYS = 2**14  # in one call, or twice the forest's tokens if that is more
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _calls(spec: AttentionSpec, device: torch.device) -> list[_Call]:
         for chain in chains(spec.forest, spec.window):
             if len(chain.keys) > room:
                 groups.append([])
-                room = _MOST_COPIES * len(spec.forest)
+                room = max(_MOST_KEYS, 2 * len(spec.forest))
             groups[-1].append(chain)
             room -= len(chain.keys)
         spec.plans[name] = [_Call.of(group, len(spec.forest), device) for group in groups]

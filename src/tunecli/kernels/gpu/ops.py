@@ -15,17 +15,21 @@ from tunecli.kernels.gpu.padded import MatmulAttention, SdpaAttention
 from tunecli.kernels.ops import Activation, AttentionSpec, Ops
 
 
-def gpu_ops(device: torch.device, say: Callable[[str], None]) -> "GpuOps":
+def gpu_ops(device: torch.device, dtype: torch.dtype, say: Callable[[str], None]) -> "GpuOps":
     """Returns the ops that this device and this build of torch have kernels for."""
     if device.type != "cuda":  # MPS's SDPA holds all scores when it is differentiated
         return GpuOps(attention_paths(has_flash=False, holds_scores=True), None, say)
-    has_flash = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8,)
+    has_sm80 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if is_emulated := dtype == torch.bfloat16 and not has_sm80:
+        say("This card only emulates bf16, which is slow. train.precision: fp16 is its fast type.")
+    has_flash = has_sm80 and torch.backends.cuda.is_flash_attention_available()
+    paths = attention_paths(has_flash=has_flash, holds_scores=is_emulated)
     try:
         from tunecli.kernels.gpu.triton_ops import TritonOps
     except ImportError as error:
         say(f"The Triton kernels are off, and slower ones run instead: {error}.")
-        return GpuOps(attention_paths(has_flash=has_flash), None, say)
-    return GpuOps(attention_paths(has_flash=has_flash), TritonOps(), say)
+        return GpuOps(paths, None, say)
+    return GpuOps(paths, TritonOps(), say)
 
 
 def attention_paths(*, has_flash: bool, holds_scores: bool = False) -> list[AttentionPath]:
@@ -51,9 +55,9 @@ class GpuOps(Ops):
     def _falling_back(self, name: str, kind: Hashable) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError:
-            raise  # the step is tried again in smaller pieces
         except Exception as error:  # a driver or a compiler may fail in any way
+            if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):  # as MPS says it
+                raise  # the step is tried again in smaller pieces
             self._works[name, kind] = False
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
             self._say(f"{name} is off, and a slower kernel runs instead: {reason}.")

@@ -18,6 +18,7 @@ from tunecli.kernels.ops import AttentionSpec
 _ALIGNMENT = 16  # SDPA copies a mask whose rows aren't a multiple of this
 _MOST_SCORES = 2**26  # in a batch, for a kernel that holds them all
 _FEWEST_PAIRS = 2**20  # of a query and a key; below this, a batch's launches cost more than its padding
+_MOST_KEYS = 2**13  # in a batch, or twice the forest's tokens if that is more
 _SHORTEST_CUT = 256
 
 
@@ -156,7 +157,7 @@ class SdpaAttention(MatmulAttention):
 
 
 def _group(rows: list[_Row], tokens: int, most_pairs: int | None) -> list[list[_Row]]:
-    """Groups rows of like size. A batch is at most half padding, and has about as many keys as the forest."""
+    """Groups rows of like size. A batch is at most half padding."""
     groups: list[list[_Row]] = []
     queries = keys = needed = 0
     for row in sorted(rows, key=lambda row: (row.is_causal, len(row.queries), len(row.chain.keys)), reverse=True):
@@ -168,7 +169,7 @@ def _group(rows: list[_Row], tokens: int, most_pairs: int | None) -> list[list[_
             or row.is_causal != groups[-1][0].is_causal
             or pairs > max(2 * needed, _FEWEST_PAIRS)
             or (most_pairs and pairs > most_pairs)
-            or count * keys > max(2 * tokens, 16 * _SHORTEST_CUT)
+            or count * keys > max(2 * tokens, _MOST_KEYS)
         ):
             groups.append([])
             queries, keys, needed = len(row.queries), len(row.chain.keys), own
