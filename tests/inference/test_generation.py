@@ -84,6 +84,15 @@ def test_an_adapter_is_applied_and_a_shared_start_is_computed_once(model):
     assert sum(embedded) < 2 * 150
 
 
+@pytest.mark.parametrize("name", ["llama", "lfm2", "mamba"])
+def test_the_models_own_pass_reads_each_token_once(name, model_of):
+    (_, scorer), embedded = load(model_of(name), False), []
+    embeddings = scorer.transformer.get_input_embeddings()
+    with embeddings.register_forward_hook(lambda _, ids, __: embedded.append(ids[0].numel())):
+        generate(scorer, [np.arange(10, dtype=np.int32)], Decoding((), 4), Events())
+    assert embedded == [10, 1, 1, 1]
+
+
 def test_answers_end_at_the_models_own_limit(tmp_path):
     _, scorer = load(tiny.make_model(tmp_path, "gpt2", n_positions=20))
     rows = prompts(8, shared=8)

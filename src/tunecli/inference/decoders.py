@@ -15,6 +15,8 @@ from tunecli.kernels.forest import Forest, Window, common_prefix
 from tunecli.kernels.tiled_attention import BLOCK
 from tunecli.scoring.token_scorer import TokenScorer
 
+_CACHE_NAMES = ("past_key_values", "cache_params")  # in transformers 5.17, which ignores `cache`
+
 
 class PlainDecoder:
     """Decodes with the model's own pass and cache. Prompts are of one length: not every model can ignore padding."""
@@ -25,6 +27,7 @@ class PlainDecoder:
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         # Bamba doesn't count positions from its cache. M-RoPE does, with offsets of its own.
         self._gives_positions = "position_ids" in takes and not hasattr(scorer.transformer.base_model, "rope_deltas")
+        self._cache_name = next((name for name in _CACHE_NAMES if name in takes), "cache")
         self._cache: Any = None
 
     def start(self, prompts: Sequence[Tokens]) -> Tensor:
@@ -45,12 +48,12 @@ class PlainDecoder:
 
     def _forward(self) -> Tensor:
         inputs = self._ids if self._cache is None else self._ids[:, -1:]
-        past = self._pictures if self._cache is None else {"cache": self._cache}
+        past = self._pictures if self._cache is None else {self._cache_name: self._cache}
         if self._cache is not None and self._gives_positions:
             past["position_ids"] = torch.full_like(inputs, self._ids.shape[1] - 1)
         with self._scorer.own_attention():
             output = self._scorer.transformer(input_ids=inputs, use_cache=True, **past, **self._options)
-        self._cache = output.get("cache")  # a model without one reads everything again
+        self._cache = getattr(output, self._cache_name, None)  # a model without one reads everything again
         return output.logits[:, -1]
 
 

@@ -14,6 +14,7 @@ from tunecli.kernels.ops import Activation, Ops
 
 # What an attention module may take. One that names more, such as keys to share, does more than return its output.
 _ATTENTION_INPUTS = {"hidden_states", "position_embeddings", "attention_mask", "position_ids", "cache", "use_cache"}
+_ATTENTION_INPUTS |= {"past_key_values"}  # the cache's name in transformers 5.17
 
 
 class Parts:
