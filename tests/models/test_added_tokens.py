@@ -4,11 +4,12 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import tunecli
 from tests import oracle, tiny
@@ -47,6 +48,10 @@ def saved_rows(run):
 @pytest.mark.parametrize("kind", BASES)
 def test_added_rows_train_alike_on_both_paths_and_survive_saving_and_merging(kind, train, tmp_path):
     base = tiny.make_model(tmp_path / "base", BASES[kind][0], **BASES[kind][1])
+    if kind == "untied-with-bias" and peft.__version__.startswith("0.21."):
+        with pytest.raises(tunecli.UserError, match=r"has a bias.*Install peft 0\.22"):
+            train(ROWS, model=base, model__add_tokens=TOKENS)
+        pytest.skip("peft 0.21 has no trained rows in a head with a bias")
     fast, plain = (
         train(ROWS, model=base, model__add_tokens=TOKENS, train__fast=fast, **tiny.PLAIN_SGD) for fast in (True, False)
     )
@@ -69,7 +74,7 @@ def test_added_rows_train_alike_on_both_paths_and_survive_saving_and_merging(kin
     torch.testing.assert_close(logits(reloaded(base, run), run), expected, atol=1e-4, rtol=0)
 
     tunecli.merge_adapter(run, tmp_path / "merged")
-    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    merged = oracle.load_base(tmp_path / "merged")
     torch.testing.assert_close(logits(merged, tmp_path / "merged"), expected, atol=1e-4, rtol=0)
     assert merged.config.tie_word_embeddings == stock.config.tie_word_embeddings
 

@@ -31,7 +31,7 @@ def plain_logits(model, base, *rows):
 def start_adapter(base, folder, classes=3):
     torch.manual_seed(1)
     model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=classes)
-    head = ["pooler"] if model.config.model_type == "deberta-v2" else ["head"] if hasattr(model, "head") else None
+    head = [name for name in ("pooler", "head", "pre_classifier") if hasattr(model, name)] or None
     config = LoraConfig(task_type="SEQ_CLS", target_modules="all-linear", init_lora_weights=False, modules_to_save=head)
     (model := get_peft_model(model, config)).save_pretrained(folder)
     return model.eval()

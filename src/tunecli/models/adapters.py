@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +22,7 @@ from tunecli.config.schema import AdapterSettings
 from tunecli.errors import UserError, first_line, nearest
 from tunecli.kernels.linear import ADAPTER
 from tunecli.kernels.weights import dense_weight, is_frozen_linear
-from tunecli.models.added_tokens import check_continued_rows, rows_to_train
+from tunecli.models.added_tokens import check_continued_rows, check_head_bias, rows_to_train
 from tunecli.models.base import BaseModel
 from tunecli.models.experts import ending_in, names_tensor, split_targets, stacked_experts, tensor_options
 from tunecli.models.pissa import init_pissa, plain_state
@@ -50,6 +51,7 @@ def add_adapter(model: Any, settings: AdapterSettings, task_type: str | None, re
         adapted = get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise UserError(f"adapter.targets can't be adapted: {first_line(error)}") from error
+    check_head_bias(adapted)
     _init_lora_a(adapted)
     _prepare_dora(adapted, is_new=True)
     if settings.init == "pissa":
@@ -92,23 +94,37 @@ def load_adapter(model: Any, folder: Path, *, dropout: float | None = None) -> A
         saved = read_adapter(model, folder)
         if dropout is not None:
             saved.config.lora_dropout = dropout
-        adapted = PeftModel.from_pretrained(
-            model,
-            str(folder),
-            config=saved.config,
-            is_trainable=dropout is not None,
-            key_mapping=saved.renamed.key_mapping,
-            strict_adapter_check="error",
-        )
+        with _refusing_unmatched_keys(model, saved.config):
+            adapted = PeftModel.from_pretrained(
+                model,
+                str(folder),
+                config=saved.config,
+                is_trainable=dropout is not None,
+                key_mapping=saved.renamed.key_mapping,
+            )
+    check_head_bias(adapted)
     _prepare_dora(adapted, is_new=False)
     return _with_fp32_training(adapted)
+
+
+@contextmanager
+def _refusing_unmatched_keys(model: nn.Module, config: Any) -> Iterator[None]:
+    """Stands in for `strict_adapter_check`. peft 0.21 only warns of missing keys, and is silent on those left over."""
+
+    def check(_: nn.Module, keys: Any) -> None:
+        if keys.unexpected_keys and not config.is_prompt_learning:  # whose tensors are loaded another way
+            raise ValueError(f"Found unexpected adapter keys: {keys.unexpected_keys}")
+
+    with warnings.catch_warnings(), model.register_load_state_dict_post_hook(check):
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        yield
 
 
 @contextmanager
 def explain_mismatch(model: Any, folder: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, RuntimeError, OSError, TypeError, KeyError, SafetensorError) as error:
+    except (ValueError, RuntimeError, OSError, TypeError, KeyError, SafetensorError, UserWarning) as error:
         raise mismatch_error(folder, model.name_or_path, " ".join(str(error).split())[:300]) from error
 
 

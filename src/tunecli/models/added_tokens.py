@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from safetensors import SafetensorError, safe_open
@@ -41,6 +42,18 @@ def rows_to_train(model: Any, in_full: Collection[Any]) -> dict[str, list[int]] 
     return {
         name: list(ids) for name, module in model.named_modules() if module in ends and module not in in_full
     } or None
+
+
+def check_head_bias(model: Any) -> None:
+    """Refuses a head with trained rows and a bias, where peft would leave the bias out of the logits."""
+    layers = (each for each in model.modules() if isinstance(each, TrainableTokensLayer))
+    if peft.__version__.startswith("0.21.") and any(
+        getattr(each.base_layer, "bias", None) is not None for each in layers
+    ):
+        raise UserError(
+            f"The head of {model.name_or_path} has a bias, which peft {peft.__version__} drops when an adapter adds "
+            "tokens. Install peft 0.22 or later."
+        )
 
 
 def check_continued_rows(model: Any, folder: Path) -> None:
