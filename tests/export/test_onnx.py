@@ -7,7 +7,8 @@ import onnxruntime
 import pytest
 from PIL import Image
 from scipy.special import softmax
-from transformers import AutoImageProcessor, AutoTokenizer
+from transformers import AutoTokenizer
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import tunecli
 from tests import tiny_tasks

@@ -7,7 +7,8 @@ import pytest
 import torch
 from peft import PeftModel
 from PIL import Image
-from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelForImageClassification
+from transformers import AutoConfig, AutoModel, AutoModelForImageClassification
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import tunecli
 from tests import oracle, tiny, tiny_tasks

@@ -86,6 +86,7 @@ class PictureProcessor:
 
 def _open(settings: ModelSettings, config: Any, tokenizer: Any) -> Any:
     """Opens a processor without its parts for video and sound. `AutoProcessor` would need torchvision for those."""
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES, processor_class_from_name
 
     names = [(read_json(settings, file) or {}).get("processor_class") for file in _FILES]
@@ -96,6 +97,12 @@ def _open(settings: ModelSettings, config: Any, tokenizer: Any) -> Any:
     class ForPictures(own):  # type: ignore[misc, valid-type]
         def check_argument_for_proper_class(self, name: str, part: Any) -> Any:
             return part and super().check_argument_for_proper_class(name, part)
+
+        @classmethod
+        def _get_arguments_from_pretrained(cls, *_: Any, **given: Any) -> list[Any]:
+            """Serves transformers 5.17, which would load even the parts that it is given."""
+            pictures = AutoImageProcessor.from_pretrained(settings.name, backend="pil", **hub_options(settings))
+            return [given.get(part, pictures) for part in own.get_attributes()]
 
     absent = {part: False for part in own.get_attributes() if part not in ("image_processor", "tokenizer")}
     return ForPictures.from_pretrained(

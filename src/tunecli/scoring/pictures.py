@@ -1,9 +1,9 @@
 """Turns tokens with pictures among them into a vision model's inputs: placeholders, features and positions."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from tunecli.scoring.feature_cache import FeatureCache
 Features = list[Tensor]
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 _GRID = "image_grid_thw"  # from which M-RoPE takes a picture's positions
+_OUTPUTS = "mm_encoder_outputs"  # transformers 5.17 has no such argument, and takes only pixels
 
 
 class PictureInputs:
@@ -31,10 +32,13 @@ class PictureInputs:
         self._model, self._device = unwrapped(model), model.device
         self._wrapper = self._model.base_model
         self._takes = inspect.signature(self._wrapper.forward).parameters
-        if "mm_encoder_outputs" not in self._takes or vision_tower(model) is None:
+        places_features = hasattr(self._wrapper, "get_image_features") and hasattr(self._model.config, "image_token_id")
+        if not (_OUTPUTS in self._takes or places_features) or vision_tower(model) is None:
             raise UserError(f"{model.name_or_path} can be trained on text, but not on pictures: it takes no features.")
+        if _OUTPUTS not in self._takes and "get_image_features" not in vars(self._wrapper):
+            self._wrapper.get_image_features = partial(_attached_or_computed, self._wrapper.get_image_features)
         self._grids: dict[int, Tensor] = {}
-        self._as_list = True  # whether the model takes a list of features, or one tensor
+        self._as_list = True, True  # whether the embeddings, and the layers, take a list of features or one tensor
 
     def of_sequence(self, ids: Tokens) -> dict[str, Any]:
         """Returns the arguments for one sequence, from which the model makes its own mask and positions."""
@@ -68,9 +72,13 @@ class PictureInputs:
         pictures = self.catalog.find(ids)
         found = {picture: self._features(picture) for picture in dict.fromkeys(pictures)}
         first, *deep = (torch.cat(parts) for parts in zip(*map(found.get, pictures), strict=True))
-        output = ModelOutput(pooler_output=[first] if self._as_list else first[None])
-        output["deepstack_features"] = [[each] for each in deep]
-        return {"input_ids": self._placeholders(ids), "mm_encoder_outputs": {"image": output}}
+        output = ModelOutput(pooler_output=[first] if self._as_list[0] else first[None])
+        output["deepstack_features"] = [[each] for each in deep] if self._as_list[1] else deep
+        if _OUTPUTS in self._takes:
+            return {"input_ids": self._placeholders(ids), _OUTPUTS: {"image": output}}
+        pixels = first.new_zeros(1, dtype=torch.uint8)  # of a type that nothing casts, which would make a bare copy
+        vars(pixels)["features"] = output
+        return {"input_ids": self._placeholders(ids), "pixel_values": pixels}
 
     def _features(self, picture: PictureFile) -> Features:
         """Runs a picture through the tower and the projectors, except for what is frozen and has seen it before."""
@@ -88,7 +96,7 @@ class PictureInputs:
 
     def _encode(self, picture: PictureFile) -> tuple[Features, dict[str, Any]]:
         """Returns a picture's features, and what to keep: they themselves, or the calls of trained projectors."""
-        takes = inspect.signature(self._wrapper.get_image_features).parameters
+        takes = inspect.signature(type(self._wrapper).get_image_features).parameters
         inputs = {
             name: value.to(self._device, self._dtype if value.is_floating_point() else None)
             for name, value in self.catalog.inputs(picture).items()
@@ -105,14 +113,19 @@ class PictureInputs:
             for module in trained.values():
                 hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
             output = self._wrapper.get_image_features(**inputs, return_dict=True)
-        features = list(map(_rows, [output.pooler_output, *(output.get("deepstack_features") or ())]))
+        if getattr(output, "pooler_output", None) is None:  # Llama 4 in transformers 5.17 projects them later
+            raise UserError(
+                f"{self._model.name_or_path} gives no features of pictures here. Install transformers 5.27 or later."
+            )
+        deep = output.get("deepstack_features") or ()
+        features = list(map(_rows, [output.pooler_output, *deep]))
         # A projector can run alone only where the model does no more than reshape what it gives.
         sources = [next((call for call, result in calls if _is_equal(result, each)), None) for each in features]
         kept = {
             "features": [] if trained else list(map(_copy, features)),
             "calls": sources if all(sources) and len(sources) == len(calls) else [],
             "grid": inputs.get(_GRID),
-            "as_list": not isinstance(output.pooler_output, Tensor),
+            "as_list": (not torch.is_tensor(output.pooler_output), not any(map(torch.is_tensor, deep))),
         }
         return features, kept
 
@@ -130,6 +143,10 @@ class PictureInputs:
                 return None
             digest.update(parameter.data.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
+
+
+def _attached_or_computed(compute: Callable[..., Any], /, pixel_values: Any, *inputs: Any, **options: Any) -> Any:
+    return getattr(pixel_values, "features", None) or compute(pixel_values, *inputs, **options)
 
 
 def _is_trained(module: nn.Module) -> bool:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 from torch import Tensor
-from transformers import AutoImageProcessor
+from transformers.models.auto.image_processing_auto import AutoImageProcessor  # 5.17's top-level one needs torchvision
 
 from tunecli.config.schema import Config, ModelSettings
 from tunecli.data.examples import Picture, TokenSequence
