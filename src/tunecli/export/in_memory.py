@@ -65,6 +65,7 @@ def load_dense_base(source: Source, dtype: torch.dtype) -> Any:
                 f"{source.base.settings.name} is stored in a quantised form that can't be expanded. Name the "
                 "unquantised model as the base."
             ) from error
+        vars(model).pop("_weight_conversions", None)  # transformers 5.17 keeps the quantiser's, and then can't save
     elif source.bits:
         for name, module in load_weights(source.base, source.trained_in, _CPU, source.bits).named_modules():
             if isinstance(module, nn.Linear) and not module.weight.is_floating_point():

@@ -225,7 +225,11 @@ def _dequantiser(config: Any) -> Any:
         return None
     options = dequantising_config(config)
     quantizer = options and AutoHfQuantizer.from_config(options, pre_quantized=True)
-    if not (quantizer and "dequantize" in quantizer.get_load_operations()):
+    if hasattr(quantizer, "get_load_operations"):
+        expands = "dequantize" in quantizer.get_load_operations()
+    else:  # transformers 5.17 can't be asked
+        expands = quantizer and options.quant_method in ("mxfp4", "fp8")
+    if not expands:
         raise NotStreamable("the base is stored quantised")
     return quantizer
 

@@ -16,7 +16,7 @@ from tunecli.errors import UserError, first_line
 from tunecli.models.added_tokens import fit_embeddings
 from tunecli.models.base import BaseModel
 from tunecli.models.hub import explain_hub_errors
-from tunecli.models.quantisation import stored_options, stored_quantisation
+from tunecli.models.quantisation import dequantising_config, stored_options, stored_quantisation
 from tunecli.models.structure import bypassed_modules, is_outside_body, is_within, is_wrapper, projectors
 from tunecli.models.towers import drop_unused_towers, towers_like
 
@@ -26,13 +26,20 @@ def build_skeleton(base: BaseModel, *, whole: bool = False) -> Any:
     name, config = base.settings.name, base.config
     base.check_supported()
     with explain_hub_errors(name, "model"), init_empty_weights(), no_init_weights():
-        skeleton = base.auto_class.from_config(copy.deepcopy(config), trust_remote_code=base.settings.trust_remote_code)
+        skeleton = base.auto_class.from_config(
+            copy.deepcopy(config), trust_remote_code=base.settings.trust_remote_code, **_attention_options(base)
+        )
         base.init_head(skeleton)
     skeleton.tie_weights()
     fit_embeddings(skeleton, base.config, base.added_ids)
     if not whole:
         drop_unused_towers(skeleton, base)
     return skeleton
+
+
+def _attention_options(base: BaseModel) -> dict[str, str]:
+    """Avoids sdpa where scores are capped, which it can't do. transformers 5.17 would take it, and drop the cap."""
+    return {"attn_implementation": "eager"} if getattr(base.text_config, "attn_logit_softcapping", None) else {}
 
 
 def unquantised_modules(skeleton: Any, trained_names: Iterable[str] = ()) -> list[str]:
@@ -73,8 +80,7 @@ def load_weights(
         )
     elif bits == 8:
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=unquantised)
-    if getattr(base.text_config, "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # sdpa can't cap scores
+    options |= _attention_options(base)
     name = base.settings.name
     try:
         with towers_like(build_skeleton(base)) if drops_towers else nullcontext(), explain_hub_errors(name, "model"):
@@ -90,6 +96,9 @@ def load_weights(
             f"{name} has no weights for {missing[0]} ({len(missing)} missing), so it would start at random."
         )
     fit_embeddings(model, base.config, base.added_ids)
+    if stored_quantisation(base.config) and dequantising_config(base.config):
+        for parameter in (each for each in model.parameters() if each.dtype == torch.bfloat16):
+            parameter.data = parameter.data.to(dtype)  # transformers 5.17 expands MXFP4 to bf16 whatever is asked for
     if device.type == "cpu" and not mapped:
         _copy_out_of_files(model)
     for module in model.modules():

@@ -192,7 +192,8 @@ class Gemma4(Architecture):
     def header(self) -> dict[str, Any]:
         config, slides = self.config, self._slides
         sliding_size = config.per_layer_config[slides.index(any(slides))].head_dim
-        wide = [config.use_double_wide_mlp and mode == "reuse" for mode in config.kv_sharing_modes]
+        first_shared = len(slides) - config.num_kv_shared_layers
+        wide = [config.use_double_wide_mlp and layer >= first_shared for layer in range(len(slides))]
         values = super().header() | dict.fromkeys(["key_length_swa", "value_length_swa"], sliding_size)
         if config.enable_moe_block:
             values["expert_count"], values["expert_used_count"] = config.num_experts, config.top_k_experts
