@@ -267,15 +267,29 @@ def test_json_rows_keep_their_own_types(save):
 
 def test_arrow_loses_the_nulls_and_codes_that_it_added(tmp_path):
     calls = [[{"name": "f", "arguments": {"n": 1}}], [{"name": "g", "arguments": {"unit": "km"}}]]
-    mixed = [{"n": 1}, {"n": "one"}]
     table = datasets.Dataset.from_dict({"calls": calls, "label": [1, 0], "image": [b"\x89PNG", b""]})
-    table = table.cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
-    extra = datasets.Dataset.from_dict({"mixed": mixed}, datasets.Features({"mixed": datasets.Json()}))
-    datasets.concatenate_datasets([table, extra], axis=1).to_parquet(tmp_path / "rows.parquet")
+    table.cast_column("label", datasets.ClassLabel(names=["no", "yes"])).to_parquet(tmp_path / "rows.parquet")
     assert values(str(tmp_path / "rows.parquet")) == [
-        {"calls": calls[0], "label": "yes", "image": b"\x89PNG", "mixed": mixed[0]},
-        {"calls": calls[1], "label": "no", "image": b"", "mixed": mixed[1]},
+        {"calls": calls[0], "label": "yes", "image": b"\x89PNG"},
+        {"calls": calls[1], "label": "no", "image": b""},
     ]
+
+
+@pytest.mark.needs("datasets.Json", hasattr(datasets, "Json"))
+def test_a_json_column_of_datasets_is_parsed(tmp_path):
+    rows = [{"mixed": {"n": 1}}, {"mixed": {"n": "one"}}]
+    table = datasets.Dataset.from_list(rows, datasets.Features({"mixed": datasets.Json()}))
+    table.to_parquet(tmp_path / "rows.parquet")
+    assert values(str(tmp_path / "rows.parquet")) == rows
+
+
+def test_json_is_parsed_whether_or_not_pyarrow_knows_its_type(tmp_path):
+    field = pa.field(
+        "one", pa.string(), metadata={"ARROW:extension:name": "arrow.json", "ARROW:extension:metadata": ""}
+    )
+    schema = pa.schema([field, ("many", pa.list_(field))])
+    pq.write_table(pa.table({"one": ['{"n": 1}'], "many": [["2", '"b"']]}, schema), tmp_path / "rows.parquet")
+    assert values(str(tmp_path / "rows.parquet")) == [{"one": {"n": 1}, "many": [2, "b"]}]
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,10 @@ def repeated():
 
 
 def views():
-    _, view, text = pa.array([TEXT], pa.string_view()).buffers()
-    return pa.Array.from_buffers(pa.string_view(), COUNT, [None, pa.py_buffer(view.to_pybytes()[:16] * COUNT), text])
+    array = pa.array([TEXT] + [""] * (COUNT - 1), pa.string_view())
+    views = np.frombuffer(array.buffers()[1], "V16", COUNT)  # in place: pyarrow 17 makes no such array from buffers
+    views[1:] = views[0]
+    return array
 
 
 def in_one_list(values):

@@ -62,6 +62,8 @@ class Case:
         return PromptEndings(self.encoder)
 
     def try_rendering(self, messages, tools=None, prompt=False, tokenizer=None):
+        # Some templates read this name instead. transformers 5.27 fills it in itself, and 5.17 doesn't.
+        messages = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
         if getattr(self, "wants_parts", False):
             messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         try:

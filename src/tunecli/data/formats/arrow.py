@@ -89,7 +89,7 @@ def _check_width(file: DataFile, schema: Any) -> None:
 
 
 def _converters(schema: Any) -> dict[str, _Convert | None]:
-    columns = {field.name: _converter(field.type) for field in schema}
+    columns = {field.name: _converter(field) for field in schema}
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     for name, feature in (described.get("info", {}).get("features") or {}).items():
         if name in columns and isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
@@ -97,20 +97,21 @@ def _converters(schema: Any) -> dict[str, _Convert | None]:
     return columns
 
 
-def _converter(kind: Any) -> _Convert | None:
-    """Returns what turns a value of this type back into the one that was stored, if anything must."""
-    if getattr(kind, "extension_name", None) == "arrow.json":
+def _converter(field: Any) -> _Convert | None:
+    """Returns what turns a value of this field back into the one that was stored, if anything must."""
+    kind, unknown = field.type, (field.metadata or {}).get(b"ARROW:extension:name")  # as JSON is before pyarrow 19
+    if getattr(kind, "extension_name", None) == "arrow.json" or unknown == b"arrow.json":
         return lambda text: json.loads(text, parse_float=Number.spelled)
     if types.is_float32(kind):  # as a Python float, 3.1 would read 3.0999999046325684
         return lambda value: Number.spelled(repr(float(str(np.float32(value)))), value) if np.isfinite(value) else value
     if types.is_struct(kind):
         # One schema serves all rows, so each gets the others' keys as nulls.
-        fields = {field.name: _converter(field.type) or _same for field in kind}
+        fields = {each.name: _converter(each) or _same for each in kind}
         return lambda value: {key: fields[key](item) for key, item in value.items() if item is not None}
     if types.is_map(kind):
-        item = _converter(kind.item_type) or _same
+        item = _converter(kind.item_field) or _same
         return lambda pairs: {str(key): item(value) for key, value in pairs if value is not None}
-    if types.is_nested(kind) and hasattr(kind, "value_type") and (inner := _converter(kind.value_type)):
+    if types.is_nested(kind) and hasattr(kind, "value_field") and (inner := _converter(kind.value_field)):
         return lambda items: [None if item is None else inner(item) for item in items]
     return str if types.is_temporal(kind) or types.is_decimal(kind) else None
 
