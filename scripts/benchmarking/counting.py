@@ -92,7 +92,8 @@ class Counter(TorchDispatchMode):
         elif is_on_device and any(each.is_cpu and each.ndim for each in tensors):
             raise RuntimeError(f"{operation} takes a tensor that was left on the CPU")
         self.waits += kind is aten.lift_fresh and is_on_device  # torch.tensor(..., device=...)
-        result = operation(*arguments, **options)
+        # torch 2.11 has this operator for CUDA, but fails on it for tensors without values.
+        result = options["out"] if operation is aten.addmm.dtype_out else operation(*arguments, **options)
         results = list(filter(torch.is_tensor, tree_leaves(result)))
         self.hold(results)
         if (is_on_device or any(each.is_meta for each in results)) and not operation.is_view and kind not in NO_WORK:
@@ -150,8 +151,10 @@ def build_model(case):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(case.model, dtype=case.dtype)
     if case.adapter.startswith("q"):
+        from bitsandbytes.functional import quantize_blockwise
         from bitsandbytes.nn import Linear4bit, Params4bit
 
+        quantize_blockwise(torch.ones(4096))  # it keeps its table for good, on the device that it first runs on
         for name, dense in list(model.base_model.named_modules()):
             if isinstance(dense, torch.nn.Linear):
                 layer = Linear4bit(dense.in_features, dense.out_features, False, case.dtype, device="meta")

@@ -25,6 +25,7 @@ _TRIAL_SHAPE = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256,
 @cache
 def versions() -> dict[str, str]:
     libraries = {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
+    libraries["torch"] = str(torch.__version__)  # with its build, which the metadata of a wheel from PyPI leaves out
     return {"python": platform.python_version(), **libraries}
 
 
