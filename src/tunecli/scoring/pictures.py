@@ -32,10 +32,11 @@ class PictureInputs:
         self._model, self._device = unwrapped(model), model.device
         self._wrapper = self._model.base_model
         self._takes = inspect.signature(self._wrapper.forward).parameters
-        places_features = hasattr(self._wrapper, "get_image_features") and hasattr(self._model.config, "image_token_id")
-        if not (_OUTPUTS in self._takes or places_features) or vision_tower(model) is None:
+        if not (_OUTPUTS in self._takes or _places_features(self._model)) or vision_tower(model) is None:
             raise UserError(f"{model.name_or_path} can be trained on text, but not on pictures: it takes no features.")
         if _OUTPUTS not in self._takes and "get_image_features" not in vars(self._wrapper):
+            if self._model.config.model_type in ("llama4", "granite4_vision"):  # which don't use `pooler_output` there
+                raise UserError(f"Pictures need a newer transformers with {model.name_or_path}. Install 5.27 or later.")
             self._wrapper.get_image_features = partial(_attached_or_computed, self._wrapper.get_image_features)
         self._grids: dict[int, Tensor] = {}
         self._as_list = True, True  # whether the embeddings, and the layers, take a list of features or one tensor
@@ -113,10 +114,6 @@ class PictureInputs:
             for module in trained.values():
                 hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
             output = self._wrapper.get_image_features(**inputs, return_dict=True)
-        if getattr(output, "pooler_output", None) is None:  # Llama 4 in transformers 5.17 projects them later
-            raise UserError(
-                f"{self._model.name_or_path} gives no features of pictures here. Install transformers 5.27 or later."
-            )
         deep = output.get("deepstack_features") or ()
         features = list(map(_rows, [output.pooler_output, *deep]))
         # A projector can run alone only where the model does no more than reshape what it gives.
@@ -143,6 +140,12 @@ class PictureInputs:
                 return None
             digest.update(parameter.data.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
+
+
+def _places_features(model: Any) -> bool:
+    """Tells whether the model puts what `get_image_features` returns in place of its image tokens."""
+    has_parts = hasattr(model.base_model, "get_image_features") and hasattr(model.config, "image_token_id")
+    return has_parts and not model.is_custom_code()
 
 
 def _attached_or_computed(compute: Callable[..., Any], /, pixel_values: Any, *inputs: Any, **options: Any) -> Any:
