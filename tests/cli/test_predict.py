@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -17,7 +18,9 @@ command, sounds = taught.command, taught.sounds
 
 
 def test_texts_and_standard_input(command, sounds):
-    assert command("predict", sounds, "the 15 cat") == (0, "red tree\n", "")
+    status, out, err = command("predict", sounds, "the 15 cat")
+    assert (status, out) == (0, "red tree\n")
+    assert re.fullmatch(r"Generated \d tokens in [\d.]+ s: [\d,.]+ tokens a second\.\n", err)
     assert (
         command("predict", sounds, stdin="a 12 dog\r\n\nthe 15 cat\n")[1]
         == "a 12 dog\n  green\nthe 15 cat\n  red tree\n"
@@ -103,7 +106,7 @@ def test_a_run_predicts_without_its_data(make_config, command):
     command("train", "tune.yaml")
     before = command("predict", config["output"], "a cat", "--max-new-tokens", 3)
     Path(config["data"]["train"]).unlink()
-    assert command("predict", config["output"], "a cat", "--max-new-tokens", 3) == before
+    assert command("predict", config["output"], "a cat", "--max-new-tokens", 3)[:2] == before[:2]
     assert before[0] == 0
 
 

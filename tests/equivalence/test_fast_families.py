@@ -8,7 +8,8 @@ from peft import LoraConfig, inject_adapter_in_model
 from tests import families, oracle, tiny
 from tunecli.data.examples import TokenSequence
 from tunecli.events import Events
-from tunecli.inference.generation import Decoding, generate
+from tunecli.inference.engine import generate
+from tunecli.inference.request import Decoding
 from tunecli.kernels.attention import ForestAttention
 from tunecli.kernels.forest import Forest
 from tunecli.kernels.gpu.ops import GpuOps, attention_paths
@@ -84,6 +85,7 @@ def test_scores_gradients_and_greedy_answers(name, family_of, tmp_path):
     in_towers = [each for part in other_parts(model).values() for each in part.modules()]
     assert {type(each).__name__ for each in in_towers if "forward" in vars(each)} <= {"GELUTanh"}
     assert [answer.ids for answer in generate(scorer, rows[3:6], Decoding((), 4), Events())] == answers
+    assert scorer.decodes_natively is not False
     assert_same(model, [scores.logprobs for scores in scorer(sequences)], logprobs, expected)
     scorer.checkpoint_activations()
     passes = scorer(sequences[:5]) + scorer(sequences[5:])  # both are recomputed after the second has run

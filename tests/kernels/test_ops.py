@@ -4,17 +4,27 @@ import os
 from pathlib import Path
 
 import bitsandbytes
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from tests import tiny
+from tests import oracle, tiny
 from tests.kernels.textbook import JOINED, SEQUENCES, attend, exact, textbook_attention
+from tunecli.config.schema import ModelSettings
+from tunecli.events import Events
 from tunecli.files import cache_root
+from tunecli.inference.cached_decoder import CachedDecoder
+from tunecli.inference.request import Decoding, Request
+from tunecli.kernels.cached_attention import CachedPass, Pool
 from tunecli.kernels.cpu.library import Target, targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.forest import Forest, Window
 from tunecli.kernels.ops import Ops
+from tunecli.models.adapters import load_adapter
+from tunecli.models.weights import load_weights
+from tunecli.scoring.token_scorer import TokenScorer
+from tunecli.tasks.loading import open_model
 
 TYPES = (torch.float32, torch.bfloat16)
 TOLERANCES = {torch.float32: 2e-6, torch.bfloat16: 8e-3}  # a few roundings
@@ -174,3 +184,53 @@ def test_a_fault_is_passed_on_so_that_its_step_is_skipped(ops, draw, fault):
         attend(ops, FOREST, [y, y, x], y, Window(), 5.0)[0],
     ]
     assert not any(result.isfinite().all() for result in results)
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "width", "window", "has_sinks", "softcap"),
+    [
+        (6, 2, 64, Window(), False, None),
+        (3, 3, 20, Window(45), True, 1.5),
+        (2, 1, 512, Window(40, chunked=True), False, None),
+    ],
+)
+def test_attention_to_a_cache(ops, draw, heads, key_heads, width, window, has_sinks, softcap, monkeypatch):
+    monkeypatch.setattr("tunecli.kernels.cached_attention._MOST_GATHERED", 300_000)  # a few rows at a time
+    forest, pool = Forest.of(SEQUENCES), Pool()
+    states = [draw(len(forest), count, width) for count in (heads, key_heads, key_heads)] + [draw(heads)] * has_sinks
+    pool.size, slots, owners = len(forest), np.random.default_rng(0).permutation(len(forest)), forest.positions * 0
+    for row, path in enumerate(forest.paths):
+        owners[path] = row
+    table = np.stack([np.pad(slots[path], (0, 150 - len(path))) for path in forest.paths])
+    step = CachedPass(pool, ops, table, owners, forest.positions, torch.device("cpu"))
+    expected = textbook_attention(forest, states, states[0], window, softcap)
+    assert_agree([step(*states[:3], window, 0.15, softcap, *states[3:])], expected[:1], states[0].dtype)
+
+
+@pytest.mark.parametrize(("architecture", "kind"), [("qwen2", "dora"), ("qwen3", "lora"), ("gemma2", "qlora")])
+def test_native_blocks_decode_as_their_twins_do_and_a_row_alone_to_the_bit(ops, build, tmp_path, architecture, kind):
+    if not ops.is_native:
+        pytest.skip("the twin itself")
+    shape = {"hidden_size": 64, "intermediate_size": 128} if kind == "qlora" else {"intermediate_size": 50}
+    base, bits = tiny.make_model(tmp_path / "base", architecture, **shape), 4 if kind == "qlora" else None
+    adapter = oracle.make_adapter(base, tmp_path / "adapter", bits, use_dora=kind == "dora")
+    model = load_weights(open_model(ModelSettings(name=str(base))), build.dtype, torch.device("cpu"), bits)
+    scorer, prompts = (
+        TokenScorer(load_adapter(model, adapter), build.dtype),
+        [np.arange(row, 3 * row + 4) for row in range(7)],
+    )
+    scorer.enable_fast_paths(100, Events(), ops)
+
+    @torch.no_grad()
+    def logits(is_native, rows):
+        scorer.decodes_natively = is_native
+        decoder, requests = CachedDecoder(scorer, 0, Events()), [Request(each, Decoding((), 9)) for each in prompts]
+        assert not is_native or len(decoder._native.blocks) == len(scorer.fused_layers.layouts) + 1
+        decoder.start(requests)
+        for request in requests:
+            request.add(5, 0.0)
+        return decoder.advance(requests[rows])
+
+    together, twin = logits(True, slice(None)), logits(False, slice(None))
+    assert (together - twin).norm() < 4 * TOLERANCES[build.dtype] * twin.norm()
+    assert torch.equal(logits(True, slice(2, 3)), together[2:3])

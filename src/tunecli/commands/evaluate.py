@@ -8,7 +8,7 @@ from tunecli.callbacks import import_dotted
 from tunecli.callbacks.console import reporting
 from tunecli.commands import PathLike
 from tunecli.errors import TunecliError, UserError
-from tunecli.inference.options import EvalOptions, InferenceOptions, OwnMetric
+from tunecli.inference.options import EvalOptions, InferenceOptions, OwnMetric, Schema
 from tunecli.runs.targets import find_target
 from tunecli.tables import check_table, write_table
 
@@ -32,6 +32,11 @@ def evaluate(
     generate: bool = False,
     max_new_tokens: int | None = None,
     temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    stop: str | Iterable[str] = (),
+    json_schema: Schema = None,
     system: str | None = None,
     only_labels: bool = False,
     metrics: Iterable[str | OwnMetric] = (),
@@ -44,9 +49,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """Compare the base and the tuned model on the run's held-out set, or on `data`."""
     answers = InferenceOptions(max_new_tokens, temperature, system, only_labels)
+    answers = answers.with_controls(top_k, top_p, seed, stop, json_schema)
     data, general = (None if path is None else os.path.expanduser(path) for path in (data, general))  # noqa: PTH111
     options = EvalOptions(data, limit, general, generate, answers, _own_metrics(metrics), decide_by)
     given = {"max-new-tokens": max_new_tokens, "temperature": temperature, "only-labels": only_labels}
+    given |= {"seed": seed is not None, "stop": bool(answers.stop), "json-schema": json_schema is not None}
     for name, value in (given | {"metric": bool(options.metrics)}).items():
         if value and not generate:
             raise UserError(f"--{name} is for generated answers. Add --generate.")

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec
 from tunecli.callbacks.console import reporting
 from tunecli.commands import PathLike
 from tunecli.errors import UserError
-from tunecli.inference.options import InferenceOptions, picture_paths
+from tunecli.inference.options import InferenceOptions, Schema, picture_paths
 from tunecli.runs.targets import find_target
 from tunecli.tables import EXCEL_CELL_LIMIT, check_table, write_table
 from tunecli.terminal import plural
@@ -39,6 +39,12 @@ def predict_compactly(
     base: bool = False,
     max_new_tokens: int | None = None,
     temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    stop: str | Iterable[str] = (),
+    json_schema: Schema = None,
+    samples: int = 1,
     system: str | None = None,
     only_labels: bool = False,
     prompt_name: str | None = None,
@@ -50,6 +56,7 @@ def predict_compactly(
 ) -> list[Row]:
     """Answer, classify or embed each text, or each row of `data`. With `base`, as the model did before the run."""
     options = InferenceOptions(max_new_tokens, temperature, system, only_labels, prompt_name, top_labels, not base)
+    options = options.with_controls(top_k, top_p, seed, stop, json_schema, samples)
     texts = [texts] if isinstance(texts, str) else list(texts)
     source = None if data is None else os.path.expanduser(data)  # noqa: PTH111 (it may be a Hub id)
     pictures = picture_paths(images)
@@ -79,9 +86,12 @@ def predict_compactly(
             inputs = read_inputs(source, column, legacy_data_settings(settings, target.record), kind, events)
         else:
             inputs = text_inputs(texts, pictures, events)
+        inputs = [item for item in inputs for _ in range(samples)]
         found = model.predict(trained, inputs, options, events)
         blank = dict.fromkeys(found[min(found)])
         results = [found.get(index, blank) for index in range(len(inputs))]
+        if samples > 1:
+            results = [{"sample": index % samples + 1} | result for index, result in enumerate(results)]
         if table:
             rows = joined(inputs, results, [name for name in results[0] if name != "stopped"], events)
             if too_long := write_table(table, rows):

@@ -1,10 +1,13 @@
 """Loads the two models that a finished run stands for: where it started, and what it became."""
 
+from collections import defaultdict
+from collections.abc import Hashable
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate.utils import release_memory
+from torch import Tensor, nn
 
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.errors import UserError
@@ -28,8 +31,26 @@ _LACKS = {
 }
 
 
+class SharedWeights:
+    """Lets models that are loaded one after another keep one copy of each tensor that they have alike."""
+
+    def __init__(self) -> None:
+        self._seen: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
+
+    def share(self, model: nn.Module) -> None:
+        for weight in model.parameters():
+            values = weight.data
+            alike = self._seen[values.shape, values.dtype, values.device, *values.flatten()[:8].tolist()]
+            if (same := next((each for each in alike if torch.equal(each, values)), None)) is None:
+                alike.append(values)
+            else:
+                weight.data = same
+
+
 class TrainedModel:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, shared: SharedWeights | None = None) -> None:
+        """With `shared` it is one of a server's models, which is loaded once and stays."""
+        self._shared, self._resident = shared, cast(Scorer | None, None)
         self.target, config = target, target.config
         asked = create_method(config).task if target.record else None
         base = open_model(config.model, target.folder.path if target.folder else None, asked)
@@ -60,10 +81,18 @@ class TrainedModel:
 
     def load_scorer(self, longest: int, events: Events, *, tuned: bool) -> Scorer:
         """Loads the tuned model or its start, for sequences of up to `longest` tokens. Drop any other scorer first."""
+        if self._resident is not None:
+            return self._resident
         release_memory()
-        self._features = self._features or FeatureCache.of(self.config.train, events)
+        # A server never stops meeting new pictures.
+        self._features = self._features or (
+            FeatureCache() if self._shared else FeatureCache.of(self.config.train, events)
+        )
         self.base = self.base.for_inputs(self.encoder, self._features)
         scorer = self.base.create_scorer(self._load(tuned), self.dtype)
+        if self._shared:
+            self._shared.share(scorer)
+            self._resident = scorer
         if self.config.train.fast:
             scorer.enable_fast_paths(min(longest, self.base.max_length or longest), events)
         return scorer

@@ -19,6 +19,7 @@ class FusedLayers:
     def __init__(self, model: nn.Module, language_model: nn.Module, ops: Ops) -> None:
         """Replaces the forward passes of the model's adapted layers, and of its language model's blocks."""
         self.layouts: dict[nn.Module, Layout | None] = {}  # found in each block's first pass; None keeps its own
+        self.native: dict[nn.Module, Any] = {}  # while a pass decodes: what runs a block in one call
         self._ops = ops
         self._projections: dict[nn.Module, Projection] = {}
         self._replaced: list[nn.Module] = []
@@ -27,14 +28,14 @@ class FusedLayers:
             if "forward" in vars(module):
                 continue
             if isinstance(module, LoraLayer) and can_fuse(module):
-                module.forward = partial(_linear, ops, self._projection(module))
+                module.forward = partial(_linear, ops, self.projection(module))
             elif type(module) is GELUTanh and module not in blocks:
                 module.forward = partial(_tower_gelu, ops)
             elif module in blocks and (layouts := list(possible_layouts(module))):
                 linears = linear_layers(module)
                 if not all(map(can_fuse, linears.values())):
                     continue
-                parts = _FusedParts(module, ops, {name: self._projection(each) for name, each in linears.items()})
+                parts = _FusedParts(module, ops, {name: self.projection(each) for name, each in linears.items()})
                 module.forward = partial(self._block, parts, layouts, input_names(module))
             else:
                 continue
@@ -54,12 +55,14 @@ class FusedLayers:
         for dtype, projections in in_use.items():
             cast_adapters(projections, dtype)
 
-    def _projection(self, module: nn.Module) -> Projection:
+    def projection(self, module: nn.Module) -> Projection:
         return self._projections.setdefault(module, Projection(module))
 
     def _block(self, parts: Parts, layouts: list[Layout], names: list[str], /, *inputs: Any, **named: Any) -> Any:
         module, options = parts.module, dict(zip(names, inputs, strict=False)) | named
         x = options.pop(names[0])
+        if (native := self.native.get(module)) and (output := native(x, options)) is not None:
+            return output
         if "forest" in options or not isinstance(layouts[0], Attention):
             if module not in self.layouts:
                 self.layouts[module] = recognise(module, layouts, x, options)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tunecli.kernels.cached_attention import CachedPass, gathered_attention
 from tunecli.kernels.forest import Forest, Window
 from tunecli.kernels.logprobs import LogitTransform, chunked_logprobs
 from tunecli.kernels.tiled_attention import BLOCK, TiledAttention, plan_tiles
@@ -44,6 +45,10 @@ class Ops:
         if spec.window not in spec.plans:
             spec.plans[spec.window] = plan_tiles(spec.forest, spec.window, value)
         return TiledAttention.apply(query, key, value, spec.sinks, spec.plans[spec.window], spec.scale, spec.softcap)
+
+    def attend_cached(self, query: Tensor, keys: Tensor, values: Tensor, step: CachedPass, *options: Any) -> Tensor:
+        """Attends to a pool's keys and values. `options` are the window, the scale, the soft cap and the sinks."""
+        return gathered_attention(query, keys, values, step, *options)
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, head: nn.Module, transform: LogitTransform

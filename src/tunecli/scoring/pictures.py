@@ -70,7 +70,7 @@ class PictureInputs:
         return inputs
 
     def _features_of(self, ids: Tokens) -> dict[str, Any]:
-        pictures = self.catalog.find(ids)
+        pictures, self._grids = self.catalog.find(ids), {}
         found = {picture: self._features(picture) for picture in dict.fromkeys(pictures)}
         first, *deep = (torch.cat(parts) for parts in zip(*map(found.get, pictures), strict=True))
         output = ModelOutput(pooler_output=[first] if self._as_list[0] else first[None])

@@ -109,6 +109,10 @@ class Scorer(nn.Module):
         return ["packing"] * self.packs + ["fused layers"] * bool(self._fused)
 
     @property
+    def fused_layers(self) -> FusedLayers | None:
+        return self._fused
+
+    @property
     def has_native_kernels(self) -> bool:
         return self.ops.is_native and bool(self.packs or self._fused)
 
@@ -171,6 +175,17 @@ class Scorer(nn.Module):
             yield
         finally:
             self._set_attention(packed=self.packs)
+
+    @contextmanager
+    def replacing_blocks(self, blocks: dict[nn.Module, Any]) -> Iterator[None]:
+        """Has these fused blocks run by other code, for a pass without gradients."""
+        if self._fused:
+            self._fused.native = blocks
+        try:
+            yield
+        finally:
+            if self._fused:
+                self._fused.native = {}
 
     def _set_attention(self, *, packed: bool) -> None:
         """Sets it on the text config alone: towers keep their own."""

@@ -33,6 +33,7 @@ class TokenScorer(Scorer):
     filler = TokenSequence(np.zeros(2, np.int32), np.array([False, True]))
     is_causal = True
     transform: LogitTransform | None = None  # when known, the head runs in chunks on trained tokens only
+    decodes_natively: bool | None = None  # whether the native decoding step has passed its probe, once that has run
 
     @property
     def fast_paths(self) -> list[str]:

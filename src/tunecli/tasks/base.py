@@ -16,7 +16,7 @@ from tunecli.data.dataset.splits import Splits
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.examples import Tokens, TokenSequence
 from tunecli.data.row_kind import RowEncoder, RowKind
-from tunecli.errors import TunecliError
+from tunecli.errors import TunecliError, UserError
 from tunecli.events import Events
 from tunecli.methods.base import Method
 from tunecli.models.base import BaseModel, open_tokenizer
@@ -27,10 +27,13 @@ from tunecli.scoring.scorer import Output, Scorer
 from tunecli.tasks.registry import Task, write_task
 
 if TYPE_CHECKING:
+    from tunecli.data.rows import Prompt
+    from tunecli.data.tokenize.responses import ToolCall
     from tunecli.evaluation.intervals import MetricStats
-    from tunecli.inference.generation import Decoding
+    from tunecli.inference.engine import Engine
     from tunecli.inference.inputs import Input
     from tunecli.inference.options import EvalOptions, InferenceOptions
+    from tunecli.inference.request import Decoding, Request
     from tunecli.inference.trained import TrainedModel
     from tunecli.runs.targets import Target
 
@@ -87,6 +90,43 @@ class Evaluator:
     def answer_later(self, indices: Iterable[int], load: Callable[[], Any], who: str) -> Predictions | None:
         """Answers some rows for a report, if `evaluate` gave no answers."""
         return None
+
+
+class TooLong(UserError):
+    """A prompt that leaves no room for an answer."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Holds all of an answer that can be shown so far."""
+
+    reasoning: str
+    content: str
+    calls: list[ToolCall]
+    stopped: bool | None  # None while it goes on, and False if it ended at a limit
+    tokens: int
+
+
+class Completer:
+    """Turns a server's prompts into requests for its engine."""
+
+    engine: Engine
+
+    def restart(self) -> None:
+        """Replaces the engine, after one of its steps has failed."""
+        raise NotImplementedError
+
+    def requests(
+        self,
+        prompt: Prompt | str | Sequence[int],
+        options: InferenceOptions,
+        on_reply: Callable[[int, Reply], None],
+        *,
+        first: int,
+        streams: bool,
+    ) -> list[Request]:
+        """Returns a request for each sample, of a conversation or of a bare text, numbered from `first`."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -188,6 +228,12 @@ class TaskModel(BaseModel):
         raise NotImplementedError
 
     def start_chat(self, trained: TrainedModel, options: InferenceOptions, events: Events) -> Any:
+        raise NotImplementedError
+
+    def start_serving(
+        self, trained: TrainedModel, limit: int, share: float, scratch: Path, events: Events
+    ) -> Completer:
+        """Loads a model that generates, for rows of up to `limit` tokens and with a `share` of the cache's memory."""
         raise NotImplementedError
 
     # Exporting

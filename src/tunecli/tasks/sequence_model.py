@@ -66,6 +66,7 @@ class SequenceModel(TaskModel):
             for batch in batcher.forward([Example((sequence,), index) for index, sequence in sequences.items()]):
                 for example, (output,) in zip(batch.examples, batch.outputs, strict=True):
                     results[example.index] = self.format_output(output.cpu(), options)
+                    results[example.index] |= {"tokens": example.tokens} if options.counts_tokens else {}
                 events.emit(Progress("Predicting", len(results), len(sequences)))
         return results
 

@@ -17,7 +17,7 @@ from tunecli.data.examples import Example, Tokens, TokenSequence
 from tunecli.distributed.sharding import local_shard, reduce_gradients
 from tunecli.errors import TunecliError
 from tunecli.events import Events
-from tunecli.inference.generation import Decoding
+from tunecli.inference.request import Decoding
 from tunecli.methods.base import CoupledMethod, Method
 from tunecli.models.devices import peak_memory
 from tunecli.scoring.batcher import Attach, MicroBatcher

@@ -44,6 +44,7 @@ class PictureCatalog:
         self.fingerprint = fingerprint  # of all that decides a picture's tokens; None without a processor's files
         self.known: dict[int, PictureFile] = {}
         self.opened: dict[str, list[int] | None] = {}  # each path that was tried, with its `file_state` then
+        self.folder: Path | None = None  # for the pictures that have no file, in place of the cache's
         self._open_processor = open_processor
         self._expansion = lru_cache(4096)(self._expand)
 
@@ -60,12 +61,19 @@ class PictureCatalog:
         number = _picture_id(content)
         if number not in self.known:
             size = open_picture("in the row" if is_embedded else source, content).size
-            path = _keep(content, number) if is_embedded else source
+            path = _keep(content, number, self.folder) if is_embedded else source
             tokens = self._expansion(*size).count(self.processor.placeholder)
             self.known[number] = PictureFile(number, path, *size, tokens)
         path = self.known[number].path
         self.opened.setdefault(path, file_state(path))
         return self.known[number]
+
+    def keep_only(self, prompts: Iterable[Tokens]) -> None:
+        """Forgets the pictures in `folder` that these prompts lack, and deletes them."""
+        for number in self.known.keys() - {int(each) for ids in prompts for each in np.unique(ids[ids < 0])}:
+            if (path := Path(self.known[number].path)).parent == self.folder:
+                del self.known[number], self.opened[str(path)]
+                path.unlink(missing_ok=True)
 
     def expanded(self, passage: Passage, pictures: Sequence[PictureFile]) -> Passage:
         """Writes out the first of `pictures`, as many as the passage has places for."""
@@ -160,9 +168,9 @@ def _decode_url(url: str) -> bytes:
         raise BadRow("the picture in the row can't be read: its data URL is not base64") from error
 
 
-def _keep(content: bytes, number: int) -> str:
+def _keep(content: bytes, number: int, folder: Path | None) -> str:
     """Writes a picture that has no file of its own to the cache."""
-    path = files.cache_root().absolute() / "pictures" / f"{-number:016x}"
+    path = (folder or files.cache_root().absolute() / "pictures") / f"{-number:016x}"
     if not (path.is_file() and path.read_bytes() == content):
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(path) as draft:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tunecli.kernels.attention import ForestAttention
+from tunecli.kernels.cached_attention import CachedPass, Pool
 from tunecli.kernels.cpu.library import Unavailable, targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.forest import Forest, Window
@@ -50,7 +51,11 @@ def _trial(ops: Ops, rounding: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
     states = [each.clone().requires_grad_() for each in (a, b, c)]
     attend, window = ForestAttention(forest, ops), Window(30, two_way=tuple(range(25, 38)))
     mixed = torch.stack([attend(states[0], states[1], states[2], window, 0.2, softcap) for softcap in (None, 3.0)])
+    pool, table = Pool(), np.arange(len(forest)).reshape(2, -1)
+    pool.size = len(forest)
+    step = CachedPass(pool, ops, table, table.ravel() // table.shape[1], table.ravel() % table.shape[1], a.device)
     return [
+        step(a, b, c, Window(20), 0.2, 3.0, weight[:2]),
         ops.add_products([(a.flatten(1), b.flatten(1).T), (c.flatten(1)[:, :64], d.view(-1, 64)[:64])]),
         normalized,
         ops.rms_norm_backward(b, a, weight, inverse_rms, 1.0),

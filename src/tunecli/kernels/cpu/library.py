@@ -87,6 +87,10 @@ class Library:
         """Calls a kernel. An int goes as 64 bits, a float as 32, and anything else by its address."""
         getattr(self._library, name)(*map(_as_c, arguments))
 
+    def bind(self, name: str, arguments: int) -> Any:
+        """Returns a kernel that takes sizes and addresses as plain ints, which is several times quicker to call."""
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)((name, self._library))
+
 
 def address(tensor: Tensor) -> ctypes.c_void_p:
     assert tensor.is_cpu and tensor.is_contiguous()

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunecli.kernels.cached_attention import CachedPass
+from tunecli.kernels.cpu import cached_attention as cached
 from tunecli.kernels.cpu.attention import MOST_WIDTH, NativeAttention, tree_of
 from tunecli.kernels.cpu.buffers import Buffers
-from tunecli.kernels.cpu.library import Library, Target
+from tunecli.kernels.cpu.library import Library, Target, address
 from tunecli.kernels.ops import Activation, AttentionSpec, Ops, Term
 from tunecli.kernels.weights import bitsandbytes_class, block_scales
 
-_QUANTISED_BLOCK = 64  # as in rows.cpp
+_QUANTISED_BLOCK = 64  # as in rows.h
 _SIDE_MULTIPLE, _TERM = 16, struct.Struct("PPqqq")  # as in products.cpp
 
 
@@ -25,14 +27,14 @@ class NativeOps(Ops):
 
     def __init__(self, target: Target, cache: Path) -> None:
         self.dtype = target.dtype
-        self._library = Library(target, cache)
+        self.library = Library(target, cache)
         self._buffers = Buffers()
 
     def _takes(self, *tensors: Tensor) -> bool:
         return all(tensor.dtype == self.dtype and tensor.is_contiguous() for tensor in tensors)
 
     def _over_rows(self, kernel: str, like: Tensor, *arguments: Tensor | float) -> None:
-        self._library.call(kernel, like.shape[:-1].numel(), like.shape[-1], *arguments)
+        self.library.call(kernel, like.shape[:-1].numel(), like.shape[-1], *arguments)
 
     def _like(self, rows: Tensor) -> Tensor:
         return self.activations(rows, rows.shape[-1])
@@ -42,21 +44,20 @@ class NativeOps(Ops):
 
     def weight(self, layer: Any, dtype: torch.dtype) -> Tensor:
         """Dequantises into a buffer. bitsandbytes would use new heap memory, which soon holds the whole model."""
-        state: Any = layer.weight.quant_state if bitsandbytes_class(layer) == "Linear4bit" else None
-        is_usual = state is not None and state.blocksize == _QUANTISED_BLOCK and not state.shape[1] % _QUANTISED_BLOCK
-        if not (is_usual and state.dtype == dtype == self.dtype):
+        if not (dtype == self.dtype and is_usual_4bit(layer, dtype)):
             return super().weight(layer, dtype)
+        state = layer.weight.quant_state
         scales, weight = block_scales(state), self._buffers.empty(state.shape, dtype, math.prod(state.shape))
-        self._library.call("expand_4bit", len(scales), layer.weight, state.code.float(), scales, weight)
+        self.library.call("expand_4bit", len(scales), layer.weight, state.code.float(), scales, weight)
         return weight
 
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        if self._library.target.multiplier != "bf16" or not _is_native_term(left, right):
+        if self.library.target.multiplier != "bf16" or not _is_native_term(left, right):
             return super().multiply(left, right)
-        return _native_products(self._library, [(left, right)], left.new_empty(len(left), right.shape[1]))
+        return _native_products(self.library, [(left, right)], left.new_empty(len(left), right.shape[1]))
 
     def add_products(self, terms: Iterable[Term]) -> Tensor:
-        if self._library.target.multiplier != "bf16":
+        if self.library.target.multiplier != "bf16":
             return super().add_products(terms)
         ours: list[Term] = []
         others: list[Term] = []  # such as an adapter's, at a rank of 8
@@ -64,7 +65,7 @@ class NativeOps(Ops):
             (ours if _is_native_term(*term) else others).append(term)
         if not ours:
             return super().add_products(others)
-        total = _native_products(self._library, ours, self.activations(ours[0][0], ours[0][1].shape[1]))
+        total = _native_products(self.library, ours, self.activations(ours[0][0], ours[0][1].shape[1]))
         for left, right in others:
             total.addmm_(left, right)
         return total
@@ -89,7 +90,7 @@ class NativeOps(Ops):
         if not (self._takes(x, cos, sin) and cos.shape == sin.shape == (len(x), 1, x.shape[2])):
             return super().rotary(x, cos, sin, direction)
         output = self._buffers.empty(x.shape, x.dtype, x[0].numel())
-        self._library.call("rotary", *x.shape, x, cos, sin, float(direction), output)
+        self.library.call("rotary", *x.shape, x, cos, sin, float(direction), output)
         return output
 
     def gelu(self, x: Tensor) -> Tensor:
@@ -128,8 +129,27 @@ class NativeOps(Ops):
             return super().attend(query, key, value, spec)
         if ("tree", window) not in plans:
             plans["tree", window] = tree_of(forest, window)
-        settings = self._library, self._buffers, plans["tree", window], scale, softcap
+        settings = self.library, self._buffers, plans["tree", window], scale, softcap
         return NativeAttention.apply(query, key, value, sinks, *settings)
+
+    def attend_cached(self, query: Tensor, keys: Tensor, values: Tensor, step: CachedPass, *options: Any) -> Tensor:
+        (window, scale, softcap, sinks), query = options, query.contiguous()
+        if not self._takes(query, keys, values) or keys.shape != values.shape or keys.shape[2] > cached.MOST_WIDTH:
+            return super().attend_cached(query, keys, values, step, *options)
+        sinks = None if sinks is None else sinks.float()
+        heads = cached.Heads(
+            query.shape[1], *keys.shape[1:], scale, softcap or 0, None if sinks is None else address(sinks)
+        )
+        arguments = query, query[0].numel(), keys, values, (output := torch.empty_like(query))
+        self.library.call("attend_cached", heads, cached.cached_of(step, window), *arguments)
+        return output
+
+
+def is_usual_4bit(layer: Any, dtype: torch.dtype) -> bool:
+    if bitsandbytes_class(layer) != "Linear4bit":
+        return False
+    state = layer.weight.quant_state
+    return state.dtype == dtype and state.blocksize == _QUANTISED_BLOCK and not state.shape[1] % _QUANTISED_BLOCK
 
 
 def _is_native_term(left: Tensor, right: Tensor) -> bool:

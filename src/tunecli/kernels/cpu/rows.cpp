@@ -1,5 +1,5 @@
 // Kernels that go over each row of a matrix once or twice. `tunecli.kernels.ops.Ops` says what each computes.
-#include "threads.h"
+#include "rows.h"
 
 extern "C" void rms_norm(Size rows, Size width, const Number* x, const Number* weight, float epsilon, float offset,
                          Number* output, float* inverse_rms) {
@@ -47,16 +47,6 @@ extern "C" void rotary(Size tokens, Size heads, Size width, const Number* x, con
         });
     });
 }
-
-INLINE Floats sigmoid(Floats x) {
-    Floats small = exp2_of(larger(x, -x) * -LOG2_E);  // exp(-|x|), which can't overflow
-    return (x < 0 ? small : splat(1)) / (1 + small);
-}
-
-// SiLU is x * sigmoid(x), and GELU's tanh form is x * sigmoid(x * (LINEAR + CUBIC * x^2)).
-constexpr float LINEAR = 1.5957691216f, CUBIC = LINEAR * 0.044715f;
-
-INLINE Floats opening(Floats x, bool is_gelu) { return sigmoid(is_gelu ? x * (LINEAR + CUBIC * x * x) : x); }
 
 extern "C" void gelu(Size rows, Size width, const Number* input, Number* output) {
     for_each_row(rows, width, [=](Size row) {
@@ -116,16 +106,10 @@ extern "C" void exponentiate(Size rows, Size width, Number* logits, float scale,
     });
 }
 
-// Each byte of `packed` holds two indices into `levels`, the first in its upper half. A block has one scale.
-extern "C" void expand_4bit(Size blocks, const uint8_t* packed, const float* levels, const float* scales,
+extern "C" void expand_4bit(Size blocks, const uint8_t* packed, const float* codes, const float* scales,
                             Number* output) {
-    constexpr Size WIDTH = 64;
-    float pairs[256][2];
-    for (int byte = 0; byte < 256; byte++) pairs[byte][0] = levels[byte >> 4], pairs[byte][1] = levels[byte & 15];
-    for_each_row(blocks, WIDTH, [&](Size block) {
-        ALIGNED float values[WIDTH];
-        for (Size at = 0; at < WIDTH; at += 2) memcpy(values + at, pairs[packed[(block * WIDTH + at) / 2]], 8);
-        for (Size at = 0; at < WIDTH; at += LANES)
-            store(output + block * WIDTH + at, load(values + at) * scales[block]);
+    Levels levels(codes);
+    for_each_row(blocks, QUANTISED_BLOCK, [&](Size block) {
+        levels.expand(packed + block * QUANTISED_BLOCK / 2, scales[block], output + block * QUANTISED_BLOCK);
     });
 }

@@ -1,6 +1,7 @@
 """Generates answers in the trained prompt format and parses them, for `eval`, `predict` and `chat` alike."""
 
 import math
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, cast
@@ -13,16 +14,18 @@ from tunecli.data.tokenize.catalog import PictureCatalog
 from tunecli.data.tokenize.responses import Response
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.inference.generation import Answer, Decoding, build_trie, generate
+from tunecli.inference.engine import generate
 from tunecli.inference.inputs import Input, checked
 from tunecli.inference.options import InferenceOptions
+from tunecli.inference.request import Answer, Condition, Decoding, build_trie
 from tunecli.kernels.forest import common_prefix
 from tunecli.scoring.token_scorer import TokenScorer
+from tunecli.tasks.generate.constraints import before_stop, containing, schema_matcher
 from tunecli.tasks.generate.prompts import TrainedPrompts
 from tunecli.tasks.generate.questions import answer_tokens, parse_answer
 from tunecli.terminal import plural
 
-_TRIAL_REASONING = "The"
+_TRIAL_REASONING, _TRIAL_ANSWER = "The", "{0}"
 _PREDICT_TOKENS = 256
 
 
@@ -47,10 +50,15 @@ class Responder:
             options.max_new_tokens or default_tokens,
             base.max_length,
             options.temperature,
-            base.generation.top_k,
-            base.generation.top_p,
-            trained.model.config.train.seed,
+            base.generation.top_k if options.top_k is None else options.top_k,
+            options.top_p or base.generation.top_p,
+            trained.model.config.train.seed if options.seed is None else options.seed,
+            has_stop_string=containing(options.stop, encoder.vocabulary.decode) if options.stop else None,
         )
+        self._stops = options.stop
+        if options.json_schema is not None:
+            grammar = schema_matcher(options.json_schema, trained.grammar_tokenizer)
+            self.decoding = replace(self.decoding, grammar=grammar, ends_reasoning=self._end_of_reasoning())
         self._reasons_first = bool(self._labels and encoder.wraps_prompts and trained.format.reasoning)
         if self._labels and not self._reasons_first:
             spaces = [""] if encoder.wraps_prompts else ["", " "]  # without a template, a label may follow a space
@@ -75,10 +83,22 @@ class Responder:
         answers = generate(scorer, prompts, self.decoding, events, task)
         if self._reasons_first:
             self._end_in_labels(scorer, prompts, answers, events)
-        return [
-            (answer, parse_answer(self._encoder, prompt, answer.ids))
-            for prompt, answer in zip(prompts, answers, strict=True)
-        ]
+        return [(answer, self.parse(prompt, answer)) for prompt, answer in zip(prompts, answers, strict=True)]
+
+    def parse(self, prompt: Tokens, answer: Answer, *, finished: bool = True) -> Response:
+        if self.decoding.grammar and not self.decoding.ends_reasoning:  # all is JSON, whatever markup its strings spell
+            text = before_stop(self._encoder.vocabulary.decode(answer.ids), self._stops, finished=finished).strip()
+            return Response("", text, [], text, {"role": "assistant", "content": text})
+        return parse_answer(self._encoder, prompt, answer.ids, finished=finished, stops=self._stops)
+
+    def _end_of_reasoning(self) -> Condition | None:
+        """Returns the condition that a model which reasons has come to its answer."""
+        encoder = self._encoder
+        if not (encoder.wraps_prompts and self._trained.format.reasoning):
+            return None
+        written = encoder.vocabulary.decode(answer_tokens(encoder, _TRIAL_ANSWER, _TRIAL_REASONING))
+        closer = written.rpartition(_TRIAL_ANSWER)[0].rpartition(_TRIAL_REASONING)[2].strip()
+        return containing([closer], encoder.vocabulary.decode) if closer else None
 
     def _end_in_labels(
         self, scorer: TokenScorer, prompts: Sequence[Tokens], answers: list[Answer], events: Events
@@ -132,7 +152,10 @@ def answer_inputs(
                 raise UserError(f"{item.place}: {responder.too_long(prompts[index])}. Shorten it.")
     longest = max(map(len, prompts.values())) + decoding.max_new_tokens
     scorer = cast(TokenScorer, trained.model.load_scorer(longest, events, tuned=options.tuned))
+    start = time.perf_counter()
     answers, responses = zip(*responder.respond(scorer, [*prompts.values()], events), strict=True)
+    tokens, seconds = sum(answer.tokens for answer in answers), time.perf_counter() - start
+    events.say(f"Generated {plural(tokens, 'token')} in {seconds:.1f} s: {tokens / seconds:,.1f} tokens a second.")
     if cut := [answer for answer in answers if not answer.stopped]:
         is_full = max(len(answer.ids) for answer in cut) < decoding.max_new_tokens
         limit = "the model's own limit" if is_full else f"--max-new-tokens ({decoding.max_new_tokens})"

@@ -9,13 +9,13 @@ from tunecli.data.examples import Tokens
 from tunecli.data.rows import Message, Prompt
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.inference.generation import Answer, stream
+from tunecli.inference.engine import Engine
 from tunecli.inference.inputs import about_pictures
 from tunecli.inference.options import InferenceOptions
+from tunecli.inference.request import Request
 from tunecli.scoring.token_scorer import TokenScorer
 from tunecli.tasks.generate.answering import Responder
 from tunecli.tasks.generate.prompts import TrainedPrompts
-from tunecli.tasks.generate.questions import parse_answer
 
 _CHAT_TOKENS = 1024
 
@@ -25,7 +25,8 @@ class Chat:
 
     def __init__(self, trained: TrainedPrompts, options: InferenceOptions, events: Events) -> None:
         self._trained, self._responder, self._events = trained, Responder(trained, options, _CHAT_TOKENS), events
-        self._scorer: TokenScorer | None = None
+        self._engine: Engine | None = None  # which keeps the conversation's keys and values between turns
+        self._seeds = random.Random(options.seed)
         self.is_tuned = options.tuned
         self.turns: list[Message] = []
         self.images: list[str] = []  # for the next message
@@ -39,7 +40,7 @@ class Chat:
         if self._trained.model.target.folder is None:
             raise UserError("This is a plain model, so there is no other to switch to.")
         if tuned != self.is_tuned:
-            self._scorer, self.is_tuned = None, tuned
+            self._engine, self.is_tuned = None, tuned
             self._load()
 
     def attach(self, images: Sequence[str]) -> None:
@@ -47,8 +48,8 @@ class Chat:
         self._trained.model.require(pictures=images)
         self._responder.tokens(Prompt(about_pictures("", images)))  # refuses one that can't be read
         self.images += images
-        if self._scorer and not self._scorer.pictures:  # it was loaded without its vision tower
-            self._scorer = None
+        if self._engine and not self._engine.scorer.pictures:  # it was loaded without its vision tower
+            self._engine = None
 
     def retry(self, write: Callable[[str], None]) -> None:
         """Replaces the last answer."""
@@ -63,21 +64,25 @@ class Chat:
 
     def _answer(self, turns: list[Message], write: Callable[[str], None]) -> None:
         turns, tokens = self._fit_context(turns)
-        encoder, written = self._trained.encoder, ""
+        responder, written = self._responder, ""
 
-        def on_token(answer: Answer, is_last: bool) -> None:
+        def on_token(request: Request) -> None:
             nonlocal written
-            text = parse_answer(encoder, tokens, answer.ids, finished=is_last).output
+            text = responder.parse(tokens, request.answer, finished=request.is_over).output
             if not text.startswith(written):  # only its end has shown that it was reasoning
                 text = text.removeprefix("<think>").lstrip()
-            text = text if is_last else text.rstrip("\ufffd")  # a character may take several tokens
             if len(text) > len(written):
                 write(text[len(written) :])
                 written = text
 
-        decoding = replace(self._responder.decoding, seed=random.getrandbits(32))
-        answer = stream(self._load(), tokens, decoding, on_token)
-        self.turns = [*turns, parse_answer(encoder, tokens, answer.ids).message]
+        request = Request(tokens, replace(responder.decoding, seed=self._seeds.getrandbits(32)), on_token=on_token)
+        try:
+            self._load().run([request])
+        except BaseException:  # such as Ctrl-C, which may have left a step half done
+            self._engine = self._engine and Engine(self._engine.scorer, self._events)
+            raise
+        answer = request.answer
+        self.turns = [*turns, responder.parse(tokens, answer).message]
         write("\n")
         if not answer.stopped:
             self._events.say(f"(The answer was cut off after {len(answer.ids):,} tokens; see --max-new-tokens.)")
@@ -99,9 +104,10 @@ class Chat:
             self._events.say("(The oldest turns are forgotten, since the model's context is full.)")
         return kept, tokens
 
-    def _load(self) -> TokenScorer:
-        if self._scorer is None:
+    def _load(self) -> Engine:
+        if self._engine is None:
             model = self._trained.model
             longest = model.base.max_length or model.config.data.max_length
-            self._scorer = cast(TokenScorer, model.load_scorer(longest, self._events, tuned=self.is_tuned))
-        return self._scorer
+            scorer = cast(TokenScorer, model.load_scorer(longest, self._events, tuned=self.is_tuned))
+            self._engine = Engine(scorer, self._events)
+        return self._engine

@@ -11,8 +11,8 @@ from tunecli.evaluation.intervals import MetricStats, mean_of
 from tunecli.evaluation.labels import closed_set, confusions, invalid_labels, macro_f1
 from tunecli.evaluation.text_metrics import text_stats
 from tunecli.events import Events
-from tunecli.inference.generation import Answer
 from tunecli.inference.options import EvalOptions, OwnMetric
+from tunecli.inference.request import Answer
 from tunecli.methods.base import HIGHER, LOWER, lower_is_better
 from tunecli.scoring.measurements import Measurement
 from tunecli.scoring.token_scorer import TokenScorer

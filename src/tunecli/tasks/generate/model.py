@@ -24,9 +24,10 @@ from tunecli.data.tokenize.catalog import PictureCatalog
 from tunecli.data.tokenize.encoder import ChatEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.inference.generation import Decoding, generate
+from tunecli.inference.engine import generate
 from tunecli.inference.inputs import Input
 from tunecli.inference.options import EvalOptions, InferenceOptions
+from tunecli.inference.request import Decoding
 from tunecli.inference.trained import TrainedModel
 from tunecli.methods.base import Method, Scores
 from tunecli.models.added_tokens import frozen_rows
@@ -39,9 +40,10 @@ from tunecli.runs.targets import Target
 from tunecli.scoring.feature_cache import FeatureCache
 from tunecli.scoring.pictures import PictureInputs
 from tunecli.scoring.token_scorer import TokenScorer
-from tunecli.tasks.base import SAMPLE_TEXTS, Evaluator, TaskModel, Usage
+from tunecli.tasks.base import SAMPLE_TEXTS, Completer, Evaluator, TaskModel, Usage
 from tunecli.tasks.generate.answering import answer_inputs
 from tunecli.tasks.generate.chat import Chat
+from tunecli.tasks.generate.completions import ChatCompleter
 from tunecli.tasks.generate.evaluator import AnswerEvaluator
 from tunecli.tasks.generate.prompts import TrainedPrompts, describe_prompts, restore_prompts
 from tunecli.tasks.generate.rows import PROMPTS
@@ -192,6 +194,11 @@ class CausalLM(TaskModel):
 
     def start_chat(self, trained: TrainedModel, options: InferenceOptions, events: Events) -> Chat:
         return Chat(TrainedPrompts(trained), options, events)
+
+    def start_serving(
+        self, trained: TrainedModel, limit: int, share: float, scratch: Path, events: Events
+    ) -> Completer:
+        return ChatCompleter(TrainedPrompts(trained), limit, share, scratch, events)
 
     def sample_inputs(self, encoder: ChatEncoder, max_length: int) -> list[TokenSequence]:
         return [encoder.prompt(text).truncated(max_length) for text in SAMPLE_TEXTS]

@@ -12,6 +12,7 @@ from tunecli.inference.trained import TrainedModel
 from tunecli.runs.record import PromptFormat
 from tunecli.runs.rows import training_rows
 from tunecli.runs.targets import Target
+from tunecli.tasks.generate.constraints import grammar_tokenizer
 from tunecli.tasks.generate.questions import PromptEndings, closed_labels, find_question, shared_system
 
 _ROWS_READ = 2000
@@ -89,6 +90,11 @@ class TrainedPrompts:
     def format(self) -> PromptFormat:
         target = self._target
         return target.description.prompts or inferred_prompts(target, self.encoder, self.model.training_rows)
+
+    @cached_property
+    def grammar_tokenizer(self) -> Any:
+        base = self.model.base
+        return grammar_tokenizer(base.tokenizer, list(dict.fromkeys([*base.stop_ids, *self.encoder.end_of_turn_ids])))
 
     @cached_property
     def labels(self) -> list[str] | None:

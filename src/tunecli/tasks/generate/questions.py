@@ -1,6 +1,6 @@
 """Reads the prompts and answers of stored examples back from their tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 
@@ -17,6 +17,7 @@ from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.errors import UserError
 from tunecli.evaluation.labels import closed_set
 from tunecli.kernels.forest import common_prefix
+from tunecli.tasks.generate.constraints import before_stop
 
 _PROMPT_END = 32  # tokens: enough to hold the opening of a reasoning block
 
@@ -30,9 +31,12 @@ class Question:
         return parse_answer(encoder, self.prompt, self.answer)
 
 
-def parse_answer(encoder: ChatEncoder, prompt: Tokens, ids: Iterable[int], *, finished: bool = True) -> Response:
+def parse_answer(
+    encoder: ChatEncoder, prompt: Tokens, ids: Iterable[int], *, finished: bool = True, stops: Sequence[str] = ()
+) -> Response:
     decode = encoder.vocabulary.decode
-    return encoder.parser.parse(decode(ids), decode(prompt[-_PROMPT_END:]), finished=finished)
+    text = before_stop(decode(ids), stops, finished=finished)
+    return encoder.parser.parse(text, decode(prompt[-_PROMPT_END:]), finished=finished)
 
 
 def find_question(examples: ExampleSet, index: int, *, first_only: bool) -> Question | None:

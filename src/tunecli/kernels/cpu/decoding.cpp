@@ -1,0 +1,286 @@
+// Whole blocks of a layer on a few rows, each in one call. Weights are read once, where they lie.
+//
+// A row's sums are taken in the same order whatever other rows there are, so its bits don't depend on them.
+#include <stdlib.h>
+
+#include "matmul.h"
+#include "rows.h"
+
+// The structs are as in decoding.py. A linear layer has `weight` or else `packed`, and an adapter if it has a rank.
+struct Linear {
+    Size inputs, outputs, rank;
+    const Number *weight, *bias, *down, *up, *gain;
+    const uint8_t* packed;
+    const float *levels, *scales;
+};
+
+struct Norm {
+    Size width;
+    float epsilon, offset;
+    const Number* weight;
+};
+
+struct Mlp {
+    Size count, is_gelu;
+    Linear inputs[3], output;
+};
+
+struct Heads {
+    Size heads, key_heads, width;
+    float scale, softcap;
+    const float* sinks;
+};
+
+struct AttentionBlock {
+    Size count, repeats_angles;
+    Linear inputs[3], output;
+    Heads heads;
+    Norm norms[2];
+};
+
+// One pass of `CachedPass`, under one window.
+struct Cached {
+    Size tokens, table_width;
+    const Size *table, *owners, *positions, *slots, *horizons;
+};
+
+struct Numbers {
+    Number* data;
+    Numbers(Size count) : data(static_cast<Number*>(malloc(count * sizeof(Number)))) {}
+    ~Numbers() { free(data); }
+};
+
+INLINE float total_of(Floats values) {
+    using Four = float __attribute__((vector_size(16)));
+    Four parts[LANES / 4];
+    memcpy(parts, &values, sizeof values);
+    UNROLLED for (Size part = 1; part < LANES / 4; part++) parts[0] += parts[part];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+// A piece of a row, as the multiplier takes it.
+#ifdef MULTIPLIER_BF16
+constexpr Size PIECE = 2 * LANES;
+INLINE Floats piece(const Number* from, Size count) {
+    Floats pairs = {};
+    memcpy(&pairs, from, count * sizeof *from);
+    return pairs;
+}
+INLINE Floats multiply_add(Floats sum, Floats left, Floats right) { return add_product(sum, (Words)left, (Words)right); }
+#else
+constexpr Size PIECE = LANES;
+INLINE Floats piece(const Number* from, Size count) { return load(from, count); }
+INLINE Floats multiply_add(Floats sum, Floats left, Floats right) { return sum + left * right; }
+#endif
+
+constexpr Size TILE_ROWS = 4, TILE_COLUMNS = LANES == 16 ? 4 : 3, TASK_COLUMNS = 24;  // a tile's sums fit the registers
+
+// Adds the products of ROWS rows of `left` with the tile's rows of a weight, and meanwhile fetches those at `next`.
+template <Size ROWS>
+INLINE void add_dots(Floats (&sums)[ROWS][TILE_COLUMNS], const Number* left, Size stride, const Number* const* weights,
+                     Size depth, const Number* next) {
+    auto step = [&](Size at, Size count) __attribute__((always_inline)) {
+        Floats right[TILE_COLUMNS];
+        UNROLLED for (Size column = 0; column < TILE_COLUMNS; column++) right[column] = piece(weights[column] + at, count);
+        UNROLLED for (Size row = 0; row < ROWS; row++) {
+            Floats own = piece(left + row * stride + at, count);
+            UNROLLED for (Size column = 0; column < TILE_COLUMNS; column++)
+                sums[row][column] = multiply_add(sums[row][column], own, right[column]);
+        }
+    };
+    Size at = 0;
+    for (; at + PIECE <= depth; at += PIECE) {
+        UNROLLED for (Size line = 0; line < TILE_COLUMNS * PIECE; line += 64 / sizeof(Number))
+            __builtin_prefetch(next + at * TILE_COLUMNS + line);
+        step(at, PIECE);
+    }
+    if (at < depth) step(at, depth - at);
+}
+
+// The rows that some layers read and write. `lows` are their products with the adapters' A.
+struct Rows {
+    Size count;
+    const Number *x, *lows;
+    Size low_stride;
+    Number* output;
+    Size stride;
+};
+
+template <Size ROWS>
+static void fill_tile(const Linear& layer, const Rows& rows, Size top, Size first, const Number* weight) {
+    Size width = layer.outputs - first < TILE_COLUMNS ? layer.outputs - first : TILE_COLUMNS;
+    const Number *weights[TILE_COLUMNS], *ups[TILE_COLUMNS];
+    UNROLLED for (Size column = 0; column < TILE_COLUMNS; column++) {
+        Size own = column < width ? column : 0;
+        weights[column] = weight + own * layer.inputs, ups[column] = layer.up + (first + own) * layer.rank;
+    }
+    Floats sums[ROWS][TILE_COLUMNS] = {};
+    add_dots(sums, rows.x + top * layer.inputs, layer.inputs, weights, layer.inputs, weight + TILE_COLUMNS * layer.inputs);
+    add_dots(sums, rows.lows + top * rows.low_stride, rows.low_stride, ups, layer.rank, ups[0] + TILE_COLUMNS * layer.rank);
+    UNROLLED for (Size row = 0; row < ROWS; row++) {
+        Floats totals = {};
+        UNROLLED for (Size column = 0; column < TILE_COLUMNS; column++) totals[column] = total_of(sums[row][column]);
+        Number* to = rows.output + (top + row) * rows.stride + first;
+        auto finish = [&](Size count) __attribute__((always_inline)) {
+            if (layer.gain) totals += totals * load(layer.gain + first, count);
+            if (layer.bias) totals += load(layer.bias + first, count);
+            store(to, totals, count);
+        };
+        width == TILE_COLUMNS ? finish(TILE_COLUMNS) : finish(width);
+    }
+}
+
+static void fill_columns(const Linear& layer, const Rows& rows, Size first) {
+    Size last = first + TASK_COLUMNS < layer.outputs ? first + TASK_COLUMNS : layer.outputs;
+    Numbers expanded(layer.packed ? (last - first) * layer.inputs : 0);
+    const Number* weight = layer.packed ? expanded.data : layer.weight + first * layer.inputs;
+    if (layer.packed) {
+        Levels levels(layer.levels);
+        for (Size at = 0, start = first * layer.inputs; at < (last - first) * layer.inputs; at += QUANTISED_BLOCK)
+            levels.expand(layer.packed + (start + at) / 2, layer.scales[(start + at) / QUANTISED_BLOCK], expanded.data + at);
+    }
+    for (; first < last; first += TILE_COLUMNS, weight += TILE_COLUMNS * layer.inputs) {
+        Size top = 0;
+        for (; top + TILE_ROWS <= rows.count; top += TILE_ROWS) fill_tile<TILE_ROWS>(layer, rows, top, first, weight);
+        if (rows.count - top >= 2) fill_tile<2>(layer, rows, top, first, weight), top += 2;
+        if (top < rows.count) fill_tile<1>(layer, rows, top, first, weight);
+    }
+}
+
+INLINE Size tasks_of(const Linear& layer) { return (layer.outputs + TASK_COLUMNS - 1) / TASK_COLUMNS; }
+
+// Writes the outputs of up to three layers side by side.
+static void multiply_layers(Size count, const Linear* layers, Rows rows) {
+    Size tasks = 0;
+    for (Size index = 0; index < count; index++) tasks += tasks_of(layers[index]);
+    in_parallel(tasks, [=](Size task) {
+        const Linear* layer = layers;
+        Rows own = rows;
+        for (; task >= tasks_of(*layer); layer++)
+            task -= tasks_of(*layer), own.output += layer->outputs, own.lows += layer->rank;
+        fill_columns(*layer, own, task * TASK_COLUMNS);
+    });
+}
+
+static void project(Size count, const Linear* layers, Size rows, const Number* x, Number* output) {
+    Linear downs[3];
+    Size ranks = 0, outputs = 0;
+    for (Size index = 0; index < count; index++) {
+        downs[index] = {layers[index].inputs, layers[index].rank, 0, layers[index].down};
+        ranks += layers[index].rank, outputs += layers[index].outputs;
+    }
+    Numbers lows(rows * ranks);
+    multiply_layers(count, downs, {rows, x, nullptr, 0, lows.data, ranks});
+    multiply_layers(count, layers, {rows, x, lows.data, ranks, output, outputs});
+}
+
+extern "C" void decode_linear(const Linear* layer, Size rows, const Number* x, Number* output) {
+    project(1, layer, rows, x, output);
+}
+
+static void normalise(const Norm& norm, const Number* x, Number* output) {
+    Floats squares = {};
+    along(norm.width, [&](Size at, Size count) { squares += load(x + at, count) * load(x + at, count); });
+    float factor = 1 / sqrtf(total_of(squares) / norm.width + norm.epsilon);
+    along(norm.width, [&](Size at, Size count) {
+        store(output + at, load(x + at, count) * factor * (load(norm.weight + at, count) + norm.offset), count);
+    });
+}
+
+extern "C" void decode_norm(const Norm* norm, Size rows, const Number* x, Number* output) {
+    for (Size row = 0; row < rows; row++) normalise(*norm, x + row * norm->width, output + row * norm->width);
+}
+
+extern "C" void decode_mlp(const Mlp* mlp, Size rows, const Number* x, Number* output) {
+    Size width = mlp->output.inputs;
+    Numbers halves(rows * 2 * width), product(rows * width);
+    project(mlp->count, mlp->inputs, rows, x, halves.data);
+    for_each_row(rows, 4 * width, [&](Size row) {
+        const Number* own = halves.data + row * 2 * width;
+        along(width, [&](Size at, Size count) {
+            Floats gate = load(own + at, count), up = load(own + width + at, count);
+            store(product.data + row * width + at, gate * opening(gate, mlp->is_gelu) * up, count);
+        });
+    });
+    project(1, &mlp->output, rows, product.data, output);
+}
+
+// One head of one token, with a running softmax over runs of keys.
+static void attend_head(const Heads& heads, const Cached& step, Size token, Size head, const Number* query,
+                        const Number* keys, const Number* values, Number* output) {
+    constexpr Size RUN = 64, WIDEST = 512;
+    const Size width = heads.width, stride = heads.key_heads * width, end = step.positions[token] + 1;
+    const Size offset = head / (heads.heads / heads.key_heads) * width;
+    const Size* slots = step.table + step.owners[token] * step.table_width;
+    ALIGNED float sums[WIDEST + LANES], scores[RUN];
+    memset(sums, 0, (width + LANES) * sizeof(float));
+    float peak = heads.sinks ? heads.sinks[head] * LOG2_E : -3e38f, mass = heads.sinks ? 1 : 0;
+    for (Size first = step.horizons[token] > 0 ? step.horizons[token] : 0; first < end; first += RUN) {
+        Size count = end - first < RUN ? end - first : RUN;
+        float highest = peak;
+        for (Size place = 0; place < count; place++) {
+            const Number *key = keys + slots[first + place] * stride + offset, *value = values + (key - keys);
+            for (Size line = 0; line < width; line += 64 / sizeof(Number)) __builtin_prefetch(value + line);
+            Floats products = {};
+            along(width, [&](Size at, Size lanes) { products += load(query + at, lanes) * load(key + at, lanes); });
+            float score = total_of(products) * heads.scale;
+            scores[place] = LOG2_E * (heads.softcap ? heads.softcap * tanhf(score / heads.softcap) : score);
+            highest = scores[place] > highest ? scores[place] : highest;
+        }
+        for (Size place = count; place < RUN; place++) scores[place] = -INFINITY;
+        Floats masses = {};
+        for (Size at = 0; at < count; at += LANES) {
+            Floats factors = exp2_of(load(scores + at) - highest);
+            masses += factors, store(scores + at, factors);
+        }
+        float shrink = exp2_of(splat(peak - highest))[0];
+        mass = mass * shrink + total_of(masses), peak = highest;
+        along(width, [&](Size at, Size lanes) {
+            auto term = [&](Size place) {
+                return scores[place] * load(values + slots[first + place] * stride + offset + at, lanes);
+            };
+            Floats even = load(sums + at) * shrink, odd = count % 2 ? term(count - 1) : Floats{};
+            for (Size place = 0; place + 1 < count; place += 2) even += term(place), odd += term(place + 1);
+            store(sums + at, even + odd);
+        });
+    }
+    along(width, [&](Size at, Size lanes) { store(output + at, load(sums + at) / mass, lanes); });
+}
+
+// A token's queries start every `stride` numbers. Heads that share keys go together, and find them in the cache.
+extern "C" void attend_cached(const Heads* heads, const Cached* step, const Number* query, Size stride,
+                              const Number* keys, const Number* values, Number* output) {
+    Size group = heads->heads / heads->key_heads, width = heads->width;
+    in_parallel(step->tokens * heads->key_heads, [=](Size task) {
+        Size token = task % step->tokens, first = task / step->tokens * group;
+        for (Size head = first; head < first + group; head++)
+            attend_head(*heads, *step, token, head, query + token * stride + head * width, keys, values,
+                        output + (token * heads->heads + head) * width);
+    });
+}
+
+// `cos` and `sin` have `angles` numbers for each token, which is none without rotary.
+extern "C" void decode_attention(const AttentionBlock* block, const Cached* step, const Number* x, Size angles,
+                                 const Number* cos, const Number* sin, Number* keys, Number* values, Number* output) {
+    const Heads& heads = block->heads;
+    const Size width = heads.width, queries = heads.heads * width, others = heads.key_heads * width;
+    const Size stride = queries + 2 * others, half = block->repeats_angles ? angles / 2 : angles;
+    Numbers states(step->tokens * stride), mixed(step->tokens * queries);
+    project(block->count, block->inputs, step->tokens, x, states.data);
+    for_each_row(step->tokens, 4 * stride, [&](Size token) {
+        Number* own = states.data + token * stride;
+        for (Number* head = own; head < own + queries + others; head += width) {
+            if (const Norm& norm = block->norms[head >= own + queries]; norm.width) normalise(norm, head, head);
+            along(half, [&](Size at, Size count) {
+                Size low = token * angles + at, high = low + angles - half;
+                Floats a = load(head + at, count), b = load(head + half + at, count);
+                store(head + at, a * load(cos + low, count) - b * load(sin + low, count), count);
+                store(head + half + at, b * load(cos + high, count) + a * load(sin + high, count), count);
+            });
+        }
+        memcpy(keys + step->slots[token] * others, own + queries, others * sizeof(Number));
+        memcpy(values + step->slots[token] * others, own + queries + others, others * sizeof(Number));
+    });
+    attend_cached(&heads, step, states.data, stride, keys, values, mixed.data);
+    project(1, &block->output, step->tokens, mixed.data, output);
+}
