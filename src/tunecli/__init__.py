@@ -7,6 +7,7 @@ from tunecli.commands.init import init
 from tunecli.commands.merge import merge_adapter
 from tunecli.commands.predict import predict
 from tunecli.commands.report import write_report
+from tunecli.commands.serve import serve
 from tunecli.commands.train import train
 from tunecli.errors import Interrupted, TunecliError, UserError
 from tunecli.events import Callback, Stop
@@ -23,6 +24,7 @@ __all__ = [
     "init",
     "merge_adapter",
     "predict",
+    "serve",
     "train",
     "write_report",
 ]

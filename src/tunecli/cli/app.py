@@ -36,6 +36,11 @@ AllowChangedBase = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, to standard output.")]
 Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token; above it, tokens are drawn at random.")]
+TopK = Annotated[int | None, typer.Option(help="Draw among this many of the likeliest tokens; 0 is all.")]
+TopP = Annotated[float | None, typer.Option(help="Draw among the fewest tokens that have this much probability.")]
+Seed = Annotated[int | None, typer.Option(help="Decides the draws, above a temperature of 0.")]
+Stops = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End an answer before this text; repeatable.")]
+JsonSchema = Annotated[str | None, typer.Option(metavar="FILE", help="Hold answers to a JSON schema: a file, or JSON.")]
 System = Annotated[str | None, typer.Option(help="A system prompt in place of the trained one; '' for none.")]
 OnlyLabels = Annotated[bool, typer.Option("--only-labels", help="Hold answers to the labels seen in training.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output file if it exists.")]
@@ -110,6 +115,11 @@ def evaluate(
     generate: Annotated[bool, typer.Option("--generate", help="Also generate answers, and judge them.")] = False,
     max_new_tokens: Annotated[int | None, typer.Option(help="By default, ample for the expected answers.")] = None,
     temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    stop: Stops = None,
+    json_schema: JsonSchema = None,
     system: System = None,
     only_labels: OnlyLabels = False,
     metrics: Annotated[
@@ -127,7 +137,9 @@ def evaluate(
 ) -> None:
     """Compare the base and the tuned model on the same rows."""
     try:
-        print_result(_bind(tunecli.evaluate, context, metrics=metrics or ()), as_json, screens.show_evaluation)
+        print_result(
+            _bind(tunecli.evaluate, context, metrics=metrics or (), stop=stop or ()), as_json, screens.show_evaluation
+        )
     except NotBetter as error:
         print_result(partial(dict, error.result), as_json, screens.show_evaluation)
         raise
@@ -159,7 +171,13 @@ def predict(
     ] = None,
     base: Base = False,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest answer; 256 by default.")] = None,
+    samples: Annotated[int, typer.Option(metavar="N", help="Draw N answers to each input, each in a row.")] = 1,
     temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    stop: Stops = None,
+    json_schema: JsonSchema = None,
     system: System = None,
     allow_changed_base: AllowChangedBase = False,
     as_json: Json = False,
@@ -170,11 +188,13 @@ def predict(
     elif data is None and not sys.stdin.isatty():
         texts = [line.removesuffix("\r") for line in _read_input().split("\n") if line.strip()]
     show = None if output else screens.show_predictions
-    print_result(_bind(predict_compactly, context, texts=texts or (), images=images or ()), as_json, show)
+    command = _bind(predict_compactly, context, texts=texts or (), images=images or (), stop=stop or ())
+    print_result(command, as_json, show)
 
 
 @app.command()
 def chat(
+    context: typer.Context,
     run: Run,
     images: Annotated[
         list[str] | None, typer.Option("--image", metavar="FILE", help="A picture for the first message; repeatable.")
@@ -182,6 +202,11 @@ def chat(
     base: Base = False,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest answer; 1024 by default.")] = None,
     temperature: Temperature = 0.7,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    stop: Stops = None,
+    json_schema: JsonSchema = None,
     system: System = None,
     allow_changed_base: AllowChangedBase = False,
 ) -> None:
@@ -189,16 +214,24 @@ def chat(
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 (it gives input() line editing and history)
-    with open_chat(
-        run,
-        images=images or (),
-        base=base,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        system=system,
-        allow_changed_base=allow_changed_base,
-    ) as session:
+    with _bind(open_chat, context, images=images or (), stop=stop or ())() as session:
         run_chat(session)
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Each is a model, under its folder's name.")],
+    host: Annotated[str, typer.Option(help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="What clients must send; TUNECLI_API_KEY hides it from ps.")
+    ] = None,
+    allow_changed_base: AllowChangedBase = False,
+) -> None:
+    """Serve runs through OpenAI's API."""
+    with _exit_on_signals():
+        _bind(tunecli.serve, context)()
 
 
 @app.command()

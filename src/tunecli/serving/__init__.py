@@ -1,0 +1,1 @@
+"""`serve`: OpenAI's HTTP API over trained models. It needs the `serve` extra."""
