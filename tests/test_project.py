@@ -42,12 +42,17 @@ def test_there_is_an_example_for_each_method_and_adapter():
 
 
 @pytest.mark.parametrize("method", [name for name in methods.BUILT_IN if name != "classify-image"])
-def test_the_starter_config_trains_without_a_warning(method, model, tmp_path, monkeypatch):
+def test_the_starter_config_trains_without_a_warning(method, model, model_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_starter(Path("project/tune.yaml"), str(model), method)
-    run = tunecli.train("project/tune.yaml", overrides=["train.max_steps=1"], quiet=True)
-    assert (run["status"], run["steps"], run["warnings"]) == ("finished", 1, [])
-    assert run["eval_after"]["loss"] > 0
+    teacher = [f"method.teacher={model_of('qwen3')}"] if method == "distill" else []
+    run = tunecli.train("project/tune.yaml", overrides=["train.max_steps=1", *teacher], quiet=True)
+    assert (run["status"], run["steps"]) == ("finished", 1)
+    if method == "grpo":  # a random model earns no reward, and never stops
+        assert (len(run["warnings"]), run["eval_after"]["cut_off"]) == (2, 1)
+    else:
+        assert run["warnings"] == []
+        assert run["eval_after"]["loss"] > 0
 
 
 def test_init_replaces_neither_a_config_nor_the_users_data(tmp_path):

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,6 +25,21 @@ def now() -> float:
     return time.perf_counter()
 
 
+PROMPTS, GENERATIONS, NEW_TOKENS, GRPO_STEPS = 4, 8, 96, 2  # of a GRPO step
+SAMPLED = []  # each answer's length
+
+
+def variety(completion_ids: list, **_: object) -> list:
+    """A reward that differs within every group, so that no group's training pass can be left out."""
+    SAMPLED.extend(map(len, completion_ids))
+    return [len(set(ids)) / len(ids) + 1e-3 * (sum(ids) % 97) for ids in completion_ids]
+
+
+def grpo_rows(case: dict) -> list:
+    rows = read_rows(case["data"])[: PROMPTS * GRPO_STEPS]
+    return [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
+
+
 def run_tunecli(case: dict, folder: str, callbacks: Sequence = ()) -> dict:
     import tunecli
 
@@ -35,6 +51,11 @@ def run_tunecli(case: dict, folder: str, callbacks: Sequence = ()) -> dict:
         "train": {"batch_size": BATCH_SIZE, "epochs": case.get("epochs", 1)} | case.get("train", {}),
         "output": folder,
     }
+    if case["method"] == "grpo":
+        Path(rows := f"{folder}/prompts.jsonl").write_text("\n".join(map(json.dumps, grpo_rows(case))))
+        options = {"rewards": f"{__name__}:variety", "generations": GENERATIONS, "max_new_tokens": NEW_TOKENS}
+        config |= {"method": {"name": "grpo", **options}, "train": {"batch_size": PROMPTS}, "output": f"{folder}/run"}
+        config["data"]["train"] = rows
     run = tunecli.train(config, callbacks)
     flops = useful_flops(case, run["computed_tokens"], run["steps"])
     paths = {"packing": "packing" in run["fast_paths"], "native kernels": run["native_kernels"] or DEVICE.type != "cpu"}
@@ -85,10 +106,11 @@ def load_peer(case: dict) -> tuple:
 
 def run_trl(case: dict, folder: str, callbacks: Sequence = ()) -> dict:
     from datasets import Dataset, Image, List
-    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
     from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
     trainers = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig)}
+    trainers["grpo"] = partial(GRPOTrainer, reward_funcs=variety), GRPOConfig
     trainer_class, config_class = trainers[case["method"]]
     at_once = 1 if DEVICE.type == "cpu" else BATCH_SIZE  # on a CPU, padding costs more than batching gains
     settings = {
@@ -99,10 +121,15 @@ def run_trl(case: dict, folder: str, callbacks: Sequence = ()) -> dict:
         "per_device_train_batch_size": at_once,
         "gradient_accumulation_steps": BATCH_SIZE // at_once,
         "num_train_epochs": case.get("epochs", 1),
-    } | case["trl"]
-    config = config_class(output_dir=folder, max_length=MAX_LENGTH, save_strategy="no", report_to=[], **settings)
+        "max_length": MAX_LENGTH,
+    }
+    if is_grpo := case["method"] == "grpo":  # a group is of about one length, and all of a step's are sampled at once
+        del settings["max_length"]
+        settings |= {"num_generations": GENERATIONS, "max_completion_length": NEW_TOKENS}
+        settings |= {"per_device_train_batch_size": GENERATIONS, "gradient_accumulation_steps": PROMPTS}
+    config = config_class(output_dir=folder, save_strategy="no", report_to=[], **settings | case["trl"])
     model, tokenizer, adapter = load_peer(case)
-    rows = Dataset.from_list(read_rows(case["data"]))
+    rows = Dataset.from_list(grpo_rows(case) if is_grpo else read_rows(case["data"]))
     if has_pictures(case["data"]):
         rows = rows.map(lambda row: {"images": [str(Path(case["data"]).parent / name) for name in row["images"]]})
         rows = rows.cast_column("images", List(Image()))
@@ -192,4 +219,4 @@ if __name__ == "__main__":
     runner = {"tunecli": run_tunecli, "trl": run_trl, "plain": run_plain, "matmul": run_matmul}[tool]
     with tempfile.TemporaryDirectory() as scratch:
         result = runner(json.loads(description), scratch)
-    Path(destination).write_text(json.dumps(result | {"bytes": peak_memory(DEVICE)}))
+    Path(destination).write_text(json.dumps(result | {"bytes": peak_memory(DEVICE), "sampled": sum(SAMPLED)}))

@@ -195,7 +195,8 @@ def count_tunecli(case):
     if case.checkpointing:
         scorer.checkpoint_activations(offload=case.checkpointing == "offload")
     optimizer = create_optimizer(model, optimizer_options(config), 0.01, lambda name: 1e-4)
-    plan = SimpleNamespace(config=config, steps=SimpleNamespace(batch=lambda step: examples(case), total_steps=3))
+    steps = SimpleNamespace(batch=lambda step: examples(case), total_steps=3, steps_per_epoch=3)
+    plan = SimpleNamespace(config=config, steps=steps, base=base, encoder=None, rewards=None)
     batcher, frozen = MicroBatcher(scorer, case.micro_batch_tokens), {"train": create_frozen_model(method, case.rows)}
     state = TrainState(plan, method, batcher, optimizer, LossScale(), frozen)
     counter.hold(resident(model, optimizer))

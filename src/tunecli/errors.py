@@ -20,6 +20,10 @@ class WriteError(TunecliError, OSError):
     """A file could not be written, as on a full disk."""
 
 
+class RewardError(TunecliError):
+    """A reward failed on a step's answers, before any weight changed."""
+
+
 class Interrupted(TunecliError):
     """A signal stopped the run, after a checkpoint."""
 

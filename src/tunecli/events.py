@@ -39,6 +39,7 @@ class RunStart(Event):
     total_steps: int
     trained_parameters: int
     evaluations: Sequence["Evaluation"] = ()  # those before a resumed run stopped
+    main_metric: str = "loss"  # or "reward"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class StepEnd(Event):
     seconds: float
     peak_memory_bytes: int
     skipped: bool = False  # the gradient wasn't finite, so the weights are as they were
+    samples: Sequence[Mapping[str, Any]] = ()  # at some steps: a `prompt`, each `answer` to it, and their `reward`
 
 
 @dataclass(frozen=True)

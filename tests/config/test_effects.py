@@ -36,6 +36,9 @@ class Effect:
 DPO = ["data=pairs.jsonl", "method=dpo"]
 KTO = ["data=feedback.jsonl", "method=kto"]
 CLASSIFY = ["data=labels.jsonl", "method=classify", "model=sentences"]
+GRPO = ["method={name: grpo, rewards: 'tests.rewarding:by_ids', generations: 3, max_new_tokens: 4}"]
+UPDATES = [*GRPO, "method.updates=2"]
+DISTILL = ["method={name: distill, teacher: qwen3}"]
 PICTURES = ["data=pictures", "method=classify-image", "model=dinov2"]
 VISION = ["data=vision.jsonl", "model=smolvlm"]
 SGD = ["train.optimizer=sgd"]
@@ -65,6 +68,26 @@ EFFECTS = {
     "method.beta (kto)": Effect("1", "losses", given=KTO),
     "method.desirable_weight (kto)": Effect("2", "losses", given=KTO),
     "method.undesirable_weight (kto)": Effect("2", "losses", given=KTO),
+    "method.rewards (grpo)": Effect("[length]", "weights", given=GRPO),
+    "method.generations (grpo)": Effect("2", "examples", 12, GRPO),
+    "method.max_new_tokens (grpo)": Effect("2", "tokens", given=GRPO),
+    "method.temperature (grpo)": Effect("0.5", "weights", given=GRPO),
+    "method.beta (grpo)": Effect("1", "weights", given=GRPO),
+    "method.normalizer (grpo)": Effect(
+        "constant", "weights", given=[*GRPO, *SGD, "method.max_new_tokens=999", "data.max_length=48"]
+    ),
+    "method.scale_rewards (grpo)": Effect("false", "weights", given=GRPO),
+    "method.mask_truncated (grpo)": Effect("true", "weights", given=GRPO),
+    "method.updates (grpo)": Effect("2", "weights", given=GRPO),
+    "method.clip (grpo)": Effect("0.001", "weights", given=UPDATES),
+    "method.clip_high (grpo)": Effect("0.001", "weights", given=UPDATES),
+    "method.teacher (distill)": Effect("earlier", "losses", given=DISTILL),
+    "method.divergence (distill)": Effect("reverse", "losses", given=DISTILL),
+    "method.temperature (distill)": Effect("2", "losses", given=DISTILL),
+    "method.on_policy (distill)": Effect("1", "tokens", given=[*DISTILL, "data.max_length=48"]),
+    "method.max_new_tokens (distill)": Effect(
+        "2", "tokens", given=[*DISTILL, "method.on_policy=1", "data.max_length=48"]
+    ),
     "method.regression (classify)": Effect("true", "losses", given=CLASSIFY),
     "method.keep_pooling (classify)": Effect("false", "losses", given=CLASSIFY),
     "method.exact_labels (classify)": Effect("true", "labels", ["Red", "green", "red"], [*CLASSIFY, "data=spelt.csv"]),
@@ -290,7 +313,7 @@ def observed(tmp_path_factory, model_of):
 
 
 def test_every_key_has_an_entry():
-    assert set(EFFECTS) == set(accepted_keys())
+    assert {*EFFECTS, "method.reward_timeout (grpo)"} == set(accepted_keys())  # test_rewards.py has that one
 
 
 def test_nothing_changes_by_itself(observed):

@@ -13,7 +13,7 @@ import yaml
 from torch.distributed import TCPStore
 
 import tunecli
-from tests import oracle, tiny, tiny_tasks
+from tests import oracle, rewarding, tiny, tiny_tasks
 from tests.processes import Python
 from tests.stopping import checkpoints_of, record_of, resume, stop_at
 
@@ -97,6 +97,16 @@ def test_several_processes_equal_one(make_config, model_of, family_of, tmp_path,
         make_config(tiny.anchor_rows(8), "embed", model=model_of("sentences"), **keys),
         make_config(rows, "classify-image", model=model_of("vit"), data__train=str(pictures), **keys),
         make_config(rows, "simpo", adapter__init="pissa", **keys),
+    ]
+    rewarded = {
+        "method__rewards": "tests.rewarding:by_ids",
+        "method__beta": 0.1,
+        "method__updates": 2,
+    } | rewarding.SHORT
+    taught = {"method__teacher": str(model_of("qwen3")), "method__on_policy": 0.5, "method__max_new_tokens": 4}
+    configs += [
+        make_config(rewarding.rows(["plain", "flat", "gaps"] * 2), "grpo", **keys, **rewarded),
+        make_config(tiny.answer_rows(7), "distill", **keys, **taught),
     ]
     for variant in ({}, {"adapter__type": "full", "train__shard": 1, "train__optimizer": {"name": "adam", "eps": 1}}):
         configs.append(make_config(rows, "dpo", **common | variant))

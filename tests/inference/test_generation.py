@@ -183,7 +183,7 @@ def test_a_full_cache_sets_answers_aside_and_they_come_out_the_same(model_of, na
     scorer, rng = load(model_of(name))[1], np.random.default_rng(0)
     rows, decoding = list(rng.integers(0, 250, (12, 20))), Decoding((), 15, temperature=1)
     expected = [answer.ids for answer in generate(scorer, rows, decoding, Events())]
-    monkeypatch.setattr(engine, "_cached_tokens", lambda scorer: 120)
+    monkeypatch.setattr(engine, "cache_capacity", lambda scorer: 120)
     monkeypatch.setattr(engine, "_RESERVED_TOKENS", 2)
     machine, set_aside = engine.Engine(scorer, Events()), set()
     machine.waiting += (requests := [Request(row, decoding, number) for number, row in enumerate(rows)])
@@ -216,7 +216,7 @@ def test_draws_follow_the_distribution_that_transformers_would_sample(top_k, top
     decoding = Decoding((), 1, temperature=0.8, top_k=top_k, top_p=top_p)
     requests = [Request(np.arange(1), decoding, number) for number in range(count)]
     greedy = Request(np.arange(1), Decoding((), 1))
-    (*drawn, best), logprobs = sample(logits.expand(count + 1, -1), [*requests, greedy])
+    (*drawn, best), logprobs, _ = zip(*sample(logits.expand(count + 1, -1), [*requests, greedy]), strict=True)
     assert best == logits.argmax() and logprobs[:9] == pytest.approx(logits.log_softmax(-1)[0, drawn[:9]].tolist())
     seen, is_common = torch.tensor(drawn).bincount(minlength=1500), expected * count >= 10
     assert not seen[expected == 0].any()

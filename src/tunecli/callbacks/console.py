@@ -1,6 +1,8 @@
 """Shows a run's progress: a live bar on a terminal, and plain lines anywhere else."""
 
+import math
 import shlex
+import textwrap
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,9 +37,9 @@ class ConsoleReporter(Callback):
         self._tasks: dict[str, progress.TaskID] = {}
         self._silent_since: dict[str, float] = {}  # for each task, so that quick ones print nothing
         self._total_steps = 0
-        self._is_full = False
+        self._is_full, self._metric = False, "loss"
         self._recent: deque[StepEnd] = deque(maxlen=20)
-        self._epoch_losses: list[float] = []
+        self._epoch_values: list[float] = []
         self._epoch_seconds = 0.0
         self._early_warnings: set[str] = set()  # those about the data and settings, which the summary leaves out
 
@@ -57,7 +59,7 @@ class ConsoleReporter(Callback):
             self._show(event.task, event.done, event.total)
 
     def on_run_start(self, event: RunStart) -> None:
-        self._total_steps = event.total_steps
+        self._total_steps, self._metric = event.total_steps, event.main_metric
         config, train = event.config, event.config["train"]
         self._is_full = config["adapter"]["type"] == "full"
         self._print(
@@ -69,30 +71,45 @@ class ConsoleReporter(Callback):
 
     def on_step_end(self, event: StepEnd) -> None:
         self._recent.append(event)
-        if not event.skipped:
-            self._epoch_losses.append(event.loss)
+        value = event.figures.get(self._metric, event.loss if self._metric == "loss" else math.nan)
+        if not event.skipped and not math.isnan(value):
+            self._epoch_values.append(value)
         self._epoch_seconds += event.seconds
         seconds = sum(step.seconds for step in self._recent)
         rate = sum(step.tokens for step in self._recent) / seconds
         left = seconds / len(self._recent) * (self._total_steps - event.step)
         detail = (
-            f"loss {event.loss:.3f}  lr {event.learning_rate:.1e}  {rate:,.0f} tok/s  {duration(left)} left  "
+            f"{self._metric} {value:.3f}  lr {event.learning_rate:.1e}  {rate:,.0f} tok/s  {duration(left)} left  "
             f"{gibibytes(event.peak_memory_bytes)}"
         )
         is_edge = len(self._recent) == 1 or event.step == self._total_steps
         self._show(_STEPS, event.step, self._total_steps, detail, always=is_edge)
+        if event.samples:
+            self._show_samples(event)
+
+    def _show_samples(self, event: StepEnd) -> None:
+        self._print(
+            f"Step {event.step:,}: " + ", ".join(f"{name} {value:.3g}" for name, value in event.figures.items())
+        )
+        best, worst = event.samples[0], event.samples[-1]
+        lines = [
+            ("prompt", best["prompt"]),
+            *((f"{each['reward'] or 0:.3g}", each["answer"]) for each in (best, worst)),
+        ]
+        for label, text in dict.fromkeys(lines):
+            self._print(f"{label:>8}  {textwrap.shorten(text[:400], 100, placeholder='...')}", "dim")
 
     def on_evaluation(self, event: Evaluation) -> None:
         metrics = ", ".join(f"{name} {value:.4g}" for name, value in event.metrics.items())
         self._print(f"Held-out {f'at step {event.step}' if event.step else 'before training'}: {metrics}")
 
     def on_epoch_end(self, event: EpochEnd) -> None:
-        if losses := self._epoch_losses:
+        if values := self._epoch_values:
             self._print(
-                f"Epoch {event.epoch}: mean loss {fmean(losses):.4f} over {plural(len(losses), 'step')}, "
+                f"Epoch {event.epoch}: mean {self._metric} {fmean(values):.4f} over {plural(len(values), 'step')}, "
                 f"in {duration(self._epoch_seconds)}."
             )
-        self._epoch_losses, self._epoch_seconds = [], 0.0
+        self._epoch_values, self._epoch_seconds = [], 0.0
 
     def on_run_end(self, event: RunEnd) -> None:
         self.close()
@@ -101,7 +118,7 @@ class ConsoleReporter(Callback):
             for warning in event.summary["warnings"]:
                 if warning not in self._early_warnings:
                     self._print(f"Warning: {warning}", "yellow")
-            for index, line in enumerate(_closing_lines(event.summary, self._is_full)):
+            for index, line in enumerate(_closing_lines(event.summary, self._is_full, self._metric)):
                 self._print(line, "" if index else "bold green")
 
     def _print(self, text: str, style: str = "") -> None:
@@ -128,22 +145,23 @@ class ConsoleReporter(Callback):
                 self._bars.stop()
 
 
-def _closing_lines(run: Mapping[str, Any], is_full: bool) -> list[str]:
+def _closing_lines(run: Mapping[str, Any], is_full: bool, metric: str) -> list[str]:
     early = f" of {run['total_steps']:,}, because {run['stop_reason']}" if run["stop_reason"] else ""
     lines = [
         f"Finished {plural(run['steps'], 'step')}{early}: {run['tokens']:,} tokens in "
         f"{duration(run['train_seconds'])}, peak memory {gibibytes(run['peak_memory_bytes'])}."
     ]
     if (saved := 1 - run["computed_tokens"] / max(run["tokens"], 1)) >= 0.01:
-        lines.append(f"Shared prefixes saved {saved:.0%} of the tokens from being computed.")
+        savers = "Shared prefixes" if metric == "loss" else "Shared prompts, and answers without an advantage,"
+        lines.append(f"{savers} saved {saved:.0%} of the tokens from being computed.")
     if run["skipped_steps"]:
         lines.append(f"Skipped {plural(run['skipped_steps'], 'step')} whose gradient was not finite.")
     if run["best_step"] is not None:
         lines.append(f"The result has the weights of step {run['best_step']:,}, the best on the held-out rows.")
     if run["eval_before"] and run["eval_after"]:
-        before, after = run["eval_before"]["loss"], run["eval_after"]["loss"]
+        before, after = run["eval_before"][metric], run["eval_after"][metric]
         change = f" ({after / before - 1:+.0%})" if before > 0 else ""
-        lines.append(f"Held-out loss: {before:.4f} before, {after:.4f} after{change}.")
+        lines.append(f"Held-out {metric}: {before:.4f} before, {after:.4f} after{change}.")
     else:
         lines.append("No rows were held out, so the result is unmeasured: set data.eval, or give `eval` a --data file.")
     output = shlex.quote(run["output"])

@@ -15,13 +15,15 @@ class EarlyStopping(Section):
     min_delta: float = Field(0.0, ge=0)
     """A smaller gain than this is no improvement."""
     metric: str = "loss"
-    """The held-out figure to watch."""
+    """The held-out figure to watch. For a method with rewards, the default is `reward`."""
 
     _best: float | None = None
     _waited: int = 0
 
     def on_run_start(self, event: RunStart) -> Stop | None:
         """Replays a resumed run's evaluations, so that the count goes on where it was."""
+        if "metric" not in self.model_fields_set:
+            self.metric = event.main_metric
         return [None, *map(self.on_evaluation, event.evaluations)][-1]
 
     def on_evaluation(self, event: Evaluation) -> Stop | None:

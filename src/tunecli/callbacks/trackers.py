@@ -8,7 +8,7 @@ import os
 import textwrap
 import time
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
@@ -34,6 +34,7 @@ class MetricsFile(Callback):
     def on_step_end(self, event: StepEnd) -> None:
         line = {"step": event.step, **_step_metrics(event)}
         self._folder.append_metrics(line | {"skipped": True} if event.skipped else line)
+        self._folder.append_samples({"step": event.step, **sample} for sample in event.samples)
 
     def on_evaluation(self, event: Evaluation) -> None:
         self._folder.append_metrics({"step": event.step, "eval": event.metrics})
@@ -56,6 +57,10 @@ class Tracker(Section):
     @abstractmethod
     def log(self, step: int, metrics: dict[str, float]) -> None:
         """Records a step's training or held-out metrics. Steps never go backwards."""
+
+    @abstractmethod
+    def log_samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        """Records the sampled answers to one prompt."""
 
     @abstractmethod
     def close(self, summary: Mapping[str, Any]) -> None:
@@ -83,6 +88,9 @@ class Tracker(Section):
 
     def on_step_end(self, event: StepEnd) -> None:
         self._log(event.step, "train", _step_metrics(event))
+        if event.samples and not self._has_failed:
+            with self._warning_on_failure():
+                self.log_samples(event.step, event.samples)
 
     def on_evaluation(self, event: Evaluation) -> None:
         self._log(event.step, "eval", event.metrics)
@@ -111,6 +119,10 @@ class Tracker(Section):
             self._has_failed = True
 
 
+def _as_yaml(values: Any) -> str:
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
 def _logged_config(event: RunStart) -> dict[str, Any]:
     """Returns the config without the callbacks, since the options of a user's own may hold a secret."""
     return {key: value for key, value in event.config.items() if key != "callbacks"}
@@ -131,10 +143,13 @@ class TensorBoard(Tracker):
         for path in folder.glob(f"events.out.tfevents.*{_TENSORBOARD_SUFFIX}"):
             path.unlink()
         self._writer = EventFileWriter(str(folder.absolute()), flush_secs=5, filename_suffix=_TENSORBOARD_SUFFIX)
-        self._write_text("config", 0, yaml.safe_dump(_logged_config(event), sort_keys=False, allow_unicode=True))
+        self._write_text("config", 0, _as_yaml(_logged_config(event)))
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._write(step, [{"tag": tag, "simple_value": value} for tag, value in metrics.items()])
+
+    def log_samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        self._write_text("samples", step, _as_yaml(samples))
 
     def close(self, summary: Mapping[str, Any]) -> None:
         try:
@@ -184,6 +199,11 @@ class WeightsAndBiases(Tracker):
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._run.log(metrics, step=step)
+
+    def log_samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        import wandb
+
+        self._run.log({"samples": wandb.Table(list(samples[0]), [list(each.values()) for each in samples])}, step=step)
 
     def close(self, summary: Mapping[str, Any]) -> None:
         self._run.summary["status"] = summary["status"]
@@ -238,6 +258,9 @@ class MLflow(Tracker):
         # A write can take as long as a small model's step.
         if time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES:
             self._write()
+
+    def log_samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        self._client.log_text(self._run_id, _as_yaml(samples), f"samples/step-{step:06}.yaml")
 
     def close(self, summary: Mapping[str, Any]) -> None:
         try:

@@ -183,6 +183,11 @@ def show_check(console: Console, result: Result) -> None:
     if labels := result["labels"]:
         screen.section(f"Training rows of the {len(labels):,} labels", _label_lines(labels))
     screen.section("Run", _run_lines(result))
+    if rewards := result.get("rewards"):
+        tried_on = (
+            "the rows' own answers" if rewards[0]["own_answers"] else "a stand-in, since the rows have no answers"
+        )
+        screen.section(f"Rewards, tried on {tried_on}", map(_reward_line, rewards))
     for example in result["examples"]:
         screen.example(example, kind)
     listed = {_dropped_line(row) for data in (result, result["eval_source"]) if data for row in data["dropped"][:1]}
@@ -267,6 +272,14 @@ def _data_lines(data: Result) -> Iterator[str]:
             f"The chosen answer is the longer in {bias['chosen_longer'] / bias['pairs']:.0%} of the pairs: "
             f"{bias['chosen_mean_tokens']:,.0f} tokens on average, against {bias['rejected_mean_tokens']:,.0f}."
         )
+
+
+def _reward_line(reward: Result) -> str:
+    found = (
+        f"a mean of {reward['mean']:.4g} on {terminal.plural(reward['rows'], 'row')}" if reward["rows"] else "no row"
+    )
+    found = found if reward["tried"] else "not tried, since it has weights to load"
+    return f"{reward['name']}, weight {reward['weight']:g}: {found}."
 
 
 def _dropped_line(row: Result) -> str:

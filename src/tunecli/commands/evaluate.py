@@ -55,7 +55,7 @@ def evaluate(
     given = {"max-new-tokens": max_new_tokens, "temperature": temperature, "only-labels": only_labels}
     given |= {"seed": seed is not None, "stop": bool(answers.stop), "json-schema": json_schema is not None}
     for name, value in (given | {"metric": bool(options.metrics)}).items():
-        if value and not generate:
+        if value and not (generate or find_target(run, allow_changed_base).is_rewarded):
             raise UserError(f"--{name} is for generated answers. Add --generate.")
     table = None if output is None else Path(output).expanduser()
     target = find_target(run, allow_changed_base)
@@ -71,7 +71,9 @@ def evaluate(
         comparison = run_evaluation(target, options, events)
         if table:
             write_table(table, comparison.rows)
-            events.say(f"Wrote each row's {'answers and ' if 'tuned' in comparison.rows[0] else ''}losses to {table}.")
+            first = comparison.rows[0]
+            scores = "losses" if "tuned_loss" in first else "rewards"
+            events.say(f"Wrote each row's {'answers and ' if 'tuned' in first else ''}{scores} to {table}.")
     if require_better and comparison.result["verdict"] != "better":
         raise NotBetter(comparison.result)
     return comparison.result

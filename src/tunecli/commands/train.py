@@ -7,7 +7,7 @@ from tunecli.callbacks.console import reporting
 from tunecli.config import Config, ConfigSource, load_config
 from tunecli.distributed import launch
 from tunecli.errors import UserError
-from tunecli.methods import create_method
+from tunecli.methods import Method, create_method
 from tunecli.runs.folder import RunFolder, output_of
 from tunecli.runs.inheritance import inherit_adapter
 from tunecli.runs.targets import data_sources, model_paths
@@ -37,15 +37,15 @@ def train(
     if is_main:
         listeners = [*create_callbacks(settings), *own]
         RunFolder(settings.output).check_free(resume or overwrite)
-    _refuse_overwriting_inputs(settings)
+    _refuse_overwriting_inputs(settings, method)
     with reporting(quiet or not is_main, listeners) as events:
         from tunecli.training.run import run_training
 
         return run_training(settings, method, events, resume=resume, overwrite=overwrite)
 
 
-def _refuse_overwriting_inputs(config: Config) -> None:
+def _refuse_overwriting_inputs(config: Config, method: Method) -> None:
     folder = RunFolder(config.output)
-    for name in (*model_paths(config), *data_sources(config)):
+    for name in (*model_paths(config), *method.other_models, *data_sources(config)):
         if folder.is_run and Path(name).exists() and folder.holds(Path(name)):
             raise UserError(f"{name} is an input, and the run in {folder.path} would replace it. Set another `output`.")

@@ -96,7 +96,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = (), encoding: s
     if origins.warnings and config.data.encoding != "auto" and encoding is None:
         with suppress(UserError):  # the data's encoding need not be one that the config could be in
             return load_config(source, overrides, config.data.encoding)
-    config._origins = origins
+    config._origins, config._folder = origins, folder
     optimizer = OptimizerSettings(name=config.train.optimizer.name, **optimizer_options(config).given())
     checked = {"train.optimizer": optimizer, **_located_inputs(config, folder)}
     if any(override.startswith(("data.columns=", "data.columns.")) for override in overrides):
@@ -219,6 +219,11 @@ def _located_inputs(config: Config, folder: Path) -> dict[str, Any]:
         if name := attrgetter(key)(config):
             found[key] = _locate(name, folder) or name
     return found
+
+
+def locate(config: Config, name: str) -> str | None:
+    """Finds a path that the config names, for options that it doesn't know itself."""
+    return _locate(name, config._folder)
 
 
 def _locate(name: str, folder: Path) -> str | None:

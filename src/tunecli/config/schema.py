@@ -312,6 +312,7 @@ class Config(Section):
     """The run folder. By default, `runs/` and the config file's name."""
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
+    _folder: Path = PrivateAttr(default_factory=Path)  # of its file
 
     @property
     def warnings(self) -> list[str]:

@@ -50,6 +50,14 @@ class TokenSequence:
 
 
 @dataclass(frozen=True, slots=True)
+class SampledSequence(TokenSequence):
+    """A prompt and the model's own answer, whose tokens are the trained ones."""
+
+    stopped: bool = True  # at a stop token, which is its last, and not at a limit
+    entropy: float = 0.0  # of the distributions that its tokens were drawn from, summed
+
+
+@dataclass(frozen=True, slots=True)
 class InputSequence(TokenSequence):
     """A sequence that has one output instead of targets. `trained` marks the tokens that are pooled."""
 
@@ -74,6 +82,16 @@ class Picture(InputSequence):
 
 
 @dataclass(frozen=True, slots=True)
+class PromptRow:
+    """Holds a row that is to be answered, as a reward reads it."""
+
+    source: str
+    line: int
+    prompt: str | list[dict[str, Any]]
+    expected: dict[str, Any] | None  # its own answer, as an assistant's turn
+
+
+@dataclass(frozen=True, slots=True)
 class Example:
     """Holds one row's sequences: two for a pair, chosen first; several for a chat whose template rewrites turns."""
 
@@ -84,6 +102,7 @@ class Example:
     mismatched: TokenSequence | None = None  # for feedback: its prompt with another row's answer
     seed: tuple[int, ...] | None = None  # for its own random draws; None outside training
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row's unused ones, if its kind keeps them
+    row: PromptRow | None = None
 
     @property
     def tokens(self) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tunecli.data.examples import Example, InputSequence, Tokens, TokenSequence
 from tunecli.data.layouts.names import list_names
-from tunecli.data.rows import Row, UnclearColumns, UnusableRow
+from tunecli.data.rows import Record, Row, UnclearColumns, UnusableRow
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -37,6 +37,7 @@ class RowKind:
     takes_pictures = False  # whether its texts may have pictures in them
     label_is_number = False
     keeps_columns = False  # whether an example carries the row's unused columns
+    kept_roles: tuple[str, ...] = ()  # whose columns it carries too
     sequence_names: tuple[str, ...] = ()  # for `check`; the last also stands for any further ones
     sample: tuple[str, str] | None = None  # for `init`: a file in samples/, and what its rows hold
     batch_size = 8, "examples per optimizer step; memory is planned apart from this"  # for `init`
@@ -63,6 +64,11 @@ class RowKind:
     def render(self, encoder: Any, samples: Sequence[Sample], notes: set[str]) -> list[Passage]:
         """Returns a passage for each sequence of a row, from its task's encoder. Raises BadRow or UnusableRow."""
         raise NotImplementedError
+
+    def details(self, record: Record, passages: Sequence[Passage]) -> dict[str, Any]:
+        """Returns what is stored beside a row's tokens."""
+        texts = (text for each in passages for text in (each.text[each.spans[0][0] :], each.second))
+        return {} if self.has_targets else {"texts": [text for text in texts if text is not None]}
 
     def check_sequences(self, whole: list[TokenSequence], kept: list[TokenSequence], limit: int) -> None:
         """Raises UnusableRow if the `kept` part of a row, which may be the `whole`, has nothing to teach."""
@@ -95,6 +101,14 @@ class RowEncoder(ABC):
     """Turns a row's passages into a model's inputs."""
 
     pictures: PictureCatalog | None = None  # for a model that takes pictures in its prompts
+
+    @property
+    def end_of_turn_ids(self) -> list[int]:
+        return []
+
+    @property
+    def saved_template(self) -> Any:
+        return None
 
     @abstractmethod
     def fingerprint(self) -> str:

@@ -1,7 +1,7 @@
 """A row as its file has it, the record that it means, and the reasons why one is not trained."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tunecli.data.layouts.names import spell_columns
@@ -126,6 +126,7 @@ class Record:
     notes: tuple[str, ...] = ()  # what the user should hear about the row, worded to follow "In 3 rows, "
     label: Label = None
     columns: dict[str, Any] | None = None  # the unused ones, if the row's kind keeps them
+    expected: Message | None = None  # the answer that a prompt comes with, which is not trained
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,3 +137,4 @@ class Prompt:
     system: str | None = None
     tools: list[dict[str, Any]] | None = None
     second: str | None = None  # of a pair of texts
+    samples: tuple[Sample, ...] = field(default=(), compare=False)  # all that was read of its row

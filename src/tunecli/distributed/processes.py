@@ -27,8 +27,21 @@ class Processes:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
-        self.signal: int | None = None  # one that this process has caught, and the others may not know of yet
+        self.caught: int | None = None  # a signal, which the other processes may not know of yet
         self.tensor_group: Any = None
+        self._is_interruptible = True
+
+    @property
+    def signal(self) -> int | None:
+        return self.caught if self._is_interruptible else None
+
+    @contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        self._is_interruptible = False
+        try:
+            yield
+        finally:
+            self._is_interruptible = True
 
     @property
     def is_main(self) -> bool:
@@ -130,8 +143,8 @@ def deferred_signals(processes: Processes) -> Iterator[None]:
     """Notes a signal in `processes`. A second Ctrl-C leaves at once, which is as safe as any kill."""
 
     def note(number: int, _: object) -> None:
-        if processes.signal is None:
-            processes.signal = number
+        if processes.caught is None:
+            processes.caught = number
             with suppress(OSError):  # not through the console, which the interrupted code may be holding
                 os.write(2, b"\nStopping after a checkpoint. Ctrl-C again leaves at once.\n")
         elif number == signal.SIGINT:

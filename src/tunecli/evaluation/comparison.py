@@ -1,7 +1,7 @@
 """`eval`: measures the base and the tuned model on the same rows, and compares them."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,8 @@ from tunecli.evaluation.intervals import MetricStats, compare
 from tunecli.evaluation.measure import measure_examples, method_stats, row_loss
 from tunecli.events import Events
 from tunecli.inference.options import EvalOptions
+from tunecli.inference.rollouts import Rollouts
+from tunecli.inference.teacher import TeacherModel
 from tunecli.inference.trained import TrainedModel
 from tunecli.methods import Method, create_method, find_method
 from tunecli.runs.rows import correction_notice, is_same_data, legacy_data_settings
@@ -41,7 +43,7 @@ Metrics = dict[str, dict[str, Any]]
 @dataclass(frozen=True)
 class Comparison:
     result: dict[str, Any]  # what --json prints
-    # For each row: source, line, input, expected, base_loss and tuned_loss; base and tuned if there are answers.
+    # For each row: source, line, input, expected, each side's loss or reward, and any answers: base and tuned.
     rows: list[Row]
 
 
@@ -75,8 +77,9 @@ class _ModelResults:
 
 class _Evaluation:
     def __init__(self, target: Target, options: EvalOptions, events: Events) -> None:
-        self.target, self.options, self.events = target, options, events
         self.trained = trained = TrainedModel(target)
+        options = replace(options, generate=options.generate or target.is_rewarded)
+        self.target, self.options, self.events = target, options, events
         trained.require(generation=options.generate or options.general or options.answers.needs_generation)
         config, seed = trained.config, trained.config.train.seed
         self.method, self.general_method = create_method(config), find_method("sft")()
@@ -92,24 +95,36 @@ class _Evaluation:
             self.examples = reader.under_system(self.examples, sources, options.answers.system)
         general = options.general and reader.general(options.general, find_row_kind(self.general_method.row_kind))
         self.general = subsample(general, options.limit, seed) if general else None
+        distillation = self.method.distillation
+        self.teacher = (
+            TeacherModel.open(distillation, trained.base.for_inputs(trained.encoder), config) if distillation else None
+        )
         self.frozen = create_frozen_model(self.method, len(self.examples))
         self.evaluator = trained.base.create_evaluator(trained, self.examples, options, events)
         self.examples = self.evaluator.examples
 
-    def load(self, *, tuned: bool) -> Scorer:
+    @property
+    def _longest(self) -> int:
         longest = max(int(rows.column("length").max()) for rows in (self.examples, self.general) if rows)
-        longest = min(longest, self.trained.config.data.max_length) + self.evaluator.max_new_tokens
-        return self.trained.load_scorer(longest, self.events, tuned=tuned)
+        return min(longest, self.trained.config.data.max_length) + self.evaluator.max_new_tokens
+
+    def load(self, *, tuned: bool) -> Scorer:
+        return self.trained.load_scorer(self._longest, self.events, tuned=tuned)
 
     def measure_model(self, scorer: Scorer, who: str) -> _ModelResults:
-        train = self.trained.config.train
+        trained, train = self.trained, self.trained.config.train
         tokens = _DEFAULT_MICRO_BATCH_TOKENS if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
         batcher, events = MicroBatcher(scorer, tokens), self.events
 
         def measure(method: Method, examples: ExampleSet, frozen: FrozenModel, task: str) -> list[Measurement]:
-            return measure_examples(method, batcher, examples, frozen, train.batch_size, events, task)
+            context = Rollouts(trained.config, trained.base, trained.encoder, batcher, events)
+            return measure_examples(method, batcher, examples, frozen, train.batch_size, events, task, context)
 
-        results = _ModelResults(measure(self.method, self.examples, self.frozen, f"Scoring {who}"))
+        results = _ModelResults([])
+        scorer.teacher = self.teacher and self.teacher.load(trained.device, trained.dtype, self._longest, events)
+        if not self.method.reward_settings:
+            results.measurements = measure(self.method, self.examples, self.frozen, f"Scoring {who}")
+        scorer.teacher = None
         if self.general:
             results.general = measure(
                 self.general_method, self.general, FrozenModel(), f"Scoring {who} on general text"
@@ -135,12 +150,17 @@ class _Evaluation:
             row: Row = {"source": sources[source], "line": line, **self.evaluator.texts(index)}
             if base.predictions.answers:
                 row |= {"base": base.predictions.answers.get(index), "tuned": tuned.predictions.answers.get(index)}
-            losses = row_loss(base.measurements[index]), row_loss(tuned.measurements[index])
-            rows.append(row | {"base_loss": losses[0], "tuned_loss": losses[1]})
+            for side, results in (("base", base), ("tuned", tuned)):
+                if results.measurements:
+                    row[f"{side}_loss"] = row_loss(results.measurements[index])
+                else:
+                    row[f"{side}_reward"] = results.predictions.rewards[index]
+            rows.append(row)
         return rows
 
     def result(self, base: _ModelResults, tuned: _ModelResults, decided_by: str) -> dict[str, Any]:
-        metrics = self._compare(*method_stats(self.method, base.measurements, tuned.measurements))
+        stats = method_stats(self.method, base.measurements, tuned.measurements)
+        metrics = self._compare(*stats) if stats else {}
         for pair in zip(base.predictions.stats, tuned.predictions.stats, strict=True):
             metrics |= self._compare(*pair)
         result = {

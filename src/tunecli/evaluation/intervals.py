@@ -46,10 +46,10 @@ class MetricStats:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def mean_of(name: str, values: Sequence[float], direction: int = HIGHER) -> MetricStats:
-    """Returns the mean of a score that each row has."""
-    rows = np.array([(value, 1) for value in values], np.float64)
-    return MetricStats(rows, lambda sums: {name: sums[:, 0] / sums[:, 1]}, lambda _: direction)
+def mean_of(name: str, values: Sequence[float | None], direction: int = HIGHER) -> MetricStats:
+    """Returns the mean of a score, over the rows that have it."""
+    rows = np.array([(value or 0, value is not None) for value in values], np.float64)
+    return MetricStats(rows, lambda sums: {name: ratio(sums[:, 0], sums[:, 1])}, lambda _: direction)
 
 
 def ratio(amounts: Numbers, counts: Numbers) -> Numbers:

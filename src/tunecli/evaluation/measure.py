@@ -14,7 +14,8 @@ from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.examples import Example
 from tunecli.evaluation.intervals import MetricStats, Numbers, ratio
 from tunecli.events import Events, Progress
-from tunecli.methods.base import CoupledMethod, Method, metric_direction
+from tunecli.inference.rollouts import Rollouts
+from tunecli.methods.base import CoupledMethod, Method, StepContext, metric_direction
 from tunecli.scoring.batcher import MicroBatcher
 from tunecli.scoring.frozen_models import FrozenModel
 from tunecli.scoring.measurements import Measurement, means, measure_all, to_measurements
@@ -33,8 +34,12 @@ def measure_examples(
     step_size: int,
     events: Events,
     task: str = "Evaluating",
+    context: StepContext | None = None,
 ) -> list[Measurement]:
-    """Returns one measurement for each example, in the set's order, on every process."""
+    """Returns one measurement for each example, in the set's order, on every process.
+
+    Rows that are only prompts are answered first, through the `context`.
+    """
     batcher.scorer.set_dropout(False)
 
     def measure(scored: list[Example], outputs: list[list[Output]]) -> Iterator[Measurement]:
@@ -48,7 +53,8 @@ def measure_examples(
         at_once, order = step_size, np.random.default_rng(0).permutation(order)
     for start in range(0, len(examples), at_once):
         events.emit(Progress(task, start, len(examples)))
-        prepared = [method.prepare(examples[index]) for index in order[start : start + at_once]]
+        rows: Sequence[Example] = [examples[index] for index in order[start : start + at_once]]
+        prepared = list(map(method.prepare, method.collect(rows, context) if context and rows[0].row else rows))
         if is_coupled:
             measurements += measure(prepared, batcher.forward_all(prepared, frozen.attach))
         else:
@@ -57,6 +63,13 @@ def measure_examples(
             measurements += chain.from_iterable(batcher.processes.gather_or_stop(own))
     events.emit(Progress(task, len(examples), len(examples)))
     return sorted(measurements, key=lambda measurement: measurement.index)
+
+
+def measure_rewards(method: Method, examples: ExampleSet, context: Rollouts) -> dict[str, float]:
+    """Returns the rewards of each row's likeliest answer, as `eval` computes them."""
+    rows = [examples[index] for index in range(len(examples))]
+    context.reward(rows, context.sample([row.sequences[0].ids for row in rows], method.sampled_size[1], 0.0))
+    return {"reward": 0.0} | context.metrics
 
 
 def summarise(method: Method, measurements: Sequence[Measurement]) -> dict[str, float]:
@@ -72,6 +85,8 @@ def output_metrics(base: TaskModel, examples: ExampleSet, measurements: Sequence
 
 def metric_names(method: Method, base: TaskModel, examples: ExampleSet) -> list[str]:
     """Returns what an evaluation in training reports. It measures made-up scores, so it needs no weights."""
+    if method.reward_settings:
+        return ["reward", *(f"rewards/{each.label}" for each in method.reward_settings)]
     examples, measurements = examples.subset(np.arange(min(len(examples), _EXAMPLES_AT_ONCE))), []
     for example in (method.prepare(examples[index]) for index in range(len(examples))):
         outputs = list(map(base.dummy_output, example.sequences))
@@ -82,6 +97,8 @@ def metric_names(method: Method, base: TaskModel, examples: ExampleSet) -> list[
 
 def method_stats(method: Method, *sides: Sequence[Measurement]) -> list[MetricStats]:
     """Returns the metrics of `summarise` in a form that can be resampled, for each model that was measured."""
+    if not any(sides):
+        return []
     amounts = list(dict.fromkeys(key for side in sides for each in side for key in each.amounts))
     counts = list(dict.fromkeys(count for _, count in amounts))
 

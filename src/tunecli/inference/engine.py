@@ -29,10 +29,10 @@ class Engine:
     """Keeps keys and values between requests, so it must not outlive a change of the weights."""
 
     def __init__(
-        self, scorer: TokenScorer, events: Events, memory_share: float = 1.0, *, is_shared: bool = False
+        self, scorer: TokenScorer, events: Events, capacity: int | None = None, *, is_shared: bool = False
     ) -> None:
-        """If it `is_shared` between clients, prompts are read in short passes that take turns with the answers."""
-        self.scorer, self._capacity = scorer, int(_cached_tokens(scorer) * memory_share)
+        """`capacity` is in tokens. If it `is_shared` by clients, prompts are read in short passes between answers."""
+        self.scorer, self._capacity = scorer, cache_capacity(scorer) if capacity is None else capacity
         self._is_shared, self._has_just_read = is_shared, False
         self._pass_tokens = _SHARED_CPU_TOKENS if is_shared and scorer.device.type == "cpu" else _PROMPT_TOKENS
         self._read_so_far: dict[Request, Request] = {}  # for the first that waits, a stand-in that holds its start
@@ -72,8 +72,9 @@ class Engine:
         with self.scorer.autocast():
             logits = self._decoder.start(requests) if requests else self._decoder.advance(self.running)
         requests = requests or list(self.running)
-        for request, token, logprob in zip(requests, *sample(logits.float(), requests), strict=True):
-            request.add(token, logprob)
+        logits = logits[:, : self.scorer.vocabulary] if self.scorer.teacher else logits
+        for request, drawn in zip(requests, sample(logits.float(), requests), strict=True):
+            request.add(*drawn)
             if request.on_token:
                 request.on_token(request)
             if request.is_over:
@@ -146,7 +147,7 @@ def generate(
     return [request.answer for request in requests]
 
 
-def _cached_tokens(scorer: TokenScorer) -> int:
+def cache_capacity(scorer: TokenScorer) -> int:
     """Estimates how many tokens fit in the key-value cache."""
     hidden = scorer.transformer.get_input_embeddings().weight.shape[1]
 

@@ -35,6 +35,7 @@ class Decoding:
     has_stop_string: Condition | None = None
     grammar: Any = None  # an llguidance matcher at its start, which each answer copies
     ends_reasoning: Condition | None = None  # if the grammar holds only from then on
+    measures_entropy: bool = False
 
     def room(self, prompt: Tokens) -> int:
         return min(self.max_new_tokens, self.max_length - len(prompt)) if self.max_length else self.max_new_tokens
@@ -46,6 +47,7 @@ class Answer:
     stop_id: int | None = None
     stopped: bool = False  # at a stop token or string, and not at a limit
     logprob: float = 0.0  # the model's own, stop token included: before temperature, and among all answers
+    entropy: float = 0.0  # summed over its tokens, at the temperature
 
     @property
     def tokens(self) -> int:
@@ -87,9 +89,10 @@ class Request:
             is_allowed[decoding.allowed[tuple(self.answer.ids)]] = True
         return is_allowed
 
-    def add(self, token: int, logprob: float) -> None:
+    def add(self, token: int, logprob: float, entropy: float = 0.0) -> None:
         answer, decoding = self.answer, self.decoding
         answer.logprob += logprob
+        answer.entropy += entropy
         if self._matcher and self._matcher.is_error():  # it has met a limit of its own, and the answer is unfinished
             self.is_over = True
         elif token in decoding.stop_ids:

@@ -13,8 +13,8 @@ from tunecli.kernels.device import to_device
 _LIKELY_NUCLEUS = 1024  # tokens
 
 
-def sample(logits: Tensor, requests: Sequence[Request]) -> tuple[list[int], list[float]]:
-    """Returns each row's token, and its log-probability as the model gives it."""
+def sample(logits: Tensor, requests: Sequence[Request]) -> list[tuple[int, float, float]]:
+    """Returns each row's token, its log-probability as the model gives it, and the entropy if that is asked for."""
     scores, device, size = logits, logits.device, logits.shape[1]
     masks = [request.allowed_tokens(size) for request in requests]
     if any(mask is not None for mask in masks):
@@ -23,27 +23,31 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> tuple[list[int], list
     groups = defaultdict(list)
     for row, request in enumerate(requests):
         groups[request.decoding.temperature, request.decoding.top_k, request.decoding.top_p].append(row)
-    tokens = logits.new_empty(len(logits), dtype=torch.long)
+    tokens, entropies = logits.new_empty(len(logits), dtype=torch.long), logits.new_zeros(len(logits))
     for settings, rows in groups.items():
         own = to_device(rows, device) if len(groups) > 1 else slice(None)
-        tokens[own] = _draw(scores[own], [requests[row] for row in rows], *settings)
+        tokens[own], entropies[own] = _draw(scores[own], [requests[row] for row in rows], *settings)
     logprobs = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
-    chosen, likelihoods = torch.stack([tokens.float(), logprobs]).tolist()  # in one transfer; fp32 holds any id
-    return list(map(int, chosen)), likelihoods
+    drawn = torch.stack([tokens.float(), logprobs, entropies], 1).tolist()  # in one transfer; fp32 holds any id
+    return [(int(token), logprob, entropy) for token, logprob, entropy in drawn]
 
 
 def _draw(
     scores: Tensor, requests: list[Request], temperature: float, top_k: int | None, top_p: float | None
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    entropies = scores.new_zeros(len(scores))
     if not temperature:
-        return scores.max(-1).indices
-    probabilities = ((scores - scores.amax(-1, keepdim=True)) / max(temperature, 1e-30)).softmax(-1)
+        return scores.max(-1).indices, entropies
+    scaled = (scores - scores.amax(-1, keepdim=True)).div_(max(temperature, 1e-30))
+    probabilities = scaled.softmax(-1)
+    if any(request.decoding.measures_entropy for request in requests):
+        entropies = -probabilities.amax(-1).log() - torch.linalg.vecdot(probabilities, scaled.clamp_(min=-1e4))
     if top_k or (top_p or 1) < 1:
         probabilities = probabilities.where(probabilities >= _least_kept(probabilities, top_k, top_p or 1), 0)
     cumulative = probabilities.cumsum(-1, dtype=torch.float32 if scores.is_mps else torch.float64)
     draws = torch.tensor([[1 - request.draws.random()] for request in requests], dtype=cumulative.dtype)
     tokens = torch.searchsorted(cumulative, to_device(draws, scores.device) * cumulative[:, -1:])
-    return tokens[:, 0].clamp(max=scores.shape[1] - 1)  # which only NaN would pass
+    return tokens[:, 0].clamp(max=scores.shape[1] - 1), entropies  # which only NaN would pass
 
 
 def _least_kept(probabilities: Tensor, top_k: int | None, top_p: float) -> Tensor:

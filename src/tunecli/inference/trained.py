@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -9,15 +10,16 @@ import torch
 from accelerate.utils import release_memory
 from torch import Tensor, nn
 
+from tunecli.config import Config
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.methods import create_method
+from tunecli.methods import Task, create_method
 from tunecli.models.adapters import load_adapter
 from tunecli.models.devices import DTYPES, fastest_precision, find_device
-from tunecli.models.weights import load_weights
+from tunecli.models.weights import build_skeleton, load_weights
 from tunecli.runs.rows import training_rows
-from tunecli.runs.targets import Target
+from tunecli.runs.targets import Target, find_target
 from tunecli.scoring.feature_cache import FeatureCache
 from tunecli.scoring.scorer import Scorer
 from tunecli.tasks.loading import open_model
@@ -48,11 +50,11 @@ class SharedWeights:
 
 
 class TrainedModel:
-    def __init__(self, target: Target, shared: SharedWeights | None = None) -> None:
-        """With `shared` it is one of a server's models, which is loaded once and stays."""
+    def __init__(self, target: Target, shared: SharedWeights | None = None, task: Task | None = None) -> None:
+        """With `shared` it is loaded once and stays, as in a server. `task` is for a model that has no run."""
         self._shared, self._resident = shared, cast(Scorer | None, None)
         self.target, config = target, target.config
-        asked = create_method(config).task if target.record else None
+        asked = create_method(config).task if target.record else task
         base = open_model(config.model, target.folder.path if target.folder else None, asked)
         method = config.method if target.record else base.default_method
         self.config = config.with_values({"method": method, "data": base.resolve_data(config.data)})
@@ -78,6 +80,10 @@ class TrainedModel:
     @cached_property
     def training_rows(self) -> ExampleSet | None:
         return training_rows(self.target, self.encoder)
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        bits = self.config.adapter.quantized_bits or 8 * dtype.itemsize
+        return build_skeleton(self.base).num_parameters() * bits // 8
 
     def load_scorer(self, longest: int, events: Events, *, tuned: bool) -> Scorer:
         """Loads the tuned model or its start, for sequences of up to `longest` tokens. Drop any other scorer first."""
@@ -107,3 +113,13 @@ class TrainedModel:
         model = load_weights(self.base, self.dtype, self.device, bits).requires_grad_(False)
         adapter = target.adapter if tuned else target.start
         return load_adapter(model, adapter) if adapter else model
+
+
+def open_frozen(name: str, config: Config, place: str, task: Task | None = None) -> TrainedModel:
+    """Opens a model that a run learns from, without its weights."""
+    try:
+        target = find_target(name)
+        values = {"train.fast": config.train.fast, "model.trust_remote_code": config.model.trust_remote_code}
+        return TrainedModel(replace(target, config=target.config.with_values(values)), SharedWeights(), task)
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error

@@ -31,6 +31,19 @@ class LogitTransform:
             logits = logits * self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
+    def at(self, temperature: float) -> LogitTransform:
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
+
+def is_frozen_head(head: nn.Module) -> bool:
+    return type(head) is nn.Linear and not any(parameter.requires_grad for parameter in head.parameters())
+
+
+def block_width(ops: Ops, hidden: Tensor) -> int:
+    """Returns how much of the vocabulary is taken at a time, for these rows."""
+    budget = ops.cpu_logits if hidden.device.type == "cpu" else _GPU_LOGITS
+    return max(512, 1 << (budget // len(hidden)).bit_length() - 1)
+
 
 def plain_logprobs(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Returns each target's log-probability, and whether it was the first choice."""
@@ -50,7 +63,7 @@ def chunked_logprobs(
     def through_module(rows: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         return plain_logprobs(transform(head(rows).float()), wanted)
 
-    if type(head) is nn.Linear and not any(parameter.requires_grad for parameter in head.parameters()):
+    if is_frozen_head(head):
         with without_autocast(hidden.device):
             chunks = [
                 _FrozenHead.apply(rows.to(head.weight.dtype), wanted, head, transform, ops)
@@ -79,8 +92,7 @@ class _FrozenHead(torch.autograd.Function):
         ctx: Any, hidden: Tensor, targets: Tensor, head: nn.Linear, transform: LogitTransform, ops: Ops
     ) -> tuple[Tensor, Tensor]:
         rows, weight, needs_gradient = len(hidden), head.weight, ctx.needs_input_grad[0]
-        budget = ops.cpu_logits if hidden.device.type == "cpu" else _GPU_LOGITS
-        width = max(512, 1 << (budget // rows).bit_length() - 1)
+        width = block_width(ops, hidden)
         row = torch.arange(rows, device=hidden.device)[:, None]
         target_logit = hidden.new_zeros(rows, 1, dtype=torch.float32)
         rest_max = torch.full_like(target_logit, torch.finfo(torch.float32).min)
@@ -93,7 +105,7 @@ class _FrozenHead(torch.autograd.Function):
                 logits += head.bias[start : start + width]
             if transform.cap is not None or scale <= 0:  # more than `exponentiate` can do on its way
                 logits, scale = transform(logits.float()), 1.0
-                slope = _slope(logits, transform) if needs_gradient else None
+                slope = cap_slope(logits, transform) if needs_gradient else None
 
             offset = targets[:, None] - start
             column = offset.clamp(0, len(block) - 1)
@@ -110,7 +122,7 @@ class _FrozenHead(torch.autograd.Function):
 
         log_odds = target_logit - rest_max - rest_sum.log()
         if needs_gradient:
-            target_row = weight[targets].float() * _slope(target_logit, transform)
+            target_row = weight[targets].float() * cap_slope(target_logit, transform)
             ctx.save_for_backward((target_row - other_rows / rest_sum) * (transform.scale * (-log_odds).sigmoid()))
             ctx.dtype = hidden.dtype
         correct = (target_logit >= rest_max)[:, 0]
@@ -123,5 +135,5 @@ class _FrozenHead(torch.autograd.Function):
         return (derivative * d_logprobs[:, None]).to(ctx.dtype), None, None, None, None
 
 
-def _slope(capped: Tensor, transform: LogitTransform) -> Tensor | float:
+def cap_slope(capped: Tensor, transform: LogitTransform) -> Tensor | float:
     return 1.0 if transform.cap is None else 1 - (capped / transform.cap).square()

@@ -2,9 +2,11 @@
 
 import inspect
 import pkgutil
+from functools import partial
 from importlib.metadata import entry_points
 
 from tunecli.config import Config, validate_section
+from tunecli.config.loading import locate
 from tunecli.config.schema import MethodSettings
 from tunecli.errors import UserError, first_line, suggest
 from tunecli.methods.base import (
@@ -38,6 +40,9 @@ BUILT_IN = {
     "orpo": "tunecli.methods.orpo:ORPO",
     "simpo": "tunecli.methods.simpo:SimPO",
     "kto": "tunecli.methods.kto:KTO",
+    "grpo": "tunecli.methods.grpo:GRPO",
+    "reward": "tunecli.methods.reward:Reward",
+    "distill": "tunecli.methods.distill:Distill",
     "classify": "tunecli.methods.classify:Classify",
     "embed": "tunecli.methods.embed:Embed",
     "classify-image": "tunecli.methods.classify:ClassifyImage",
@@ -65,7 +70,8 @@ def create_method(config: Config) -> Method:
     """Returns the config's method, and refuses the keys that would have no effect with it."""
     schema = find_method(config.method.name, config.where("method", "name"))
     method = validate_section(schema, config.method.options, config, "method")
-    if method.frozen_model and schema.collect is not Method.collect:
+    method = method.with_paths(partial(locate, config))
+    if method.needs_reference and schema.collect is not Method.collect:
         raise UserError(f"{config.method.name}: reference scores are kept by row, so `collect` can't change the rows.")
     spec, chosen = method.task.spec, f"method {config.method.name} and adapter.type {config.adapter.type}"
     if config.adapter.type == "head" and not spec.has_head:

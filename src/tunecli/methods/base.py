@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from tunecli.config import Section
 from tunecli.tasks.registry import Task
@@ -13,8 +13,9 @@ from tunecli.tasks.registry import Task
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tunecli.data.examples import Example, Tokens, TokenSequence
+    from tunecli.data.examples import Example, SampledSequence, Tokens, TokenSequence
     from tunecli.data.row_kind import RowKind
+    from tunecli.methods.rewards import RewardSettings
 
 
 HIGHER, LOWER = 1, -1  # which way a metric is better
@@ -27,6 +28,8 @@ class Scores:
     logprobs: Tensor  # [trained tokens], fp32
     correct: Tensor  # [trained tokens], whether each was the model's first choice
     reference: Tensor | None = None  # `total` under the starting weights, if the method asks for it
+    reference_logprobs: Tensor | None = None  # `logprobs` under them, for a method that samples
+    divergence: Tensor | None = None  # [trained tokens], from a teacher; `logprobs` then has no gradient
 
     @property
     def total(self) -> Tensor:
@@ -91,11 +94,24 @@ class StepContext(Protocol):
     def step(self) -> int:
         """The step's number, from 1."""
 
-    def sample(self, prompts: Sequence[Tokens], max_new_tokens: int, temperature: float = 1.0) -> list[TokenSequence]:
+    def sample(self, prompts: Sequence[Tokens], max_new_tokens: int, temperature: float = 1.0) -> list[SampledSequence]:
         """Returns each prompt with an answer from the current weights, whose tokens are the trained ones."""
+
+    def reward(self, examples: Sequence[Example], answers: Sequence[SampledSequence]) -> list[float | None]:
+        """Returns each answer's weighted sum of the method's rewards, or None if none applies, and logs them."""
+
+    def log(self, name: str, value: float) -> None:
+        """Adds a metric to the step's."""
 
     def decode(self, sequence: TokenSequence) -> str:
         """Returns the text of a sequence."""
+
+
+@dataclass(frozen=True)
+class Distillation:
+    teacher: str
+    divergence: str
+    temperature: float
 
 
 class Method(Section):
@@ -123,6 +139,42 @@ class Method(Section):
         return "reference" if self.needs_reference else None
 
     @property
+    def distillation(self) -> Distillation | None:
+        """Says whose divergence the scores are to have."""
+        return None
+
+    @property
+    def reward_settings(self) -> Sequence[RewardSettings]:
+        """Lists the rewards of `context.reward`. With any, rows are evaluated by them, and have no loss."""
+        return ()
+
+    @property
+    def main_metric(self) -> str:
+        return "reward" if self.reward_settings else "loss"
+
+    @property
+    def score_temperature(self) -> float:
+        return 1.0
+
+    @property
+    def updates_per_step(self) -> int:
+        return 1
+
+    @property
+    def sampled_size(self) -> tuple[int, int]:
+        """Tells the memory plan how many answers are sampled for a row, and their most tokens."""
+        return 1, 0
+
+    @property
+    def other_models(self) -> list[str]:
+        names = [self.distillation and self.distillation.teacher, *(each.model for each in self.reward_settings)]
+        return list(filter(None, names))
+
+    def with_paths(self, locate: Callable[[str], str | None]) -> Self:
+        """Returns the method with the paths in its options made absolute."""
+        return self
+
+    @property
     def collects(self) -> bool:
         """Tells whether a step's examples may depend on the weights, and be longer than the rows."""
         return type(self).collect is not Method.collect
@@ -134,6 +186,14 @@ class Method(Section):
     def prepare(self, example: Example) -> Example:
         """Returns the example as it is to be scored, in training and in evaluation."""
         return example
+
+    def needs_scores(self, example: Example) -> bool:
+        """Tells whether a collected example has a gradient. One without is counted, and not computed."""
+        return True
+
+    def warnings(self, metrics: Mapping[str, float]) -> Iterator[str]:
+        """Says what is amiss in a step's metrics. The user hears it once it has held for a few steps in a row."""
+        return iter(())
 
     def counts(self, example: Example) -> dict[str, int]:
         """Returns what a prepared example adds to the step's counts."""

@@ -27,6 +27,7 @@ class RunContent:
     config: Mapping[str, Any]
     record: RunRecord | None  # None for an adapter that another tool wrote
     lines: list[dict[str, Any]]  # of metrics.jsonl
+    samples: list[dict[str, Any]] = field(default_factory=list)  # answers that were sampled in training
     result: dict[str, Any] | None = None  # of `eval`
     rows: list[dict[str, Any]] = field(default_factory=list)
     why_no_result: str | None = None
@@ -57,7 +58,8 @@ def select_rows(rows: Sequence[Row]) -> dict[str, list[int]]:
     improved = sorted((index for index in indices if changes[index] < 0), key=lambda index: changes[index])[:_SHOWN]
     worsened = sorted((index for index in indices if changes[index] > 0), key=lambda index: -changes[index])[:_SHOWN]
     # After a good run hardly a row is worse than the base, and the mistakes that remain would go unseen.
-    rest = (index for index in indices if costs[index] > 0 and index not in improved and index not in worsened)
+    least = min(costs) if rows and "tuned_reward" in rows[0] else 0
+    rest = (index for index in indices if costs[index] > least and index not in improved and index not in worsened)
     hardest = sorted(rest, key=lambda index: -costs[index])[: _SHOWN - len(worsened)]
     return {"improved": improved, "worsened": worsened, "hardest": hardest}
 
@@ -68,7 +70,9 @@ def is_right(row: Row, side: str) -> bool:
 
 
 def _cost(row: Row, side: str) -> float:
-    """Returns the row's loss or, without one, how far a number is off or whether any other answer is wrong."""
+    """Returns minus the row's reward, its loss, or else how far a number is off or whether an answer is wrong."""
+    if f"{side}_reward" in row:
+        return -(row[f"{side}_reward"] or 0)
     cost, answer, expected = row.get(f"{side}_loss"), row.get(side), row.get("expected")
     if cost is None:
         is_number = isinstance(answer, float) and isinstance(expected, int | float)
@@ -82,8 +86,9 @@ def gather(name: str, target: Target, options: EvalOptions, events: Events) -> R
     if folder and record:
         # The target's config has the run's own tokenizer in place of the one that it was trained from.
         content.config, content.lines = folder.read_config().to_dict(), folder.read_metrics()
-        if folder.is_checkpoint:
-            content.lines = [line for line in content.lines if line["step"] <= record.steps]
+        content.samples = folder.read_samples()
+        for lines in (content.lines, content.samples) if folder.is_checkpoint else ():
+            lines[:] = [line for line in lines if line["step"] <= record.steps]
     has_weights = folder is not None and (folder.has_adapter or folder.has_model)
     if record and not has_weights:
         content.why_no_result = _why_no_weights(record, content.steps)

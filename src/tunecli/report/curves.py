@@ -123,7 +123,8 @@ def charts(runs: Sequence[RunContent]) -> list[Chart]:
     lines = [line for run in runs for line in (*run.lines, *(each["eval"] for each in run.evaluations))]
     found = dict.fromkeys(name for line in lines for name in line if name not in _NOT_METRICS)
     x, made = step_axis(max(run.steps for run in runs)), []
-    for name in sorted(found, key=lambda name: (name not in _FIRST, name in _LAST, name != "loss")):
+    first = ("reward", "answer_tokens") if any(run.samples for run in runs) else _FIRST  # their loss is near zero
+    for name in sorted(found, key=lambda name: (name not in first, name in _LAST, name != first[0])):
         series = [_series(run, name) for run in runs]
         if any(each.values or each.faults for each in series):
             y = value_axis([value for each in series for value in each.values] or [0])

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from tunecli.runs.record import ModelDescription, RunRecord, check_version
 _RECORD = "run.json"
 _CONFIG = "config.yaml"
 _METRICS = "metrics.jsonl"
+_SAMPLES = "sampled-answers.jsonl"
 _CARD = "README.md"
 _LOCK = ".lock"
 _RESERVE = ".reserve"
@@ -31,7 +32,7 @@ _ADAPTER_CONFIG = "adapter_config.json"
 _MODEL_CONFIG = "config.json"
 _MERGE = "tunecli-merge.json"
 _OWN = re.compile(
-    r"run\.json|config\.yaml|metrics\.jsonl|README\.md|start|checkpoints|task\.json|tunecli-merge\.json"
+    r"run\.json|config\.yaml|(metrics|sampled-answers)\.jsonl|README\.md|start|checkpoints|task\.json|tunecli-merge\.json"
     r"|(\w+_)?config(_sentence_transformers)?\.json|(tokenizer|vocab|merges|special_tokens_map|added_tokens|modules)\.\w+"
     r"|\d+_(Pooling|Dense)|chat_template\.json|.*\.(safetensors|bin|index\.json|jinja|model)"
 )
@@ -170,7 +171,7 @@ class RunFolder:
             old = self.read_record()
             self.write_record(old.model_copy(update={"status": "failed", "error": "--overwrite was cut short"}))
             for path in sorted(self.path.iterdir(), key=lambda path: path.name not in (_ADAPTER_CONFIG, _MODEL_CONFIG)):
-                if path.name in (*old.files, _METRICS, _START):
+                if path.name in (*old.files, _METRICS, _SAMPLES, _START):
                     files.remove(path)
         self._begin(config, record)
         if config.adapter.start:
@@ -186,6 +187,9 @@ class RunFolder:
             if line["step"] in evaluated if "eval" in line else line["step"] <= record.steps:
                 kept.append(json.dumps(line) + "\n")
         files.write_text(self.metrics, "".join(kept))
+        if samples := self.read_samples():
+            earlier = (json.dumps(line) + "\n" for line in samples if line["step"] <= record.steps)
+            files.write_text(self.path / _SAMPLES, "".join(earlier))
         self.checkpoints.keep_only([step for step in self.checkpoints.steps() if step <= record.steps])
         record.files = self.read_record().files
         self._begin(config, record)
@@ -218,13 +222,28 @@ class RunFolder:
             (stage / _CARD).write_text(text, encoding="utf-8")
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Reads metrics.jsonl, skipping a line that a kill cut short."""
-        lines = []
-        for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
-            with suppress(ValueError):
-                lines.append(json.loads(text))
-        return [line for line in lines if isinstance(line, dict) and isinstance(line.get("step"), int)]
+        return _read_steps(self.metrics)
+
+    def read_samples(self) -> list[dict[str, Any]]:
+        return _read_steps(self._run / _SAMPLES)
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
-        with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(files.json_safe(line)) + "\n")
+        _append(self.metrics, line)
+
+    def append_samples(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        for line in lines:
+            _append(self.path / _SAMPLES, line)
+
+
+def _read_steps(path: Path) -> list[dict[str, Any]]:
+    """Reads the lines that tunecli wrote, skipping one that a kill cut short."""
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            lines.append(json.loads(text))
+    return [line for line in lines if isinstance(line, dict) and isinstance(line.get("step"), int)]
+
+
+def _append(path: Path, line: Mapping[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(files.json_safe(line)) + "\n")

@@ -11,6 +11,7 @@ from pathlib import Path
 from tunecli.config import Config, load_config
 from tunecli.data.formats.file import split_part
 from tunecli.errors import UserError
+from tunecli.methods import create_method
 from tunecli.runs.folder import RunFolder, output_of
 from tunecli.runs.record import ModelDescription, RunRecord, has_same_weights
 
@@ -46,6 +47,11 @@ class Target:
         stored["system"] = self.config.data.system or self.record.system
         stored["chat"] = None if self.config.data.chat == "auto" else self.config.data.chat
         return ModelDescription(**stored | {"quantized_bits": self.config.adapter.quantized_bits})
+
+    @property
+    def is_rewarded(self) -> bool:
+        """Tells whether it is a run that is evaluated by rewards, and so by generated answers."""
+        return self.record is not None and bool(create_method(self.config).reward_settings)
 
     @property
     def today(self) -> date:

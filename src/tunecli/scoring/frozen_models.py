@@ -1,6 +1,6 @@
 """Supplies the scores of the frozen model that a method declares."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from tunecli.data.examples import Example
 from tunecli.distributed.processes import Processes
+from tunecli.distributed.sharding import local_shard
 from tunecli.events import Progress
 from tunecli.kernels.device import to_device
 from tunecli.methods.base import Method, Scores
@@ -28,6 +29,9 @@ class FrozenModel:
     def precompute(self, batcher: MicroBatcher, batches: Iterable[list[Example]], count: int) -> Iterator[Progress]:
         """Scores `count` batches ahead, while the trained weights are still the starting ones."""
         return iter(())
+
+    def score_step(self, batcher: MicroBatcher, examples: Sequence[Example]) -> None:
+        """Scores what a step has collected, before the trained model does."""
 
     def stop_recording(self, processes: Processes) -> None:
         """Ends the recording of scores, before the trained weights change."""
@@ -93,8 +97,41 @@ class Reference(FrozenModel):
             self._totals = np.fmax.reduce([_padded(each, max(each.shape[1] for each in tables)) for each in tables])
 
 
-def create_frozen_model(method: Method, examples: int) -> FrozenModel:
-    return {"reference": Reference}[method.frozen_model](method, examples) if method.frozen_model else FrozenModel()
+class StartingWeights(FrozenModel):
+    """Scores sampled tokens under the starting weights. It keeps only those that train, and swaps them in."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._others = [local_shard(each.detach()).to("cpu", copy=True) for each in self._trained]
+        self._logprobs: dict[int, Tensor] = {}  # by example
+
+    @torch.no_grad()
+    def score_step(self, batcher: MicroBatcher, examples: Sequence[Example]) -> None:
+        self._swap(batcher)
+        try:
+            scored = (
+                pair for batch in batcher.forward(examples) for pair in zip(batch.examples, batch.outputs, strict=True)
+            )
+            self._logprobs = {id(example): scores.logprobs for example, (scores,) in scored}
+        finally:
+            self._swap(batcher)
+
+    def attach(self, example: Example, outputs: list[Scores]) -> list[Scores]:
+        return [replace(outputs[0], reference_logprobs=self._logprobs[id(example)])]
+
+    def _swap(self, batcher: MicroBatcher) -> None:
+        for place, parameter in enumerate(self._trained):
+            weight, other = local_shard(parameter.detach()), self._others[place]
+            self._others[place] = weight.to("cpu", copy=True)
+            weight.copy_(other)
+        batcher.scorer.weights_changed()
+
+
+def create_frozen_model(method: Method, examples: int, model: nn.Module | None = None) -> FrozenModel:
+    """`model` is the one that is about to be trained, if these are its training examples."""
+    if method.frozen_model == "reference":
+        return Reference(method, examples)
+    return StartingWeights(model) if method.frozen_model == "start" and model else FrozenModel()
 
 
 def _padded(table: NDArray[np.float32], columns: int) -> NDArray[np.float32]:

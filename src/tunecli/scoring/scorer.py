@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,16 +24,21 @@ from tunecli.kernels.gpu.ops import gpu_ops
 from tunecli.kernels.layers import FusedLayers
 from tunecli.kernels.mixers import Mixers
 from tunecli.kernels.ops import Ops
-from tunecli.methods import Scores
+from tunecli.methods.base import Distillation, Scores
 from tunecli.models.adapters import set_dropout
 from tunecli.models.structure import is_in_head, language_model, repeated_layers, unwrapped
 from tunecli.scoring.pictures import PictureInputs
+
+if TYPE_CHECKING:
+    from tunecli.scoring.token_scorer import TokenScorer
 
 Output = Scores | Tensor  # what a model makes of one sequence: its tokens' scores, its logits or its vector
 
 
 def output_tensor(output: Output) -> Tensor:
-    return output.logprobs if isinstance(output, Scores) else output
+    if not isinstance(output, Scores):
+        return output
+    return output.logprobs if output.divergence is None else output.divergence
 
 
 def detached_copy(output: Output, device: torch.device | str) -> Output:
@@ -44,8 +49,7 @@ def detached_copy(output: Output, device: torch.device | str) -> Output:
 
     if not isinstance(output, Scores):
         return move(output)
-    reference = None if output.reference is None else move(output.reference)
-    return replace(output, logprobs=move(output.logprobs), correct=move(output.correct), reference=reference)
+    return replace(output, **{name: move(each) for name, each in vars(output).items() if each is not None})
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,18 @@ class _Packed:
     inputs: dict[str, Tensor]
 
 
+@dataclass(frozen=True)
+class Teacher:
+    scorer: "TokenScorer"
+    settings: Distillation
+
+
 class Scorer(nn.Module):
     """Runs a model on sequences. It starts on the plain path: the model's own forward pass, one at a time."""
 
     filler: TokenSequence  # for a process that has nothing to score
+    teacher: Teacher | None = None  # if a language model's scores are to have their divergence from one
+    temperature = 1.0  # of a language model's log-probabilities
     keeps_only_class = False  # of a classifier's logits, which would take memory for rows times labels
 
     def __init__(self, model: Any, dtype: torch.dtype, pictures: PictureInputs | None = None) -> None:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunecli.data.examples import TokenSequence
+from tunecli.data.examples import InputSequence, TokenSequence
 from tunecli.errors import UserError, first_line
 from tunecli.events import Events
+from tunecli.kernels.divergence import Head, chunked_divergence, plain_divergence
 from tunecli.kernels.forest import Forest
 from tunecli.kernels.logprobs import LogitTransform, plain_logprobs
 from tunecli.kernels.ops import Ops
@@ -36,6 +37,12 @@ class TokenScorer(Scorer):
     decodes_natively: bool | None = None  # whether the native decoding step has passed its probe, once that has run
 
     @property
+    def vocabulary(self) -> int:
+        """Counts the tokens that it can write. Padding that its teacher lacks is not among them."""
+        own = self.transformer.config.get_text_config().vocab_size
+        return min(own, self.teacher.scorer.vocabulary) if self.teacher else own
+
+    @property
     def fast_paths(self) -> list[str]:
         return ["chunked head"] * bool(self.transform) + super().fast_paths
 
@@ -46,25 +53,55 @@ class TokenScorer(Scorer):
     def forward(self, sequences: Sequence[TokenSequence]) -> list[Any]:
         positions = [np.flatnonzero(sequence.trained) for sequence in sequences]
         targets = [sequence.ids[where] for sequence, where in zip(sequences, positions, strict=True)]
+        teacher, divergence = self.teacher, None
+        if self.transform is None or (teacher and teacher.scorer.transform is None):
+            return list(map(self._plain_scores, sequences, positions, targets))
+        before, sizes = [where - 1 for where in positions], list(map(len, positions))
+        if teacher:  # first, so that its activations are gone before the student's are kept
+            with torch.no_grad(), teacher.scorer.autocast():
+                taught = teacher.scorer.hidden_states(sequences, before)
         with self.autocast():
-            if self.transform is None:
-                return list(map(self._plain_scores, sequences, positions, targets))
-            hidden = self.hidden_states(sequences, [where - 1 for where in positions])
-            head = self.transformer.get_output_embeddings()
-            wanted = self.tensor(np.concatenate(targets))
-            logprobs, correct = self.ops.logprobs(hidden, wanted, head, self.transform)
-        sizes = list(map(len, positions))
-        return list(map(Scores, logprobs.split(sizes), correct.split(sizes)))
+            hidden, head = self.hidden_states(sequences, before), self._head(self.temperature)
+            if teacher:
+                ours, theirs = (each._head(teacher.settings.temperature) for each in (self, teacher.scorer))
+                divergence = chunked_divergence(self.ops, teacher.settings.divergence, hidden, ours, taught, theirs)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not teacher):
+                wanted = self.tensor(np.concatenate(targets))
+                logprobs, correct = self.ops.logprobs(
+                    hidden.detach() if teacher else hidden, wanted, head.module, head.transform
+                )
+        divergences = [None] * len(sizes) if divergence is None else divergence.split(sizes)
+        parts = zip(logprobs.split(sizes), correct.split(sizes), divergences, strict=True)
+        return [Scores(own, right, divergence=apart) for own, right, apart in parts]
+
+    def _head(self, temperature: float) -> Head:
+        assert self.transform
+        return Head(self.transformer.get_output_embeddings(), self.transform.at(temperature))
 
     def _plain_scores(self, sequence: TokenSequence, positions: Any, targets: Any) -> Scores:
-        self.computed_tokens += len(sequence)
-        logits = self.model(**self.sequence_inputs(sequence.ids), use_cache=False).logits[0]
-        return Scores(*plain_logprobs(logits[self.tensor(positions - 1)], self.tensor(targets)))
+        logits, divergence = self._logits(sequence, positions - 1), None
+        if teacher := self.teacher:
+            with torch.no_grad():
+                taught = teacher.scorer._logits(sequence, positions - 1)
+            kind, temperature = teacher.settings.divergence, teacher.settings.temperature
+            logits, divergence = logits.detach(), plain_divergence(kind, logits / temperature, taught / temperature)
+        scaled = logits if self.temperature == 1 else logits / self.temperature
+        return Scores(*plain_logprobs(scaled, self.tensor(targets)), divergence=divergence)
+
+    def _logits(self, sequence: TokenSequence, positions: Any) -> Tensor:
+        with self.autocast():
+            if self.transform:
+                head = self._head(1.0)
+                return head.transform(head.module(self.hidden_states([sequence], [positions])).float())
+            self.computed_tokens += len(sequence)
+            logits = self.model(**self.sequence_inputs(sequence.ids), use_cache=False).logits[0]
+            return logits[self.tensor(positions)].float()
 
     def raw_outputs(self, sequence: TokenSequence) -> Tensor:
         """Returns the logits that predict the trained tokens, or all those of a bare prompt."""
         inputs, trained = self.sequence_inputs(sequence.ids), sequence.trained
-        positions = self.tensor(np.flatnonzero(trained) - 1 if trained.any() else np.arange(len(sequence)))
+        has_targets = trained.any() and not isinstance(sequence, InputSequence)
+        positions = self.tensor(np.flatnonzero(trained) - 1 if has_targets else np.arange(len(sequence)))
         if "logits_to_keep" in inspect.signature(self.transformer.forward).parameters:
             return self.model(**inputs, use_cache=False, logits_to_keep=positions).logits[0]
         return self.model(**inputs, use_cache=False).logits[0, positions]

@@ -47,10 +47,8 @@ class Models:
         if name not in self.trained:
             message = f"There is no model '{name[:200]}'. This server has: {', '.join(self.trained)}."
             raise ApiError(404, message, "model_not_found", "model")
-        features = self.trained[name].base.features
-        own = (
-            "chat/completions" if "generation" in features else "classify" if "top_labels" in features else "embeddings"
-        )
+        task = self.trained[name].base.task
+        own = "chat/completions" if task.generates else "classify" if task.has_head else "embeddings"
         if route not in (None, own):
             raise ApiError(400, f"The model '{name}' answers at /v1/{own}.", "model_not_supported", "model")
         return self.trained[name]

@@ -1,5 +1,6 @@
 """Finds settings that suit the data and this machine, by preparing the data as `train` would."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date
@@ -9,6 +10,7 @@ from tunecli.config import Config, load_config
 from tunecli.config.schema import AdapterSettings, DataSettings
 from tunecli.data.dataset.splits import Splits, load_splits
 from tunecli.data.dataset.statistics import lengths
+from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.formats import read_first_rows
 from tunecli.data.formats.file import ReadOptions
 from tunecli.data.formats.sources import resolve_files
@@ -18,6 +20,7 @@ from tunecli.data.layouts.recognition import guess_columns, recognise
 from tunecli.data.row_kind import RowKind
 from tunecli.data.rows import Row, RowsRefused, UnclearColumns
 from tunecli.errors import UserError
+from tunecli.evaluation.text_metrics import ends_in_number, is_json
 from tunecli.events import Events
 from tunecli.methods import create_method
 from tunecli.models.adapters import add_adapter
@@ -34,6 +37,7 @@ _USUAL_LENGTH: int = DataSettings.model_fields["max_length"].default
 _LONGEST, _SHORTEST = 8192, 256  # the range in which data.max_length is chosen
 _VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _VISION_MODEL_TILE = 512  # pixels; at its own size, it cuts even a small picture into 17 tiles
+_ROWS_READ, _LABEL_TOKENS, _WORKING_TOKENS = 500, 16, 255  # a number needs room to be worked out
 _MAX_SKIPPED = 0.25  # more bad rows than this are a wrong setting, not stray faults
 
 
@@ -52,7 +56,8 @@ def suggest_settings(data: str, model: str | None, method: str | None, output: P
     starter.data["train"] = Setting(path_for_config(output, data))
     columns = _choose_columns(starter, layouts, any(is_guess for _, is_guess in found), events)
     chosen = {"name": starter.model, "max_image_size": starter.max_image_size}
-    config = load_config({"model": chosen, "method": starter.method, "data": {"train": data, "columns": columns}})
+    named = {"name": method} | {key: setting.value for key, setting in starter.options.items()}
+    config = load_config({"model": chosen, "method": named, "data": {"train": data, "columns": columns}})
     try:
         base = open_model(config.model, task=create_method(config).task)
     except UserError as error:
@@ -64,6 +69,8 @@ def suggest_settings(data: str, model: str | None, method: str | None, output: P
     base.check_examples(splits.train, events)
     base = replace(base, uses_pictures=bool(splits.train.store.pictures))
     _describe_data(starter, data_settings, splits, events)
+    if "rewards" in starter.options:
+        _choose_rewards(starter, splits.train, base, events)
     _fit_machine(starter, config, base, splits, events)
     return starter
 
@@ -156,6 +163,33 @@ def _describe_data(starter: Starter, data: DataSettings, splits: Splits, events:
         )
     epochs = 3 if rows < 1_000 else 2 if rows < 5_000 else 1
     starter.epochs = Setting(epochs, f"passes over {plural(rows, 'row')}; a small set needs more than a large one")
+
+
+def _choose_rewards(starter: Starter, examples: ExampleSet, base: TaskModel, events: Events) -> None:
+    rows = (examples[index].row for index in range(min(len(examples), _ROWS_READ)))
+    turns = [row.expected for row in rows if row and row.expected]
+    if not turns:
+        events.warn("The rows have no answers to compare with. Name your own reward in method.rewards.")
+        return
+    texts = [turn["content"] for turn in turns]
+    longest = max(
+        len(ids)
+        for ids in base.tokenizer(
+            [json.dumps(turn) if "tool_calls" in turn else turn["content"] for turn in turns]
+        ).input_ids
+    )
+    if 2 * sum("tool_calls" in turn for turn in turns) > len(turns):
+        rewards = ["tool_call_match"]
+    elif all(map(is_json, texts)):
+        rewards = ["valid_json", "exact_match"]
+    elif 2 * sum(map(ends_in_number, texts)) > len(texts):
+        rewards, longest = ["final_number_match"], max(longest, _WORKING_TOKENS)
+    else:
+        rewards = ["exact_match" if longest <= _LABEL_TOKENS else "token_f1"]
+    starter.options["rewards"] = Setting(rewards, "against each row's own answer; or your own MODULE:FUNCTION")
+    starter.options["max_new_tokens"] = Setting(
+        1 << longest.bit_length() + (longest < _LABEL_TOKENS), "answers are cut off here"
+    )
 
 
 def _fit_machine(starter: Starter, config: Config, base: TaskModel, splits: Splits, events: Events) -> None:

@@ -20,8 +20,24 @@ from tunecli.tasks.registry import find_row_kind
 
 @dataclass(frozen=True)
 class Setting:
-    value: str | int | float | Mapping[str, str]
+    value: str | int | float | Mapping[str, str] | list[str]
     comment: str = ""
+
+
+_TEACHERS = {"HuggingFaceTB/SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+_OPTIONS = {
+    "grpo": {
+        "rewards": Setting(["length"], "replace this by built-in ones, your own MODULE:FUNCTION or {model: RUN}"),
+        "generations": Setting(8, "answers to each prompt"),
+        "max_new_tokens": Setting(256, "answers are cut off here"),
+    },
+    "distill": {"on_policy": Setting(0, "the share of rows whose answer the student writes itself")},
+}
+_RATES: dict[str, float] = {}  # that did best in docs/results.md, where `auto` means another
+_SAMPLE_FORMAT = (
+    'Answer with a ticket in JSON and nothing else, such as {"team": "billing", "priority": "low"}. '
+    "The teams are account, billing, bug, feature and shipping."
+)
 
 
 @dataclass
@@ -34,6 +50,16 @@ class Starter:
     adapter: Setting = Setting("lora", "qlora needs the least memory; also dora, qdora and full")
     epochs: Setting = Setting(3)
     max_image_size: int | None = None
+    options: dict[str, Setting] = field(init=False)  # the method's
+
+    def __post_init__(self) -> None:
+        self.options = dict(_OPTIONS.get(self.method, {}))
+        if self.method == "distill":
+            teacher = _TEACHERS.get(self.model, self.model)
+            advice = "" if self.model in _TEACHERS else "replace this by "
+            self.options = {
+                "teacher": Setting(teacher, f"{advice}a larger model or a run, with the same tokenizer")
+            } | self.options
 
 
 def row_kind_of(method: str) -> RowKind:
@@ -54,23 +80,37 @@ def write_starter(output: Path, model: str | None, method: str, *, overwrite: bo
         "train": Setting(name, f"a model-written sample: support messages, {content}"),
         "eval": Setting(0.15, "held out, to measure whether the tuning helped"),
     }
-    write_config(output, Starter(model or kind.task.spec.default_model, method, settings))
+    starter = Starter(model or kind.task.spec.default_model, method, settings)
+    if method == "grpo":
+        settings["system"] = Setting(_SAMPLE_FORMAT, "a reward can only raise what is sometimes sampled")
+        starter.options["rewards"] = Setting(["valid_json", "token_f1", "exact_match"], "or your own MODULE:FUNCTION")
+        starter.options["max_new_tokens"] = Setting(32, starter.options["max_new_tokens"].comment)
+        starter.epochs = Setting(1)
+    write_config(output, starter)
     files.write_text(data, sample)
 
 
 def write_config(output: Path, starter: Starter) -> None:
     model = Setting(path_for_config(output, starter.model), "a Hub id or a folder")
+    if teacher := starter.options.get("teacher"):
+        starter.options["teacher"] = Setting(path_for_config(output, str(teacher.value)), teacher.comment)
     opening = [*_lines({"model": model}, "")]
     if starter.max_image_size:
         size = Setting(starter.max_image_size, "pixels a side; more shows small print, and takes longer")
         opening = ["model:", *_lines({"name": model, "max_image_size": size}, "  ")]
+    method = Setting(starter.method, f"one of {', '.join(BUILT_IN)}")
+    opening += (
+        ["method:", *_lines({"name": method, **starter.options}, "  ")]
+        if starter.options
+        else _lines({"method": method}, "")
+    )
     sections = {
         "adapter": {"type": starter.adapter, "rank": Setting(16)},
         "data": starter.data,
         "train": {
             "epochs": starter.epochs,
             "batch_size": Setting(*row_kind_of(starter.method).batch_size),
-            "learning_rate": Setting("auto"),
+            "learning_rate": Setting(_RATES.get(starter.method, "auto")),
         },
     }
     name = shlex.quote(str(output))
@@ -78,7 +118,6 @@ def write_config(output: Path, starter: Starter) -> None:
         _comment(f"`tunecli check {name}` shows what would be trained, and `tunecli train {name}` trains it."),
         _comment("Any key can be overridden there, as in train.epochs=5."),
         *opening,
-        *_lines({"method": Setting(starter.method, f"one of {', '.join(BUILT_IN)}")}, ""),
         *(line for title, settings in sections.items() for line in ("", f"{title}:", *_lines(settings, "  "))),
         "",
         *_lines({"output": Setting(f"runs/{output.stem}")}, ""),
@@ -105,6 +144,8 @@ def _lines(settings: Mapping[str, Setting], indent: str) -> Iterator[str]:
         value = setting.value
         if isinstance(value, Mapping):
             value = "{" + ", ".join(f"{role}: {_scalar(column)}" for role, column in value.items()) + "}"
+        elif isinstance(value, list):
+            value = f"[{', '.join(map(_scalar, value))}]"
         elif isinstance(value, str):
             value = _scalar(value)
         elif isinstance(value, bool):

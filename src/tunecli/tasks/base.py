@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
@@ -14,9 +14,9 @@ from torch import Tensor
 from tunecli.config.schema import Config, DataSettings, MethodSettings, ModelSettings
 from tunecli.data.dataset.splits import Splits
 from tunecli.data.dataset.store import ExampleSet
-from tunecli.data.examples import Tokens, TokenSequence
+from tunecli.data.examples import Example, SampledSequence, TokenSequence
 from tunecli.data.row_kind import RowEncoder, RowKind
-from tunecli.errors import TunecliError, UserError
+from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.methods.base import Method
 from tunecli.models.base import BaseModel, open_tokenizer
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from tunecli.inference.engine import Engine
     from tunecli.inference.inputs import Input
     from tunecli.inference.options import EvalOptions, InferenceOptions
-    from tunecli.inference.request import Decoding, Request
+    from tunecli.inference.request import Request
     from tunecli.inference.trained import TrainedModel
     from tunecli.runs.targets import Target
 
@@ -62,6 +62,7 @@ class Predictions:
     answers: dict[int, Any] = field(default_factory=dict)  # by the row's index
     stats: list[MetricStats] = field(default_factory=list)
     confusions: list[dict[str, Any]] | None = None
+    rewards: list[float | None] = field(default_factory=list)
 
 
 class Evaluator:
@@ -90,6 +91,30 @@ class Evaluator:
     def answer_later(self, indices: Iterable[int], load: Callable[[], Any], who: str) -> Predictions | None:
         """Answers some rows for a report, if `evaluate` gave no answers."""
         return None
+
+
+@dataclass(frozen=True)
+class Rewarded:
+    totals: list[float | None]  # for each answer; None where no reward applies
+    each: dict[str, list[float | None]]  # by the name of each reward's metric
+    metrics: dict[str, float]
+    samples: list[dict[str, Any]]  # the answers to one of the prompts, to be shown
+
+
+class Rewards:
+    """Scores sampled answers by a method's rewards."""
+
+    models: Sequence[TrainedModel] = ()
+
+    def score(
+        self, examples: Sequence[Example], answers: Sequence[SampledSequence], trainer_state: Mapping[str, float]
+    ) -> Rewarded:
+        """Takes an example for each answer. Raises RewardError."""
+        raise NotImplementedError
+
+    def try_out(self, examples: ExampleSet, events: Events) -> list[dict[str, Any]]:
+        """Tries the functions on some rows' own answers, for `check`."""
+        raise NotImplementedError
 
 
 class TooLong(UserError):
@@ -188,8 +213,9 @@ class TaskModel(BaseModel):
     def stop_ids(self) -> list[int]:
         return []
 
-    def sample(self, scorer: Any, prompts: Sequence[Tokens], decoding: Decoding) -> list[TokenSequence]:
-        raise TunecliError(f"A method can't sample from a model that is for {self.task.name}.")
+    def open_rewards(self, config: Config, method: Method, encoder: Any, sets: Sequence[ExampleSet]) -> Rewards:
+        """Finds the method's rewards, and checks that these rows have what they need. It loads no weights."""
+        raise UserError(f"Rewards are for a model that generates text, and this one is for {self.task.name}.")
 
     # Evaluating and predicting
 

@@ -61,6 +61,8 @@ def _resolve_task(asked: Task | None, own: Task, config: Any, trained_in: Path |
 
 
 def _verb(task: Task) -> str:
+    if task.name == "reward":
+        return "score answers"
     return "predict a number" if task.regression else task.name.replace("-image", " pictures")
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 TASKS = {
     "generate": "tunecli.tasks.generate:SPEC",
+    "reward": "tunecli.tasks.reward:SPEC",
     "classify": "tunecli.tasks.classify:SPEC",
     "embed": "tunecli.tasks.embed:SPEC",
     "classify-image": "tunecli.tasks.classify_image:SPEC",

@@ -1,6 +1,6 @@
 """Base classes for the tasks that map a whole input to one tensor: classification and embedding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -60,15 +60,22 @@ class SequenceModel(TaskModel):
             events.warn(f"{plural(len(long), 'text')} had to be cut to {limit:,} tokens. The first is {first}.")
             sequences |= {index: encoder.shorten(passages[index], sequences[index], limit) for index in long}
 
-        batcher = MicroBatcher(trained.load_scorer(limit, events, tuned=options.tuned), _TOKENS_AT_ONCE)
-        results: dict[int, dict[str, Any]] = {}
-        with torch.no_grad():
-            for batch in batcher.forward([Example((sequence,), index) for index, sequence in sequences.items()]):
-                for example, (output,) in zip(batch.examples, batch.outputs, strict=True):
-                    results[example.index] = self.format_output(output.cpu(), options)
-                    results[example.index] |= {"tokens": example.tokens} if options.counts_tokens else {}
-                events.emit(Progress("Predicting", len(results), len(sequences)))
+        scorer, results = trained.load_scorer(limit, events, tuned=options.tuned), {}
+        for index, (output,) in self.run_inputs(scorer, {index: (each,) for index, each in sequences.items()}, events):
+            results[index] = self.format_output(output.cpu(), options)
+            results[index] |= {"tokens": len(sequences[index])} if options.counts_tokens else {}
         return results
+
+    @torch.no_grad()
+    def run_inputs(
+        self, scorer: Scorer, rows: Mapping[int, tuple[TokenSequence, ...]], events: Events
+    ) -> Iterator[tuple[int, list[Tensor]]]:
+        done = 0
+        for batch in MicroBatcher(scorer, _TOKENS_AT_ONCE).forward(
+            [Example(row, index) for index, row in rows.items()]
+        ):
+            yield from zip((example.index for example in batch.examples), batch.outputs, strict=True)
+            events.emit(Progress("Predicting", done := done + len(batch.examples), len(rows)))
 
     def render_input(self, encoder: Any, prompt: Prompt, options: InferenceOptions) -> Passage:
         raise NotImplementedError

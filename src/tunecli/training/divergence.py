@@ -1,6 +1,7 @@
 """Notices a run that is going wrong."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import median_low
 
@@ -9,7 +10,7 @@ from tunecli.events import Events
 from tunecli.runs.record import RunRecord
 from tunecli.training.step import StepResult
 
-_MOST_IN_A_ROW = 5
+_MOST_IN_A_ROW, _STEPS_TO_WARN = 5, 3
 _ADVICE = "Lower train.learning_rate; in fp16, also try train.precision: bf16 or fp32."
 
 
@@ -22,17 +23,26 @@ class DivergenceMonitor:
     faults_in_a_row: int = 0
     zero_gradients_in_a_row: int = 0
     has_climbed: bool = False
+    warnings_in_a_row: dict[str, int] = field(default_factory=dict)
 
     def observe(self, result: StepResult, record: RunRecord, events: Events) -> None:
         if not result.skipped:
             self.faults_in_a_row = 0
             self._watch_loss(result.metrics["loss"], record, events)
-            self._watch_gradient(result.grad_norm, record, events)
+            if result.computed_tokens:
+                self._watch_gradient(result.grad_norm, record, events)
         elif not result.scale_was_too_high:
             self.faults_in_a_row += 1
             events.warn("A gradient was not finite, so its step was skipped; run.json counts them in skipped_steps.")
             if self.faults_in_a_row == _MOST_IN_A_ROW:
                 raise self._diverged(record)
+
+    def pass_on(self, warnings: Iterable[str], record: RunRecord, events: Events) -> None:
+        """Gives those of a step's warnings that have held for a few steps."""
+        self.warnings_in_a_row = {warning: self.warnings_in_a_row.get(warning, 0) + 1 for warning in warnings}
+        for warning, steps in self.warnings_in_a_row.items():
+            if steps == min(_STEPS_TO_WARN, record.total_steps):
+                events.warn(warning)
 
     def check_result(self, record: RunRecord) -> None:
         """Fails a run that ends diverged, since a short one can end before it has had enough faults in a row."""
@@ -69,6 +79,6 @@ class DivergenceMonitor:
 
 
 def check_evaluation(metrics: dict[str, float], step: int) -> None:
-    if not math.isfinite(metrics["loss"]):
+    if not math.isfinite(metrics.get("loss", 0)):
         advice = _ADVICE if step else "Try another train.precision, and check that the base model works."
         raise TunecliError(f"The held-out loss is not finite at step {step}. {advice}")

@@ -4,8 +4,8 @@ import time
 from dataclasses import asdict
 
 from tunecli.distributed.sharding import local_shard
-from tunecli.errors import Interrupted, TunecliError, suggest
-from tunecli.evaluation.measure import measure_examples, output_metrics, summarise
+from tunecli.errors import Interrupted, RewardError, TunecliError, suggest
+from tunecli.evaluation.measure import measure_examples, measure_rewards, output_metrics, summarise
 from tunecli.events import EpochEnd, EpochStart, Evaluation, Events, StepEnd
 from tunecli.methods.base import LOWER, metric_direction
 from tunecli.runs.checkpoint_files import SavedState
@@ -14,6 +14,8 @@ from tunecli.training.checkpoints import CheckpointManager
 from tunecli.training.divergence import DivergenceMonitor, check_evaluation
 from tunecli.training.optimizers import LossScale, lr_multiplier, trained_parameters
 from tunecli.training.step import TrainState, train_step
+
+_SAMPLED_STEPS = 20  # of a run, whose answers are shown
 
 
 class Trainer:
@@ -49,6 +51,11 @@ class Trainer:
         except Interrupted:
             self._save()
             raise
+        except RewardError as error:
+            self._save()
+            raise RewardError(
+                f"{error} Once it is mended, --resume goes on after step {self.record.steps:,}."
+            ) from error
         if self.config.early_stopping and self.evaluations:
             self._return_to_best()
         self.monitor.check_result(self.record)
@@ -103,9 +110,13 @@ class Trainer:
                 seconds=seconds,
                 peak_memory_bytes=record.peak_memory_bytes,
                 skipped=result.skipped,
+                samples=result.samples
+                if step == 1 or step % max(1, self.steps.total_steps // _SAMPLED_STEPS) == 0
+                else (),
             )
         )
         self.monitor.observe(result, record, self.events)
+        self.monitor.pass_on(self.state.method.warnings(result.metrics), record, self.events)
 
     def _between_steps(self) -> None:
         step, every = self.record.steps, self.config.train.eval_every
@@ -129,10 +140,13 @@ class Trainer:
         state, step, held_out = self.state, self.record.steps, self.state.plan.splits.held_out
         if held_out is None or step in self.evaluations:
             return
-        measurements = measure_examples(
-            state.method, state.batcher, held_out, state.frozen["eval"], self.config.train.batch_size, self.events
-        )
-        metrics = summarise(state.method, measurements) | output_metrics(state.plan.base, held_out, measurements)
+        method, context = state.method, state.context(step, self.events, is_held_out=True)
+        if method.reward_settings:
+            metrics = measure_rewards(method, held_out, context)
+        else:
+            size, frozen = self.config.train.batch_size, state.frozen["eval"]
+            measurements = measure_examples(method, state.batcher, held_out, frozen, size, self.events, context=context)
+            metrics = summarise(method, measurements) | output_metrics(state.plan.base, held_out, measurements)
         check_evaluation(metrics, step)
         if (watched := self.checkpoints.metric) not in metrics:  # a plug-in's metrics may depend on its scores
             raise TunecliError(f"early-stopping: there is no '{watched}'. {suggest(watched, metrics)}")

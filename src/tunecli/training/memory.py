@@ -70,6 +70,7 @@ class Footprint:
     patches_per_token: float  # that go through the tower
     shards: int = 1
     host_bytes: int = 0  # that a GPU's activations may be offloaded to
+    other_bytes: int = 0  # of a teacher, reward models or the starting weights
 
     @classmethod
     def of(
@@ -120,7 +121,7 @@ class Footprint:
         elsewhere = (1 - held) * self.shardable_weights * (16 if self.is_full else size)
         # peft adds each update to a copy of the experts, which the backward pass needs and makes a gradient for.
         copies = size * self.adapted_expert_weights * ((1 if checkpointing else layers) + 2) / layers
-        return int(weights - elsewhere + copies) + _WORKSPACE
+        return int(weights - elsewhere + copies) + self.other_bytes + _WORKSPACE
 
     def bytes_per_token(self, checkpointing: Checkpointing) -> int:
         in_tower = int(self.patches_per_token * self.tower.numbers(checkpointing)) if self.tower else 0
@@ -183,10 +184,15 @@ def plan_memory(
     free: int,
     *,
     is_coupled: bool,
+    sampled: tuple[int, int] = (1, 0),
 ) -> MemoryPlan:
-    """Chooses the micro-batch size and checkpointing. With `is_coupled`, cutting a step up costs a second pass."""
-    largest = int(steps.examples.column("tokens").max())
-    whole_step = largest * settings.batch_size
+    """Chooses the micro-batch size and checkpointing. With `is_coupled`, cutting a step up costs a second pass.
+
+    `sampled` is how many answers a row gets, and their most tokens.
+    """
+    largest = int(steps.examples.column("tokens").max()) + sampled[1]
+    whole_row = largest + (sampled[0] - 1) * sampled[1]
+    whole_step = whole_row * settings.batch_size
     asked = None if settings.micro_batch_tokens == "auto" else settings.micro_batch_tokens
     needed = max(largest, min(asked or 0, whole_step))
     checkpointing = settings.activation_checkpointing
@@ -204,7 +210,7 @@ def plan_memory(
         raise UserError(_refusal(footprint, largest, checkpointing, device, free))
     tokens = asked or min(most, _MOST_TOKENS)
     if asked is None and device.type == "cpu" and not is_coupled:
-        tokens = _smallest_that_keeps_sharing(steps, tokens)
+        tokens = max(_smallest_that_keeps_sharing(steps, tokens), min(whole_row, tokens) if sampled[0] > 1 else 0)
     estimate = footprint.total_bytes(max(largest, min(tokens, whole_step)), checkpointing)
     return MemoryPlan(tokens, checkpointing, estimate)
 

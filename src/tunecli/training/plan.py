@@ -19,6 +19,7 @@ from tunecli.distributed.processes import Processes
 from tunecli.errors import UserError, suggest
 from tunecli.evaluation.measure import metric_names
 from tunecli.events import Events
+from tunecli.inference.teacher import TeacherModel
 from tunecli.methods import CoupledMethod, Method, method_settings
 from tunecli.models.adapters import add_adapter, add_adapter_like, saved_reach
 from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
@@ -31,7 +32,7 @@ from tunecli.runs.folder import RunFolder
 from tunecli.runs.rows import legacy_data_settings
 from tunecli.scoring.feature_cache import FeatureCache
 from tunecli.scoring.router_loss import router_loss_weight
-from tunecli.tasks.base import TaskModel
+from tunecli.tasks.base import Rewards, TaskModel
 from tunecli.tasks.loading import open_model
 from tunecli.tasks.registry import find_row_kind
 from tunecli.training.memory import Footprint, MemoryPlan, picture_share, plan_memory
@@ -52,6 +53,8 @@ class RunPlan:
     memory: MemoryPlan
     trained: int  # how many weights
     reach: dict[str, Any]  # what the adapter of a resumed run adapts
+    teacher: TeacherModel | None = None
+    rewards: Rewards | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -85,6 +88,8 @@ def plan_run(
     base = base.for_inputs(encoder, FeatureCache.of(train, events))
     steps = StepSampler(splits.train, train)
     _check_held_out_set(config, method, base, splits)
+    teacher = TeacherModel.open(method.distillation, base, config) if method.distillation else None
+    rewards = base.open_rewards(config, method, encoder, splits.sets) if method.reward_settings else None
     if config.adapter.dropout and not method.allows_dropout:
         events.warn(f"adapter.dropout is off with {config.method.name}, whose scores must not be drawn at random.")
 
@@ -122,8 +127,16 @@ def plan_run(
     host = min(processes.gather(free_memory(torch.device("cpu")) // launch.local_size()))
     free = host if device.type == "cpu" else min(processes.gather(free_memory(device)))
     host_bytes = host if device.type == "cuda" else 0
-    footprint = replace(footprint, shards=processes.size if train.shard else 1, host_bytes=host_bytes)
-    memory = plan_memory(footprint, steps, train, device, free, is_coupled=isinstance(method, CoupledMethod))
+    others = [teacher.trained] if teacher else rewards.models if rewards else []
+    other_bytes = sum(each.weight_bytes(DTYPES[precision]) for each in others)
+    other_bytes += 4 * footprint.trained_weights * (method.frozen_model == "start" and device.type == "cpu")
+    footprint = replace(
+        footprint, shards=processes.size if train.shard else 1, host_bytes=host_bytes, other_bytes=other_bytes
+    )
+    is_coupled, (answers, tokens) = isinstance(method, CoupledMethod), method.sampled_size
+    memory = plan_memory(
+        footprint, steps, train, device, free, is_coupled=is_coupled, sampled=(answers, min(tokens, data.max_length))
+    )
 
     resolved = config.with_values(
         {
@@ -139,7 +152,9 @@ def plan_run(
         }
     )
     base = replace(base, settings=resolved.model)
-    return RunPlan(resolved, base, encoder, splits, steps, device, memory, footprint.trained_weights, reach)
+    return RunPlan(
+        resolved, base, encoder, splits, steps, device, memory, footprint.trained_weights, reach, teacher, rewards
+    )
 
 
 def _resumed_reach(skeleton: Any, config: Config, previous: PreviousRun | None) -> dict[str, Any]:
@@ -190,7 +205,7 @@ def _check_held_out_set(config: Config, method: Method, base: TaskModel, splits:
             continue
         if splits.held_out is None:
             raise UserError(f"early-stopping {_NEEDS_ROWS}")
-        watched = entry.options.get("metric", "loss")
-        if watched != "loss" and watched not in (names := metric_names(method, base, splits.held_out)):
+        watched = entry.options.get("metric", method.main_metric)
+        if watched != method.main_metric and watched not in (names := metric_names(method, base, splits.held_out)):
             place = config.where("callbacks", index, "metric")
             raise UserError(f"{place}: early-stopping has no metric '{watched}' to watch. {suggest(watched, names)}")

@@ -89,7 +89,8 @@ def run_training(config: Config, method: Method, events: Events, *, resume: bool
 def _train_and_save(trainer: Trainer, folder: RunFolder, events: Events) -> None:
     plan, record, processes = trainer.state.plan, trainer.record, trainer.processes
     history = list(map(trainer.evaluation_event, trainer.evaluations))
-    events.emit(RunStart(folder.path, plan.config.to_dict(), record.steps, record.total_steps, plan.trained, history))
+    sizes, metric = (record.steps, record.total_steps, plan.trained), trainer.state.method.main_metric
+    events.emit(RunStart(folder.path, plan.config.to_dict(), *sizes, history, metric))
     trainer.run()
     model = trainer.state.batcher.scorer.model
     model = unshard(model, processes) if plan.config.adapter.type == "full" else model
@@ -179,16 +180,23 @@ def build_trainer(plan: RunPlan, method: Method, record: RunRecord, processes: P
         scorer.enable_fast_paths(most if method.collects else min(longest, most), events)
     if plan.memory.checkpointing:
         scorer.checkpoint_activations(offload=plan.memory.checkpointing == "offload")
+    scorer.temperature = method.score_temperature
+    scorer.teacher = plan.teacher and plan.teacher.load(plan.device, plan.dtype, config.data.max_length, events)
+    for rewarding in plan.rewards.models if plan.rewards and processes.is_main else ():
+        rewarding.device = plan.device
+        rewarding.load_scorer(config.data.max_length, events, tuned=True)
     rate = partial(_peak_rate, config, model)
     optimizer = create_optimizer(model, optimizer_options(config), settings.weight_decay, rate)
     record.fast_paths, record.native_kernels = scorer.fast_paths, scorer.has_native_kernels
     record.train_seconds += time.perf_counter() - start
 
-    sizes = {"train": len(plan.splits.train), "eval": len(plan.splits.held_out or ())}
-    frozen = {name: create_frozen_model(method, size) for name, size in sizes.items()}
+    frozen = {
+        "train": create_frozen_model(method, len(plan.splits.train), model),
+        "eval": create_frozen_model(method, len(plan.splits.held_out or ())),
+    }
     batcher = MicroBatcher(scorer, plan.memory.micro_batch_tokens, processes)
     state = TrainState(plan, method, batcher, optimizer, LossScale.of(settings), frozen)
-    watched = config.early_stopping.options.get("metric", "loss") if config.early_stopping else "loss"
+    watched = (config.early_stopping.options if config.early_stopping else {}).get("metric", method.main_metric)
     # Sharded weights can be gathered only once, at the end.
     trains_shards = config.adapter.type == "full" and is_sharded(model)
     add_result = None if trains_shards else partial(save_model, model, plan.base)

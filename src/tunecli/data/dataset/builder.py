@@ -37,7 +37,7 @@ class _Rendered:
     notes: set[str]
     label: Label
     is_text: bool
-    columns: dict[str, Any] | None
+    details: dict[str, Any]
 
 
 class StoreBuilder:
@@ -68,7 +68,7 @@ class StoreBuilder:
                 reasons = "".join(f"\n{problem}" for problem in self.report.dropped[:_ERRORS_SHOWN])
                 message = f"{', '.join(sources)}: no rows are left to train on.{reasons}"
                 raise RowsRefused(message, overlong=self.report.overlong > 0)
-            self.report.stop_ids = sorted(self._stop_ids)
+            self.report.stop_ids = sorted(self._stop_ids or self.encoder.end_of_turn_ids)
             self.report.dropped.sort(key=lambda problem: (self.report.sources.index(problem.source), problem.line))
             writer.finish(self.report, self.encoder.pictures)
 
@@ -130,7 +130,9 @@ class StoreBuilder:
             self.report.dropped.append(Problem(row.source, row.line, str(error)))
         else:
             is_text = self.kind.has_targets and isinstance(samples[0], Document)
-            return _Rendered(row.line, passages, notes, record.label, is_text, record.columns)
+            details = self.kind.details(record, passages) | ({"columns": record.columns} if record.columns else {})
+            self.report.kept_columns |= dict.fromkeys(record.columns or ())
+            return _Rendered(row.line, passages, notes, record.label, is_text, details)
         return None
 
     def _store(
@@ -142,9 +144,7 @@ class StoreBuilder:
             is_long = max(map(len, whole)) > self.settings.max_length and not self.kind.has_pictures
             self.report.overlong += is_long
             self.report.long_texts += is_long and row.is_text
-            details: dict[str, Any] = {} if self.kind.has_targets else {"texts": _own_texts(row.passages)}
-            details |= {"columns": row.columns} if row.columns else {}
-            index = len(self.report.sources) - 1
+            index, details = len(self.report.sources) - 1, row.details
             if is_long and row.is_text and self.settings.overlong == "split":
                 group = hashlib.blake2b(whole[0].ids.tobytes(), digest_size=8).digest()  # keeps the parts on one side
                 for part in _parts(whole[0], self._opening, self.settings.max_length):
@@ -204,11 +204,6 @@ class StoreBuilder:
         if self._has_bad_rows:
             lines.append("Mend these rows, or set `data.bad_rows: skip` to leave them out.")
         raise RowsRefused("\n".join(lines), bad=self._has_bad_rows, overlong=self.report.overlong > 0)
-
-
-def _own_texts(passages: list[Passage]) -> list[str]:
-    """Returns the passages' texts without the model's prompts."""
-    return [text for each in passages for text in (each.text[each.spans[0][0] :], each.second) if text is not None]
 
 
 def _parts(text: TokenSequence, opening: NDArray[np.int32], limit: int) -> Iterator[TokenSequence]:

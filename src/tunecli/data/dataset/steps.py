@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,12 +47,15 @@ def computed_tokens(examples: Iterable[Example]) -> int:
 
 def shard_examples(examples: Sequence[Example], processes: int) -> list[list[Example]]:
     """Splits examples into shards of about equal tokens: the longest first, each to the shard that has the fewest."""
+    if processes == 1:
+        return [list(examples)]
     shards: list[list[Example]] = [[] for _ in range(processes)]
     tokens = [0] * processes
-    for example in sorted(examples, key=lambda example: -example.tokens) if processes > 1 else examples:
+    rows = rows if len(rows := _by_row(examples)) >= processes else [[example] for example in examples]
+    for row in sorted(rows, key=lambda row: -sum(example.tokens for example in row)):
         rank = tokens.index(min(tokens))
-        shards[rank].append(example)
-        tokens[rank] += example.tokens
+        shards[rank] += row
+        tokens[rank] += sum(example.tokens for example in row)
     return shards
 
 
@@ -59,15 +63,21 @@ def micro_batches(examples: Sequence[Example], budget: int, *, shared: bool) -> 
     """Groups examples into at most `budget` computed tokens each. A larger example goes alone."""
     groups: list[list[Example]] = []
     size = 0
-    for example in sorted(examples, key=lambda example: sort_key(example.sequences[0].ids)):  # shared prefixes adjoin
-        alone = computed_tokens([example]) if shared else example.tokens
-        added = alone
-        if shared and groups:
-            added -= common_prefix(groups[-1][-1].sequences[0].inputs, example.sequences[0].inputs)
-        if groups and size + added <= budget:
-            groups[-1].append(example)
-            size += added
-        else:
-            groups.append([example])
-            size = alone
+    for row in _by_row(sorted(examples, key=lambda example: sort_key(example.sequences[0].ids))):  # prefixes adjoin
+        stays_whole = shared and len(row) > 1 and computed_tokens(row) <= budget
+        for part in [row] if stays_whole else [[example] for example in row]:
+            added = alone = computed_tokens(part) if shared else part[0].tokens
+            if shared and groups:
+                added -= common_prefix(groups[-1][-1].sequences[0].inputs, part[0].sequences[0].inputs)
+            if groups and size + added <= budget:
+                groups[-1] += part
+                size += added
+            else:
+                groups.append(part)
+                size = alone
     return groups
+
+
+def _by_row(examples: Iterable[Example]) -> list[list[Example]]:
+    """Groups the answers that were sampled for one row, whose prompt is computed once if they stay together."""
+    return [list(row) for _, row in groupby(examples, lambda example: example.index)]

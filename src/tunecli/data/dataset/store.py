@@ -67,6 +67,7 @@ class DataReport:
     long_texts: int = 0  # those of them that are bare text, which can be split
     stop_ids: list[int] = field(default_factory=list)  # the tokens that end answers
     labels: list[str] = field(default_factory=list)  # in the order in which they first came
+    kept_columns: dict[str, None] = field(default_factory=dict)  # those of any row, which the others then have empty
     fingerprint: str = ""  # of the tokens
 
     @property
@@ -153,6 +154,8 @@ class StoreWriter:
             trained += mask.count(1)
         if label is not None:
             content.update(json.dumps(label).encode())
+        if "expected" in details:  # the tokens of such a row don't tell all that is learnt from it
+            content.update(json.dumps([details["expected"], details.get("columns")], default=str).encode())
         digest = content.digest()
         self._fingerprint.update(digest)
         prompt = kept[0].context
@@ -198,7 +201,7 @@ class ExampleSet:
         sequences, number = store.sequences(row), float(store.rows["label"][row])
         label = None if math.isnan(number) else number if self.classes is None else self.classes[int(number)]
         details = store.details(row)
-        texts, columns = tuple(details.get("texts", ())), details.get("columns", {})
+        texts, columns = tuple(details.get("texts", ())), store.report.kept_columns | details.get("columns", {})
         return store.kind.complete(Example(sequences, int(index), label, texts, columns=columns), self)
 
     def mismatched(self, example: Example) -> TokenSequence:

@@ -14,7 +14,7 @@ from tunecli.data.layouts.pictures import BARE_MARK, has_marks, holds_pictures, 
 from tunecli.data.layouts.readers import check_answers
 from tunecli.data.layouts.turns import as_turns
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import BadRow, Formatted, Label, Record, Row, Sample, UnusableRow
+from tunecli.data.rows import BadRow, Formatted, Label, Message, Record, Row, Sample, UnusableRow
 
 Reader = Callable[[Cells], tuple[Sample, ...]]
 Names = Mapping[str, tuple[str, ...]]  # role: the column names that play it without being told to
@@ -29,6 +29,7 @@ class Layout:
     unless: tuple[str, ...] = ()  # column names that rule it out, unless data.columns asks for it
     suits: Callable[[Cells], bool] | None = None  # for where names alone don't decide
     read_label: Callable[[Cells], Label] | None = None
+    read_expected: Callable[[Cells], Message | None] | None = None
     has_sides: bool = False  # whether it reads a chosen and a rejected answer
     trains_answer: bool = False  # whether a false label beside it would mark an answer that shouldn't be learnt
 
@@ -151,8 +152,12 @@ class FileLayout:
             if column not in self._unused and column != pictures and not is_empty(values[column]):
                 notes.append(f"the column '{column}' is not used")
         label = bound.layout.read_label(cells) if bound.layout.read_label else None
-        others = {name: values[name] for name in bound.unused if name != pictures} if self._kind.keeps_columns else None
-        return Record(samples, tuple(dict.fromkeys(notes)) if notes else (), label, others)
+        expected = bound.layout.read_expected(cells) if bound.layout.read_expected else None
+        others = None
+        if self._kind.keeps_columns:
+            spent = [pictures, *(name for role, name in bound.columns.items() if role not in self._kind.kept_roles)]
+            others = {name: cell for name, cell in values.items() if name not in spent}
+        return Record(samples, tuple(dict.fromkeys(notes)) if notes else (), label, others, expected)
 
     def _picture_column(self, values: Mapping[str, Any], bound: BoundLayout) -> str | None:
         """Returns the column that lists the row's pictures. It goes with any layout."""

@@ -64,12 +64,12 @@ def read_prompt(
     layout = recognise(rows, present, kind)
 
     def read(values: Mapping[str, Any]) -> Prompt:
-        sample, *more = layout.read(values).samples
+        sample, *more = samples = layout.read(values).samples
         if isinstance(sample, Document):
             return Prompt(sample.text, second=next((each.text for each in more if isinstance(each, Document)), None))
         if isinstance(sample, Completion):
-            return Prompt(sample.prompt, sample.system)
-        return Prompt(sample.messages, tools=sample.tools)
+            return Prompt(sample.prompt, sample.system, samples=samples)
+        return Prompt(sample.messages, tools=sample.tools, samples=samples)
 
     return read
 

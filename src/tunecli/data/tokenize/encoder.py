@@ -11,8 +11,10 @@ from datetime import date
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+
 from tunecli.config.schema import DataSettings
-from tunecli.data.examples import Tokens, TokenSequence
+from tunecli.data.examples import InputSequence, Tokens, TokenSequence
 from tunecli.data.layouts.pictures import BARE_MARK, MARK, TYPED_MARKER, has_marks, map_inputs, texts_of
 from tunecli.data.row_kind import RowEncoder
 from tunecli.data.rows import BadRow, Completion, Conversation, Document, Message, Sample
@@ -133,7 +135,12 @@ class ChatEncoder(RowEncoder):
         return changed
 
     def tokenize(self, passages: Sequence[Passage]) -> list[TokenSequence]:
+        if passages and passages[0].is_prompt:
+            return [InputSequence(each.ids, np.ones(len(each), np.bool_)) for each in map(self._context, passages)]
         return list(map(self._with_picture_ids, passages, self.vocabulary.tokenize(passages)))
+
+    def _context(self, passage: Passage) -> TokenSequence:
+        return self._with_picture_ids(passage, self.vocabulary.tokenize_context(passage))
 
     def shorten(self, passage: Passage, sequence: TokenSequence, limit: int) -> TokenSequence:
         cut = sequence.truncated(limit)
@@ -225,25 +232,29 @@ class ChatEncoder(RowEncoder):
 
         `system` goes before `data.system`, and a system turn before both.
         """
+        try:
+            sequence = self._context(self.prompt_passage(prompt, system, tools, set()))
+        except BadRow as error:
+            raise UserError(f"The prompt can't be used: {error}.") from None
+        if not len(sequence):
+            raise UserError("The prompt is empty, so the model has nothing to continue.")
+        return sequence
+
+    def prompt_passage(
+        self, prompt: str | list[Message], system: str | None, tools: list[dict[str, Any]] | None, notes: set[str]
+    ) -> Passage:
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         answered = Conversation([*turns, {"role": "assistant", "content": TRIAL_ANSWER}], (len(turns),), tools)
         answered = _with_system(answered, system or self.system)
         is_plain = isinstance(prompt, str) and not tools and not self.wraps_prompts
-        try:
-            trial = Completion(str(prompt), TRIAL_ANSWER, system) if is_plain else answered
-            sample, pictures = self._take_pictures(trial)
-            # Rendering an answer too checks that nothing of the prompt is left out.
-            passage = self._text_passages(sample, set())[-1]
-            if passage.templated and isinstance(sample, Conversation):
-                text = self.chat.prompt(sample.messages[:-1], tools).text
-                passage = Passage(text + TRIAL_ANSWER, [(len(text), len(text + TRIAL_ANSWER))])
-            (passage,) = self._with_pictures([passage], pictures)
-        except BadRow as error:
-            raise UserError(f"The prompt can't be used: {error}.") from None
-        sequence = self._with_picture_ids(passage, self.vocabulary.tokenize_context(passage))
-        if not len(sequence):
-            raise UserError("The prompt is empty, so the model has nothing to continue.")
-        return sequence
+        sample, pictures = self._take_pictures(Completion(str(prompt), TRIAL_ANSWER, system) if is_plain else answered)
+        # Rendering an answer too checks that nothing of the prompt is left out.
+        passage = self._text_passages(sample, found := set[str]())[-1]
+        notes |= found & {TRANSCRIBED}  # the others may be about that answer
+        if passage.templated and isinstance(sample, Conversation):
+            text = self.chat.prompt(sample.messages[:-1], tools).text
+            passage = Passage(text + TRIAL_ANSWER, [(len(text), len(text + TRIAL_ANSWER))])
+        return replace(self._with_pictures([passage], pictures)[0], is_prompt=True)
 
     @property
     def _eos(self) -> str:

@@ -34,6 +34,7 @@ class Passage:
     second: str | None = None  # of a pair of texts that a classifier reads together
     repeats: bool = False  # it is one of many passages of a row, each of which starts much as the one before
     pictures: tuple[int, ...] = ()  # the ids of those whose placeholders it has
+    is_prompt: bool = False  # its span is a stand-in for the answer, and only what precedes that is wanted
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -12,7 +12,7 @@ from tunecli.data.examples import Tokens
 from tunecli.data.rows import BadRow, Prompt
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.inference.engine import Engine
+from tunecli.inference.engine import Engine, cache_capacity
 from tunecli.inference.options import InferenceOptions
 from tunecli.inference.request import Request
 from tunecli.scoring.token_scorer import TokenScorer
@@ -36,7 +36,8 @@ class ChatCompleter(Completer):
         self.restart()
 
     def restart(self) -> None:
-        self.engine = Engine(self._scorer, self._events, self._share, is_shared=True)
+        capacity = int(cache_capacity(self._scorer) * self._share)
+        self.engine = Engine(self._scorer, self._events, capacity, is_shared=True)
 
     def requests(
         self,

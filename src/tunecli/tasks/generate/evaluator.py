@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.examples import Tokens
 from tunecli.data.tokenize.responses import Response
 from tunecli.errors import TunecliError, UserError, first_line
 from tunecli.evaluation.intervals import MetricStats, mean_of
@@ -13,13 +15,15 @@ from tunecli.evaluation.text_metrics import text_stats
 from tunecli.events import Events
 from tunecli.inference.options import EvalOptions, OwnMetric
 from tunecli.inference.request import Answer
+from tunecli.inference.rollouts import with_answer
+from tunecli.methods import create_method
 from tunecli.methods.base import HIGHER, LOWER, lower_is_better
 from tunecli.scoring.measurements import Measurement
 from tunecli.scoring.token_scorer import TokenScorer
 from tunecli.tasks.base import Evaluator, Predictions
 from tunecli.tasks.generate.answering import Responder
 from tunecli.tasks.generate.prompts import TrainedPrompts
-from tunecli.tasks.generate.questions import PromptEndings, PromptMarkup, find_question
+from tunecli.tasks.generate.questions import PromptEndings, PromptMarkup, expected_response, find_question
 
 Responses = dict[int, tuple[Answer, Response]]  # by the row's index
 
@@ -31,11 +35,21 @@ class AnswerEvaluator(Evaluator):
         super().__init__(trained.model.base.task, examples)
         self._trained, self._options, self._events, encoder = trained, options, events, trained.encoder
         self._decode, self._markup = encoder.vocabulary.decode, PromptMarkup.of(examples, encoder)
+        self._prompts: dict[int, Tokens] = {}
+        self._responses: dict[int, Response] = {}  # the expected ones
+        self._responder = Responder(trained, options.answers, self._read_rows(), examples.store.report.stop_ids)
+        self._expected = [response.answer for response in self._responses.values()]
+        self.max_new_tokens = self._responder.decoding.max_new_tokens
+        if options.generate:
+            self._check_questions(events)
+
+    def _read_rows(self) -> int:
+        """Finds the prompts and the expected answers. Returns how many tokens an answer gets by default."""
+        trained, examples, encoder = self._trained, self.examples, self._trained.encoder
         first_only = examples.store.kind.has_sides
         found = {index: find_question(examples, index, first_only=first_only) for index in range(len(examples))}
         self.questions = {index: question for index, question in found.items() if question}
         self._responses = {index: question.response(encoder) for index, question in self.questions.items()}
-        self._expected = [response.answer for response in self._responses.values()]
         self._prompts = {index: question.prompt for index, question in self.questions.items()}
         if self.questions and encoder.wraps_prompts:
             endings = PromptEndings(encoder)
@@ -43,12 +57,7 @@ class AnswerEvaluator(Evaluator):
         longest = max((len(question.answer) for question in self.questions.values()), default=0)
         if trained.format.reasoning and not any(response.reasoning for response in self._responses.values()):
             longest += trained.format.longest_answer
-        # Room for any right answer and more, but not for a base model to ramble on for long.
-        stop_ids = examples.store.report.stop_ids
-        self._responder = Responder(trained, options.answers, longest * 3 // 2 + 16, stop_ids)
-        self.max_new_tokens = self._responder.decoding.max_new_tokens
-        if options.generate:
-            self._check_questions(events)
+        return longest * 3 // 2 + 16  # room for any right answer and more, but not for a base model to ramble on
 
     def _check_questions(self, events: Events) -> None:
         reason = "are bare text or bad answers, or data.max_length cuts their answers short"
@@ -67,13 +76,15 @@ class AnswerEvaluator(Evaluator):
     def evaluate(self, scorer: TokenScorer, measurements: Sequence[Measurement], who: str) -> Predictions:
         if not self._options.generate:
             return Predictions()
-        answers, labels = self._ask(scorer, list(self.questions), who), self.labels
-        finals = [response.answer for _, response in answers.values()]
+        return self._predictions(self._ask(scorer, list(self._prompts), who))
+
+    def _predictions(self, answers: Responses) -> Predictions:
+        finals, labels = [answers[index][1].answer for index in self._responses], self.labels
         confused = confusions(self._expected, finals, labels) if labels else None
         return Predictions(_outputs(answers), self._stats(answers, finals, labels), confused)
 
     def answer_later(self, indices: Iterable[int], load: Callable[[], Any], who: str) -> Predictions | None:
-        asked = [] if self._options.generate else sorted(self.questions.keys() & set(indices))
+        asked = [] if self._options.generate else sorted(self._prompts.keys() & set(indices))
         return Predictions(_outputs(self._ask(load(), asked, who))) if asked else None
 
     def _ask(self, scorer: TokenScorer, asked: list[int], who: str) -> Responses:
@@ -83,8 +94,8 @@ class AnswerEvaluator(Evaluator):
 
     def texts(self, index: int) -> dict[str, Any]:
         """Returns the row's input, without markup and system prompt, its expected answer, and any pictures."""
-        if index in self.questions:
-            prompt, expected = self._prompts[index], self._responses[index].output
+        if index in self._prompts:
+            prompt, expected = self._prompts[index], self._responses[index].output if index in self._responses else None
         else:
             sequence = self.examples[index].sequences[0]
             start = int(sequence.trained.argmax())
@@ -104,12 +115,13 @@ class AnswerEvaluator(Evaluator):
 
     def _stats(self, answers: Responses, finals: list[str], labels: list[str] | None) -> list[MetricStats]:
         responses = [*self._responses.values(), *(response for _, response in answers.values())]
-        stats = text_stats(self._expected, finals, {each.answer: each.calls for each in responses})
+        stats = text_stats(self._expected, finals, {each.answer: each.calls for each in responses}) if finals else []
         if labels:
             stats[1:1] = [macro_f1(self._expected, finals, labels), invalid_labels(finals, labels)]
         stats.append(mean_of("stopped", [answer.stopped for answer, _ in answers.values()]))
         for name, metric in self._options.metrics.items():
-            rows = zip(answers, finals, self._expected, strict=True)
+            expected = {index: response.answer for index, response in self._responses.items()}
+            rows = [(index, response.answer, expected.get(index, "")) for index, (_, response) in answers.items()]
             direction = LOWER if lower_is_better(name) or name.startswith("invalid_") else HIGHER
             stats.append(mean_of(name, [self._own_score(name, metric, *row) for row in rows], direction))
         return stats
@@ -125,6 +137,39 @@ class AnswerEvaluator(Evaluator):
                 f"{answer[:80]!r} ({type(error).__name__}: {first_line(error)}). It must give a number for any answer."
             ) from error
         return float(score)
+
+
+class PromptEvaluator(AnswerEvaluator):
+    """Evaluates a method that trains on prompts, whose rows may have no answer, and by its rewards if it has any."""
+
+    def _read_rows(self) -> int:
+        model, examples, encoder = self._trained.model, self.examples, self._trained.encoder
+        method, indices = create_method(model.config), range(len(examples))
+        self._prompts = {index: examples[index].sequences[0].ids for index in indices}
+        found = {index: expected_response(examples, index, encoder, first_only=True) for index in indices}
+        self._responses = {index: response for index, response in found.items() if response}
+        self._rewards = (
+            model.base.open_rewards(model.config, method, encoder, [examples]) if method.reward_settings else None
+        )
+        return method.sampled_size[1]
+
+    def _check_questions(self, events: Events) -> None:
+        pass
+
+    def deciding_metric(self, names: Sequence[str]) -> str:
+        return next(iter(self._options.metrics), "reward" if self._rewards else super().deciding_metric(names))
+
+    def _predictions(self, answers: Responses) -> Predictions:
+        predictions = super()._predictions(answers)
+        if not self._rewards:
+            return predictions
+        record = self._trained.model.target.record
+        sampled = [with_answer(self._prompts[index], answer) for index, (answer, _) in answers.items()]
+        state = {"global_step": record.steps, "max_steps": record.total_steps} if record else {}
+        rewarded = self._rewards.score([self.examples[index] for index in answers], sampled, state)
+        stats = [mean_of(name, each) for name, each in ({"reward": rewarded.totals} | rewarded.each).items()]
+        lengths = mean_of("answer_tokens", [answer.tokens for answer, _ in answers.values()], direction=0)
+        return replace(predictions, stats=[*stats, *predictions.stats, lengths], rewards=rewarded.totals)
 
 
 def _outputs(answers: Responses) -> dict[int, str]:

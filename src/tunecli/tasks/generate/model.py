@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
@@ -18,16 +17,14 @@ from transformers import GenerationConfig
 from tunecli.config.schema import Config, DataSettings, MethodSettings, ModelSettings
 from tunecli.data.dataset.splits import Splits
 from tunecli.data.dataset.store import ExampleSet
-from tunecli.data.examples import Tokens, TokenSequence
+from tunecli.data.examples import TokenSequence
 from tunecli.data.row_kind import RowEncoder
 from tunecli.data.tokenize.catalog import PictureCatalog
 from tunecli.data.tokenize.encoder import ChatEncoder
 from tunecli.errors import UserError
 from tunecli.events import Events
-from tunecli.inference.engine import generate
 from tunecli.inference.inputs import Input
 from tunecli.inference.options import EvalOptions, InferenceOptions
-from tunecli.inference.request import Decoding
 from tunecli.inference.trained import TrainedModel
 from tunecli.methods.base import Method, Scores
 from tunecli.models.added_tokens import frozen_rows
@@ -40,12 +37,13 @@ from tunecli.runs.targets import Target
 from tunecli.scoring.feature_cache import FeatureCache
 from tunecli.scoring.pictures import PictureInputs
 from tunecli.scoring.token_scorer import TokenScorer
-from tunecli.tasks.base import SAMPLE_TEXTS, Completer, Evaluator, TaskModel, Usage
+from tunecli.tasks.base import SAMPLE_TEXTS, Completer, Evaluator, Rewards, TaskModel, Usage
 from tunecli.tasks.generate.answering import answer_inputs
 from tunecli.tasks.generate.chat import Chat
 from tunecli.tasks.generate.completions import ChatCompleter
-from tunecli.tasks.generate.evaluator import AnswerEvaluator
+from tunecli.tasks.generate.evaluator import AnswerEvaluator, PromptEvaluator
 from tunecli.tasks.generate.prompts import TrainedPrompts, describe_prompts, restore_prompts
+from tunecli.tasks.generate.rewards import AnswerRewards
 from tunecli.tasks.generate.rows import PROMPTS
 from tunecli.tasks.registry import Task
 
@@ -62,6 +60,19 @@ model.generation_config = GenerationConfig.from_pretrained(folder)  # the stop t
 
 def usage_of(auto_class: str, pipeline_tag: str) -> Usage:
     return Usage(pipeline_tag, '"Your prompt"', f"`{auto_class}`", _LOADING_CODE.format(auto_class=auto_class))
+
+
+def chat_encoder(
+    tokenizer: Any, config: Config, stop_ids: Sequence[int], today: date, pictures: PictureCatalog | None = None
+) -> ChatEncoder:
+    encoder = ChatEncoder(tokenizer, config.data, stop_ids, today, config.model.add_tokens, pictures)
+    if variables := config.model.chat_template_kwargs:
+        try:
+            encoder.set_variables(variables)
+        except UserError as error:
+            place = config.where("model", "chat_template_kwargs")
+            raise UserError(f"{place}: model.chat_template_kwargs: {error}") from None
+    return encoder
 
 
 @dataclass(frozen=True)
@@ -125,14 +136,7 @@ class CausalLM(TaskModel):
             open_processor = partial(PictureProcessor, self.settings, self.config, self.tokenizer)
             token_id = getattr(self.config, "image_token_id", 0)
             pictures = PictureCatalog(open_processor, token_id, processor_fingerprint(self.settings))
-        encoder = ChatEncoder(self.tokenizer, config.data, self.stop_ids, today, config.model.add_tokens, pictures)
-        if variables := config.model.chat_template_kwargs:
-            try:
-                encoder.set_variables(variables)
-            except UserError as error:
-                place = config.where("model", "chat_template_kwargs")
-                raise UserError(f"{place}: model.chat_template_kwargs: {error}") from None
-        return encoder
+        return chat_encoder(self.tokenizer, config, self.stop_ids, today, pictures)
 
     def for_inputs(self, encoder: RowEncoder, cache: FeatureCache | None = None) -> Self:
         if not (encoder.pictures and encoder.pictures.known):
@@ -171,21 +175,18 @@ class CausalLM(TaskModel):
     def describe(self, train: ExampleSet, encoder: ChatEncoder) -> dict[str, Any]:
         return describe_prompts(train, encoder, self.tokenizer) | {"pictures": self.uses_pictures}
 
-    def sample(self, scorer: TokenScorer, prompts: Sequence[Tokens], decoding: Decoding) -> list[TokenSequence]:
-        sequences = []
-        for prompt, answer in zip(prompts, generate(scorer, prompts, decoding, Events()), strict=True):
-            ids = np.array([*prompt, *answer.ids, *_ids(answer.stop_id)], np.asarray(prompt).dtype)
-            sequences.append(TokenSequence(ids, np.arange(len(ids)) >= len(prompt)))
-        return sequences
+    def open_rewards(self, config: Config, method: Method, encoder: Any, sets: Sequence[ExampleSet]) -> Rewards:
+        return AnswerRewards(config, method, encoder, self.tokenizer, sets)
 
     def dummy_output(self, sequence: TokenSequence) -> Scores:
         logprobs = -torch.ones(sequence.trained_count)
-        return Scores(logprobs, logprobs < 0, logprobs.sum())
+        return Scores(logprobs, logprobs < 0, logprobs.sum(), divergence=-logprobs)
 
     def create_evaluator(
         self, trained: TrainedModel, examples: ExampleSet, options: EvalOptions, events: Events
     ) -> Evaluator:
-        return AnswerEvaluator(TrainedPrompts(trained), examples, options, events)
+        evaluator = AnswerEvaluator if examples.store.kind.has_targets else PromptEvaluator
+        return evaluator(TrainedPrompts(trained), examples, options, events)
 
     def predict(
         self, trained: TrainedModel, inputs: Sequence[Input], options: InferenceOptions, events: Events

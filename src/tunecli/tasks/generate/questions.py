@@ -1,16 +1,17 @@
 """Reads the prompts and answers of stored examples back from their tokens."""
 
+import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 
 import numpy as np
 
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.examples import Tokens
-from tunecli.data.rows import Completion, Conversation
+from tunecli.data.rows import Completion, Conversation, Message
 from tunecli.data.tokenize.encoder import TRANSCRIBED, ChatEncoder
-from tunecli.data.tokenize.responses import Response
+from tunecli.data.tokenize.responses import Response, ToolCall
 from tunecli.data.tokenize.saved_template import trained_context
 from tunecli.data.tokenize.template import MARK, OTHER_MARK, QUESTION
 from tunecli.data.tokenize.vocabulary import Passage
@@ -39,9 +40,30 @@ def parse_answer(
     return encoder.parser.parse(text, decode(prompt[-_PROMPT_END:]), finished=finished)
 
 
+def parse_turn(encoder: ChatEncoder, turn: Message) -> Response:
+    """Reads an answer that a row has as a turn, and not as tokens."""
+    response = encoder.parser.parse(turn["content"])
+    if calls := [call["function"] for call in turn.get("tool_calls", ())]:
+        parsed, text = (
+            [ToolCall(call["name"], call["arguments"]) for call in calls],
+            json.dumps(calls, ensure_ascii=False),
+        )
+        return replace(response, answer=text, output=text, calls=parsed)
+    return response
+
+
+def expected_response(examples: ExampleSet, index: int, encoder: ChatEncoder, *, first_only: bool) -> Response | None:
+    if not examples.store.kind.has_targets:
+        row = examples[index].row
+        return parse_turn(encoder, row.expected) if row and row.expected else None
+    question = find_question(examples, index, first_only=first_only)
+    return question.response(encoder) if question else None
+
+
 def find_question(examples: ExampleSet, index: int, *, first_only: bool) -> Question | None:
     """Returns a row's last whole answer (of a pair, the chosen one) and its prompt. Bare text has none."""
-    if not examples.store.kind.has_expected_answer(examples.store.label(examples.rows[index])):
+    kind = examples.store.kind
+    if not (kind.has_targets and kind.has_expected_answer(examples.store.label(examples.rows[index]))):
         return None
     sequences = examples.store.sequences(examples.rows[index])
     was_cut = examples.store.rows["trained_lost"][examples.rows[index]] > 0
@@ -56,16 +78,16 @@ def find_question(examples: ExampleSet, index: int, *, first_only: bool) -> Ques
 def closed_labels(examples: ExampleSet, encoder: ChatEncoder) -> list[str] | None:
     """Returns the answers of these rows, if they are a closed set of labels."""
     # A row's first sequence has a wanted answer, in a pair as in a chat.
-    questions = (find_question(examples, index, first_only=True) for index in range(len(examples)))
-    return closed_set(question.response(encoder).answer for question in questions if question)
+    responses = (expected_response(examples, index, encoder, first_only=True) for index in range(len(examples)))
+    return closed_set(response.answer for response in responses if response)
 
 
-def answer_tokens(encoder: ChatEncoder, text: str, reasoning: str = "") -> list[int]:
-    """Tokenizes an answer as training would after the model's prompt, with its stop token."""
+def answer_tokens(encoder: ChatEncoder, text: str, reasoning: str = "", turn: Message | None = None) -> list[int]:
+    """Tokenizes an answer, or a whole `turn`, as training would after the model's prompt, with its stop token."""
     if not encoder.wraps_prompts:
         (sequence,) = encoder.tokenize(encoder.passages(Completion("Hello\n", text), set()))
         return sequence.ids[sequence.spans()[-1]].tolist()
-    conversation = Conversation([QUESTION, encoder.chat.answer(text, reasoning)], (1,))
+    conversation = Conversation([QUESTION, turn or encoder.chat.answer(text, reasoning)], (1,))
     (sequence,) = encoder.tokenize(encoder.passages(conversation, set()))
     start = common_prefix(encoder.prompt([QUESTION]).ids, sequence.ids)
     return sequence.ids[start : sequence.spans()[-1].stop].tolist()
@@ -144,8 +166,7 @@ class PromptMarkup:
 def shared_system(examples: ExampleSet, encoder: ChatEncoder) -> str | None:
     """Returns the system prompt that all these rows have, other than the template's own."""
     decode, markup = encoder.vocabulary.decode, PromptMarkup.of(examples, encoder)
-    first = examples[0].sequences[0]
-    prompt = first.ids[: first.trained.argmax()]
+    prompt = examples[0].sequences[0].context
     shared = len(prompt)
     for index in range(len(examples)):
         shared = common_prefix(prompt[:shared], examples[index].sequences[0].ids)

@@ -4,16 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tunecli.data.dataset.statistics import length_bias
+from tunecli.data.examples import PromptRow
 from tunecli.data.layouts import names, readers
 from tunecli.data.layouts.cells import Cells, as_bool
 from tunecli.data.layouts.layout import FileLayout, Layout, Names
 from tunecli.data.layouts.names import list_names, spell_columns
+from tunecli.data.layouts.pictures import MARK, TYPED_MARKER, map_inputs
 from tunecli.data.layouts.recognition import guess_rest, possible_labels
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import Label, Row, Sample, UnclearColumns, UnusableRow
+from tunecli.data.rows import (
+    BadRow,
+    Completion,
+    Conversation,
+    Label,
+    Message,
+    Record,
+    Row,
+    Sample,
+    UnclearColumns,
+    UnusableRow,
+)
 from tunecli.errors import UserError
 from tunecli.tasks.registry import Task
 
@@ -228,6 +242,59 @@ class Prompts(_ChatRows):
     )
     needed_roles = ("prompt",)
     _verb = "answer"
+
+
+def _read_expected(layout: Layout, cells: Cells) -> Message | None:
+    """Reads a prompt's own answer. What is none, such as a list of test cases, is left to a reward that knows it."""
+    try:
+        sample = layout.read(replace(cells, notes=[]))[0]
+    except (BadRow, UnusableRow):
+        return None
+    if isinstance(sample, Completion):
+        return {"role": "assistant", "content": sample.answer}
+    return (
+        sample.messages[-1] if isinstance(sample, Conversation) and sample.messages[-1]["role"] == "assistant" else None
+    )
+
+
+class PromptsToSample(_ChatRows):
+    """A prompt that the model answers in training. Any answer of the row's own is kept beside it, as text."""
+
+    name = "prompts"
+    layouts = (
+        *(replace(_as_prompt(each), read_expected=partial(_read_expected, each)) for each in _CHATS_AND_COMPLETIONS),
+        *Prompts.layouts[len(_CHATS_AND_COMPLETIONS) :],
+    )
+    needed_roles = ("prompt",)
+    has_targets = False
+    keeps_columns = True
+    kept_roles = ("completion", "chosen", "rejected", "reasoning", *_CONTEXT)
+    sample = Answers.sample
+    batch_size = 8, "prompts per step, each with several sampled answers"
+    _verb = "answer"
+
+    def render(self, encoder: ChatEncoder, samples: Sequence[Sample], notes: set[str]) -> list[Passage]:
+        if isinstance(sample := samples[0], Conversation):
+            return [encoder.prompt_passage(sample.messages, None, sample.tools, notes)]
+        assert isinstance(sample, Completion)
+        return [encoder.prompt_passage(sample.prompt, sample.system, None, notes)]
+
+    def details(self, record: Record, passages: Sequence[Passage]) -> dict[str, Any]:
+        sample: Any = map_inputs(record.samples[0], lambda text: MARK.sub(TYPED_MARKER, text))
+        prompt = sample.messages if isinstance(sample, Conversation) else sample.prompt
+        return {"prompt": prompt, "expected": record.expected}
+
+    def check_sequences(self, whole: list[TokenSequence], kept: list[TokenSequence], limit: int) -> None:
+        super().check_sequences(whole, kept if len(whole[0]) < limit else [], limit)
+
+    def complete(self, example: Example, examples: ExampleSet) -> Example:
+        store, row = examples.store, examples.rows[example.index]
+        source, line, details = (
+            store.report.sources[store.rows["source"][row]],
+            store.rows["line"][row],
+            store.details(row),
+        )
+        return replace(example, row=PromptRow(source, int(line), details["prompt"], details["expected"]))
 
 
 ANSWERS, PAIRS, FEEDBACK, PROMPTS = Answers(), Pairs(), Feedback(), Prompts()

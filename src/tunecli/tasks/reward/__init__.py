@@ -1,0 +1,42 @@
+"""Reward models: a head maps a whole chat to one score."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tunecli.data.layouts.pictures import has_marks
+from tunecli.data.rows import BadRow, Sample
+from tunecli.tasks.generate.rows import ANSWERS, Pairs
+from tunecli.tasks.registry import Task, TaskSpec
+
+if TYPE_CHECKING:
+    from tunecli.data.tokenize.encoder import ChatEncoder
+    from tunecli.data.tokenize.vocabulary import Passage
+
+
+class ScoredPairs(Pairs):
+    name = "scored-pairs"
+    task = Task("reward", regression=True)
+    has_targets = False
+
+    def render(self, encoder: ChatEncoder, samples: Sequence[Sample], notes: set[str]) -> list[Passage]:
+        if any(map(has_marks, samples)):
+            raise BadRow("it has a picture, and a reward model reads only text")
+        return super().render(encoder, samples, notes)
+
+
+class ScoredRows(ScoredPairs):
+    """What `predict` scores: a chat, a prompt with its answer, both sides of a pair, or a text as it stands."""
+
+    layouts = tuple(replace(layout, trains_answer=False) for layout in ANSWERS.layouts)
+
+
+SPEC = TaskSpec(
+    "tunecli.tasks.reward.model:RewardModel",
+    (ScoredPairs(),),
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    has_head=True,
+    unused_keys=("model.max_image_size",),
+)
