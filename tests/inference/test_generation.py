@@ -3,6 +3,7 @@ import functools
 import random
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, TopKLogitsWarper, To
 
 from tests import tiny
 from tunecli.events import Events
-from tunecli.inference import engine
+from tunecli.inference import cached_decoder, engine
 from tunecli.inference.cached_decoder import CachedDecoder
 from tunecli.inference.engine import generate
 from tunecli.inference.request import Decoding, Request, build_trie
@@ -200,7 +201,7 @@ def test_a_native_step_that_differs_gives_way_to_its_twin(model):
     scorer = TokenScorer(copy.deepcopy(plain).requires_grad_(False), torch.float32)
     scorer.enable_fast_paths(100, Events())
     machine = engine.Engine(scorer, Events([notices]))
-    machine._decoder._native.blocks[scorer.transformer.model.layers[0].mlp] = lambda x, _: x
+    machine._decoder._native = SimpleNamespace(blocks={scorer.transformer.model.layers[0].mlp: lambda x, _: x})
     machine.run([request := Request(np.arange(9), Decoding(STOPS, 6))])
     assert request.answer.ids == one_at_a_time(plain, np.arange(9), 6)[0]
     assert notices.mention("Native decoding is off") and scorer.decodes_natively is False
@@ -263,3 +264,17 @@ def test_a_long_prompt_takes_turns_with_running_answers_and_can_be_cancelled_hal
     assert max(counts) <= 64 and len(short.answer.ids) == 6  # a piece is padded to a multiple of 32
     machine.run([])
     assert long.answer.ids == one_at_a_time(plain, prompt, 5)[0] and machine._decoder.cached_tokens == 0
+
+
+@pytest.mark.needs("the native kernels", tiny.HAS_KERNELS)
+def test_weights_that_bf16_holds_are_read_in_it_to_the_same_bits(tmp_path, model, monkeypatch):
+    def answer(folder):
+        loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+        (scorer := TokenScorer(loaded, torch.float32)).enable_fast_paths(100, Events())
+        (only,) = generate(scorer, [np.arange(9)], Decoding((), 8), Events())
+        return only, scorer.fused_layers.projection(scorer.transformer.get_output_embeddings()).narrow is not None
+
+    narrowed = answer(half := tiny.make_model(tmp_path, dtype="bfloat16"))
+    assert (narrowed[1], answer(model)[1]) == (True, False)
+    monkeypatch.setattr(cached_decoder, "free_memory", lambda device: 0)
+    assert answer(half) == (narrowed[0], False)

@@ -225,11 +225,12 @@ def test_native_blocks_decode_as_their_twins_do_and_a_row_alone_to_the_bit(ops, 
     def logits(is_native, rows):
         scorer.decodes_natively = is_native
         decoder, requests = CachedDecoder(scorer, 0, Events()), [Request(each, Decoding((), 9)) for each in prompts]
-        assert not is_native or len(decoder._native.blocks) == len(scorer.fused_layers.layouts) + 1
         decoder.start(requests)
         for request in requests:
             request.add(5, 0.0)
-        return decoder.advance(requests[rows])
+        found = decoder.advance(requests[rows])
+        assert not is_native or len(decoder._native.blocks) == len(scorer.fused_layers.layouts) + 1
+        return found
 
     together, twin = logits(True, slice(None)), logits(False, slice(None))
     assert (together - twin).norm() < 4 * TOLERANCES[build.dtype] * twin.norm()

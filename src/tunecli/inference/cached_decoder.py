@@ -13,9 +13,10 @@ from tunecli.inference.cache import SPARE_SLOT, CachedRow, PrefixCache
 from tunecli.inference.request import Request
 from tunecli.kernels.attention import ForestAttention, placeholder_mask
 from tunecli.kernels.cached_attention import CachedPass
-from tunecli.kernels.cpu.decoding import MOST_ROWS, NativeBlocks
+from tunecli.kernels.cpu.decoding import FEW_ROWS, MOST_ROWS, NativeBlocks
 from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.forest import Forest, Indices
+from tunecli.models.devices import free_memory
 from tunecli.scoring.token_scorer import TokenScorer
 
 
@@ -25,8 +26,6 @@ class CachedDecoder:
         self._head = scorer.transformer.get_output_embeddings()
         self._rows: dict[Request, CachedRow] = {}
         self._native: NativeBlocks | None = None
-        if isinstance(scorer.ops, NativeOps) and scorer.fused_layers and scorer.decodes_natively is not False:
-            self._native = NativeBlocks(scorer.ops, scorer.fused_layers, self._head)
 
     @property
     def cached_tokens(self) -> int:
@@ -92,8 +91,12 @@ class CachedDecoder:
             line[: len(row.slots)] = row.slots
         step = CachedPass(self._cache.pool, scorer.ops, table, owners, positions, scorer.device)
         inputs = self._inputs(rows, ids, owners, positions)
-        if self._native is None or len(ids) > MOST_ROWS:
+        fused, ops = scorer.fused_layers, scorer.ops
+        if not (isinstance(ops, NativeOps) and fused) or scorer.decodes_natively is False or len(ids) > MOST_ROWS:
             return self._logits(inputs, step, wanted, {})[:count]
+        self._native = self._native or NativeBlocks(
+            ops, fused, self._head, narrows=len(rows) <= FEW_ROWS and _has_room(scorer)
+        )
         logits = self._logits(inputs, step, wanted, self._native.blocks)
         if scorer.decodes_natively is None:  # the first pass is the probe: its twin writes the same slots again
             step.rewind()
@@ -102,7 +105,6 @@ class CachedDecoder:
             scorer.decodes_natively = bool(error < (0.1 if scorer.is_rounded else 1e-4))
             if not scorer.decodes_natively:
                 self._events.say("Native decoding is off, and slower code runs instead: its result differs.")
-                self._native = None
                 return expected
         return logits
 
@@ -120,6 +122,14 @@ class CachedDecoder:
         hidden = hidden[scorer.tensor(wanted)]
         logits = native[self._head](hidden, {}) if self._head in native else None
         return scorer.transform((self._head(hidden) if logits is None else logits).float())
+
+
+def _has_room(scorer: TokenScorer) -> bool:
+    """Tells whether half the weights' memory again can be spared, which in training it can't."""
+    weights = list(scorer.parameters())
+    return not any(each.requires_grad for each in weights) and sum(each.nbytes for each in weights) < free_memory(
+        scorer.device
+    )
 
 
 class _ForestPass(CachedPass):

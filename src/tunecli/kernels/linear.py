@@ -57,6 +57,7 @@ class Projection:
         self.lora = module if isinstance(module, LoraLayer) else None
         self.base = module.base_layer if self.lora else module
         self.cast: tuple[Tensor, Tensor] | None = None  # A, and B with its scale, in the activations' type
+        self.narrow: Tensor | None = None  # for decoding: an exact copy of an fp32 base in bf16
         self._update: _Update | None = None
         self._squared_rows: Tensor | None = None
 

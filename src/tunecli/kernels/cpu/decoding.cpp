@@ -12,6 +12,7 @@ struct Linear {
     const Number *weight, *bias, *down, *up, *gain;
     const uint8_t* packed;
     const float *levels, *scales;
+    const uint16_t* narrow;  // `weight` again, if bf16 holds it exactly: half as much to read
 };
 
 struct Norm {
@@ -46,7 +47,7 @@ struct Cached {
 
 struct Numbers {
     Number* data;
-    Numbers(Size count) : data(static_cast<Number*>(malloc(count * sizeof(Number)))) {}
+    Numbers(Size count) : data(static_cast<Number*>(aligned_alloc(64, (count * sizeof(Number) | 63) + 1))) {}
     ~Numbers() { free(data); }
 };
 
@@ -69,16 +70,17 @@ INLINE Floats piece(const Number* from, Size count) {
 INLINE Floats multiply_add(Floats sum, Floats left, Floats right) { return add_product(sum, (Words)left, (Words)right); }
 #else
 constexpr Size PIECE = LANES;
-INLINE Floats piece(const Number* from, Size count) { return load(from, count); }
+template <class Stored> INLINE Floats piece(const Stored* from, Size count) { return load(from, count); }
 INLINE Floats multiply_add(Floats sum, Floats left, Floats right) { return sum + left * right; }
 #endif
 
 constexpr Size TILE_ROWS = 4, TILE_COLUMNS = LANES == 16 ? 4 : 3, TASK_COLUMNS = 24;  // a tile's sums fit the registers
 
-// Adds the products of ROWS rows of `left` with the tile's rows of a weight, and meanwhile fetches those at `next`.
-template <Size ROWS>
-INLINE void add_dots(Floats (&sums)[ROWS][TILE_COLUMNS], const Number* left, Size stride, const Number* const* weights,
-                     Size depth, const Number* next) {
+// Adds the products of ROWS rows of `left` with the tile's rows of a weight. Meanwhile it fetches from `next` on,
+// `pace` bytes further for each piece.
+template <Size ROWS, class Stored>
+INLINE void add_dots(Floats (&sums)[ROWS][TILE_COLUMNS], const Number* left, Size stride, const Stored* const* weights,
+                     Size depth, const char* next, Size pace) {
     auto step = [&](Size at, Size count) __attribute__((always_inline)) {
         Floats right[TILE_COLUMNS];
         UNROLLED for (Size column = 0; column < TILE_COLUMNS; column++) right[column] = piece(weights[column] + at, count);
@@ -89,9 +91,9 @@ INLINE void add_dots(Floats (&sums)[ROWS][TILE_COLUMNS], const Number* left, Siz
         }
     };
     Size at = 0;
-    for (; at + PIECE <= depth; at += PIECE) {
-        UNROLLED for (Size line = 0; line < TILE_COLUMNS * PIECE; line += 64 / sizeof(Number))
-            __builtin_prefetch(next + at * TILE_COLUMNS + line);
+    for (; at + PIECE <= depth; at += PIECE, next += pace) {
+        __builtin_prefetch(next);
+        for (Size line = 64; line < pace; line += 64) __builtin_prefetch(next + line);
         step(at, PIECE);
     }
     if (at < depth) step(at, depth - at);
@@ -106,17 +108,22 @@ struct Rows {
     Size stride;
 };
 
-template <Size ROWS>
-static void fill_tile(const Linear& layer, const Rows& rows, Size top, Size first, const Number* weight) {
+template <Size ROWS, class Stored>
+static void fill_tile(const Linear& layer, const Rows& rows, Size top, Size first, const Stored* weight) {
     Size width = layer.outputs - first < TILE_COLUMNS ? layer.outputs - first : TILE_COLUMNS;
-    const Number *weights[TILE_COLUMNS], *ups[TILE_COLUMNS];
+    const Stored* weights[TILE_COLUMNS];
+    const Number* ups[TILE_COLUMNS];
     UNROLLED for (Size column = 0; column < TILE_COLUMNS; column++) {
         Size own = column < width ? column : 0;
         weights[column] = weight + own * layer.inputs, ups[column] = layer.up + (first + own) * layer.rank;
     }
     Floats sums[ROWS][TILE_COLUMNS] = {};
-    add_dots(sums, rows.x + top * layer.inputs, layer.inputs, weights, layer.inputs, weight + TILE_COLUMNS * layer.inputs);
-    add_dots(sums, rows.lows + top * rows.low_stride, rows.low_stride, ups, layer.rank, ups[0] + TILE_COLUMNS * layer.rank);
+    // Each row fetches its share of the next columns, so that memory is read all the while.
+    Size bytes = TILE_COLUMNS * sizeof(Stored), ahead = bytes * layer.inputs * (rows.count + top) / rows.count;
+    add_dots(sums, rows.x + top * layer.inputs, layer.inputs, weights, layer.inputs, (const char*)weight + ahead,
+             bytes * PIECE * ROWS / rows.count);
+    add_dots(sums, rows.lows + top * rows.low_stride, rows.low_stride, ups, layer.rank,
+             (const char*)(ups[0] + TILE_COLUMNS * layer.rank), TILE_COLUMNS * PIECE * sizeof(Number));
     UNROLLED for (Size row = 0; row < ROWS; row++) {
         Floats totals = {};
         UNROLLED for (Size column = 0; column < TILE_COLUMNS; column++) totals[column] = total_of(sums[row][column]);
@@ -130,21 +137,25 @@ static void fill_tile(const Linear& layer, const Rows& rows, Size top, Size firs
     }
 }
 
-static void fill_columns(const Linear& layer, const Rows& rows, Size first) {
-    Size last = first + TASK_COLUMNS < layer.outputs ? first + TASK_COLUMNS : layer.outputs;
-    Numbers expanded(layer.packed ? (last - first) * layer.inputs : 0);
-    const Number* weight = layer.packed ? expanded.data : layer.weight + first * layer.inputs;
-    if (layer.packed) {
-        Levels levels(layer.levels);
-        for (Size at = 0, start = first * layer.inputs; at < (last - first) * layer.inputs; at += QUANTISED_BLOCK)
-            levels.expand(layer.packed + (start + at) / 2, layer.scales[(start + at) / QUANTISED_BLOCK], expanded.data + at);
-    }
+template <class Stored>
+static void fill_tiles(const Linear& layer, const Rows& rows, Size first, Size last, const Stored* weight) {
     for (; first < last; first += TILE_COLUMNS, weight += TILE_COLUMNS * layer.inputs) {
         Size top = 0;
         for (; top + TILE_ROWS <= rows.count; top += TILE_ROWS) fill_tile<TILE_ROWS>(layer, rows, top, first, weight);
         if (rows.count - top >= 2) fill_tile<2>(layer, rows, top, first, weight), top += 2;
         if (top < rows.count) fill_tile<1>(layer, rows, top, first, weight);
     }
+}
+
+static void fill_columns(const Linear& layer, const Rows& rows, Size first) {
+    Size last = first + TASK_COLUMNS < layer.outputs ? first + TASK_COLUMNS : layer.outputs, start = first * layer.inputs;
+    if (layer.narrow && rows.count <= TILE_ROWS) return fill_tiles(layer, rows, first, last, layer.narrow + start);
+    if (!layer.packed) return fill_tiles(layer, rows, first, last, layer.weight + start);
+    Numbers expanded((last - first) * layer.inputs);
+    Levels levels(layer.levels);
+    for (Size at = 0; at < (last - first) * layer.inputs; at += QUANTISED_BLOCK)
+        levels.expand(layer.packed + (start + at) / 2, layer.scales[(start + at) / QUANTISED_BLOCK], expanded.data + at);
+    fill_tiles(layer, rows, first, last, expanded.data);
 }
 
 INLINE Size tasks_of(const Linear& layer) { return (layer.outputs + TASK_COLUMNS - 1) / TASK_COLUMNS; }
@@ -208,9 +219,10 @@ extern "C" void decode_mlp(const Mlp* mlp, Size rows, const Number* x, Number* o
 // One head of one token, with a running softmax over runs of keys.
 static void attend_head(const Heads& heads, const Cached& step, Size token, Size head, const Number* query,
                         const Number* keys, const Number* values, Number* output) {
-    constexpr Size RUN = 64, WIDEST = 512;
+    constexpr Size RUN = 64, WIDEST = 512, TOGETHER = 8;  // sums that don't wait for each other
     const Size width = heads.width, stride = heads.key_heads * width, end = step.positions[token] + 1;
     const Size offset = head / (heads.heads / heads.key_heads) * width;
+    const bool is_first = head % (heads.heads / heads.key_heads) == 0;  // of those that share these keys
     const Size* slots = step.table + step.owners[token] * step.table_width;
     ALIGNED float sums[WIDEST + LANES], scores[RUN];
     memset(sums, 0, (width + LANES) * sizeof(float));
@@ -218,12 +230,23 @@ static void attend_head(const Heads& heads, const Cached& step, Size token, Size
     for (Size first = step.horizons[token] > 0 ? step.horizons[token] : 0; first < end; first += RUN) {
         Size count = end - first < RUN ? end - first : RUN;
         float highest = peak;
+        Size starts[RUN];  // of each key, and of its value
+        for (Size place = 0; place < RUN; place++)
+            starts[place] = slots[first + (place < count ? place : 0)] * stride + offset;
+        for (Size place = 0; place < count; place += TOGETHER) {
+            Floats products[TOGETHER] = {};
+            along(width, [&](Size at, Size lanes) {
+                Floats own = load(query + at, lanes);
+                UNROLLED for (Size next = 0; next < TOGETHER; next++) {
+                    if (is_first) __builtin_prefetch(values + starts[place + next] + at);
+                    products[next] += own * load(keys + starts[place + next] + at, lanes);
+                }
+            });
+            UNROLLED for (Size next = 0; next < TOGETHER; next++)
+                scores[place + next] = total_of(products[next]) * heads.scale;
+        }
         for (Size place = 0; place < count; place++) {
-            const Number *key = keys + slots[first + place] * stride + offset, *value = values + (key - keys);
-            for (Size line = 0; line < width; line += 64 / sizeof(Number)) __builtin_prefetch(value + line);
-            Floats products = {};
-            along(width, [&](Size at, Size lanes) { products += load(query + at, lanes) * load(key + at, lanes); });
-            float score = total_of(products) * heads.scale;
+            float score = scores[place];
             scores[place] = LOG2_E * (heads.softcap ? heads.softcap * tanhf(score / heads.softcap) : score);
             highest = scores[place] > highest ? scores[place] : highest;
         }
@@ -235,14 +258,17 @@ static void attend_head(const Heads& heads, const Cached& step, Size token, Size
         }
         float shrink = exp2_of(splat(peak - highest))[0];
         mass = mass * shrink + total_of(masses), peak = highest;
-        along(width, [&](Size at, Size lanes) {
-            auto term = [&](Size place) {
-                return scores[place] * load(values + slots[first + place] * stride + offset + at, lanes);
-            };
-            Floats even = load(sums + at) * shrink, odd = count % 2 ? term(count - 1) : Floats{};
-            for (Size place = 0; place + 1 < count; place += 2) even += term(place), odd += term(place + 1);
-            store(sums + at, even + odd);
-        });
+        auto add_values = [&](auto&& totals, Size at, Size lanes) __attribute__((always_inline)) {
+            constexpr Size VECTORS = sizeof totals / sizeof(Floats);
+            UNROLLED for (Size next = 0; next < VECTORS; next++) totals[next] = load(sums + at + next * LANES) * shrink;
+            for (Size place = 0; place < count; place++)
+                UNROLLED for (Size next = 0; next < VECTORS; next++)
+                    totals[next] += scores[place] * load(values + starts[place] + at + next * LANES, lanes);
+            UNROLLED for (Size next = 0; next < VECTORS; next++) store(sums + at + next * LANES, totals[next]);
+        };
+        Floats many[64 / LANES], one[1];
+        for (Size at = 0; at + 64 <= width; at += 64) add_values(many, at, LANES);
+        along(width % 64, [&](Size at, Size lanes) { add_values(one, width / 64 * 64 + at, lanes); });
     }
     along(width, [&](Size at, Size lanes) { store(output + at, load(sums + at) / mass, lanes); });
 }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ctypes import Structure, c_float, c_int64, c_void_p
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +18,15 @@ from tunecli.kernels.linear import Projection, can_fuse
 from tunecli.kernels.weights import block_scales
 
 MOST_ROWS = 128  # more would leave the cache, and torch's matmuls are as fast by then
+FEW_ROWS = 4  # whose speed is that of reading the weights
+_NARROW = WeakValueDictionary[int, Tensor]()  # by address, so that models which share a weight share its copy
 
 Block = Callable[[Tensor, dict[str, Any]], Any]  # returns None for an input that it can't take
 
 
 class _Linear(Structure):
     _fields_ = fields(c_int64, "inputs outputs rank") + fields(
-        c_void_p, "weight bias down up gain packed levels scales"
+        c_void_p, "weight bias down up gain packed levels scales narrow"
     )
 
 
@@ -46,10 +49,22 @@ class _Unsuited(Exception):
     """A block that stays with its layout's own code, such as one with 8-bit or sharded weights."""
 
 
+def _narrow_copy(weight: Tensor) -> Tensor | None:
+    if (copy := _NARROW.get(weight.data_ptr())) is not None:
+        return copy
+    if not weight.is_contiguous() or any(
+        map(Tensor.any, (each.view(torch.int16)[:, ::2] for each in (weight[:1], weight)))
+    ):
+        return None  # the lower half of some number is in use
+    return _NARROW.setdefault(weight.data_ptr(), weight.bfloat16())
+
+
 class NativeBlocks:
     """Points at the weights as they are now, so it must not outlive an optimizer step."""
 
-    def __init__(self, ops: NativeOps, fused: FusedLayers, head: nn.Module) -> None:
+    def __init__(self, ops: NativeOps, fused: FusedLayers, head: nn.Module, *, narrows: bool = False) -> None:
+        """If it `narrows`, fp32 weights that bf16 holds exactly get a copy in that, which a few rows read instead."""
+        self._narrows = narrows and ops.dtype == torch.float32
         self._ops, self._fused, self._kept = ops, fused, list[Tensor]()
         self.blocks: dict[nn.Module, Block] = {}
         for module, layout in fused.layouts.items():
@@ -63,7 +78,7 @@ class NativeBlocks:
                     self.blocks[module] = self._on_rows("decode_norm", norm, norm.width, norm.width)
         with suppress(_Unsuited):
             if can_fuse(head):
-                linear = self._linear(Projection(head))
+                linear = self._linear(fused.projection(head))
                 self.blocks[head] = self._on_rows("decode_linear", linear, linear.inputs, linear.outputs)
 
     def _address(self, tensor: Tensor | None, dtype: torch.dtype | None = None) -> int | None:
@@ -84,6 +99,9 @@ class NativeBlocks:
             linear.levels = address(state.code.float(), torch.float32)
         elif type(base) is nn.Linear:
             linear = _Linear(weight=address(base.weight))
+            if self._narrows and projection.narrow is None:
+                projection.narrow = _narrow_copy(base.weight.data)
+            linear.narrow = address(projection.narrow, torch.bfloat16)
         else:
             raise _Unsuited
         linear.inputs, linear.outputs, linear.bias = base.in_features, base.out_features, address(base.bias)

@@ -52,7 +52,13 @@ INLINE Floats load(const float* from, Size count = LANES) {
 INLINE Floats load(const uint16_t* from, Size count = LANES) {
     HalfWords halves = {};
     memcpy(&halves, from, count * sizeof *from);
+#ifdef __clang__
     return (Floats)(__builtin_convertvector(halves, Words) << 16);
+#else  // for which gcc takes four instructions
+    Words words;
+    asm("vpmovzxwd %1, %0" : "=v"(words) : "vm"(halves));
+    return (Floats)(words << 16);
+#endif
 }
 
 INLINE void store(float* to, Floats values, Size count = LANES) { memcpy(to, &values, count * sizeof *to); }
