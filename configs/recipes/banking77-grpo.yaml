@@ -1,0 +1,16 @@
+# Continues banking77-short with a reward for the right label, on Banking77 (PolyAI, CC BY 4.0). See docs/results.md.
+#   tunecli train configs/recipes/banking77-grpo.yaml data=PATH/train.csv
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+method:
+  name: grpo
+  rewards: [exact_match]
+  max_new_tokens: 16
+adapter:
+  from: runs/banking77-short
+data:
+  train: banking77/train.csv
+  columns: {prompt: text, completion: category}
+  eval: 0.03
+train:
+  max_steps: 60
+  learning_rate: 1e-4
