@@ -8,6 +8,7 @@ from tunecli.commands.merge import merge_adapter
 from tunecli.commands.predict import predict
 from tunecli.commands.report import write_report
 from tunecli.commands.serve import serve
+from tunecli.commands.sweep import sweep
 from tunecli.commands.train import train
 from tunecli.errors import Interrupted, TunecliError, UserError
 from tunecli.events import Callback, Stop
@@ -25,6 +26,7 @@ __all__ = [
     "merge_adapter",
     "predict",
     "serve",
+    "sweep",
     "train",
     "write_report",
 ]

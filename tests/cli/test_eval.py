@@ -142,7 +142,7 @@ def test_a_caller_may_have_only_some_rows_answered(sounds):
     def best_two(rows):
         return sorted(range(len(rows)), key=lambda index: rows[index]["tuned_loss"] - rows[index]["base_loss"])[:2]
 
-    comparison = run_evaluation(find_target(sounds), EvalOptions(), Events(), best_two)
+    (comparison,) = run_evaluation([find_target(sounds)], EvalOptions(), Events(), best_two).runs.values()
     answered = {index: row for index, row in enumerate(comparison.rows) if row["tuned"] is not None}
     assert set(answered) == set(best_two(comparison.rows))
     assert all(row["tuned"] == row["expected"] != row["base"] for row in answered.values())

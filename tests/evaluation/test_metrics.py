@@ -17,7 +17,7 @@ def figures(*stats):
 
 
 def judged(expected, answers):
-    return figures(*text_stats(expected, answers))
+    return figures(*text_stats([[each] for each in expected], answers))
 
 
 def test_text_metrics_equal_their_references():

@@ -91,6 +91,15 @@ def test_a_chat_is_answered_as_it_was_trained(client):
     assert list(json.loads(held.choices[0].message.content)) == ["team", "urgent"]
 
 
+def test_it_serves_as_a_judge(client, sounds, monkeypatch):
+    monkeypatch.setenv("TUNECLI_JUDGE_API_KEY", KEY)
+    options = {"limit": 3, "max_new_tokens": 4, "quiet": True}
+    with pytest.raises(tunecli.UserError, match="Name one with --judge-model"):
+        tunecli.evaluate(sounds, judge=str(client.base_url), **options)
+    served = tunecli.evaluate(sounds, judge=str(client.base_url), judge_model="run", **options)["metrics"]["win_rate"]
+    assert served["wins"] + served["ties"] + served["losses"] == 3
+
+
 def test_a_bare_text_is_continued_as_transformers_would(client, sounds):
     model, tokenizer = oracle.load_tuned(sounds.parent / "model", sounds), AutoTokenizer.from_pretrained(sounds)
     ids = tokenizer("big green", return_tensors="pt")["input_ids"]

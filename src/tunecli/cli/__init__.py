@@ -6,6 +6,7 @@ import sys
 
 from tunecli import terminal
 from tunecli.cli.app import app
+from tunecli.cli.habits import check_habits
 from tunecli.distributed import launch
 from tunecli.errors import Interrupted, TunecliError, first_line
 
@@ -26,6 +27,7 @@ def main() -> None:
     if debug:
         logging.getLogger("tunecli").setLevel(logging.DEBUG)
     try:
+        check_habits(arguments)
         app(arguments, prog_name="tunecli")
     except Interrupted as stop:
         if launch.rank() == 0:

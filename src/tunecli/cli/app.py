@@ -14,7 +14,7 @@ import typer
 
 import tunecli
 from tunecli import terminal
-from tunecli.cli import screens
+from tunecli.cli import comparisons, screens
 from tunecli.cli.chat import run_chat
 from tunecli.cli.screens import print_result
 from tunecli.commands.chat import open_chat
@@ -24,7 +24,7 @@ from tunecli.commands.predict import predict_compactly
 from tunecli.distributed import launch
 from tunecli.errors import UserError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file; `tunecli init` writes one.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=3.")]
@@ -47,6 +47,28 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output
 Base = Annotated[bool, typer.Option("--base", help="Ask the model as it was before the run.")]
 OverwriteExport = Annotated[bool, typer.Option("--overwrite", help="Replace what this command wrote there before.")]
 Check = Annotated[bool, typer.Option(help="Measure how much of the tuning is kept, which loads the whole model.")]
+
+# Of `eval` and `report`.
+Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, their config files, or adapters.")]
+Data = Annotated[str | None, typer.Option(help="Rows to score instead of the held-out set.")]
+Columns = Annotated[
+    list[str] | None, typer.Option("--column", metavar="ROLE=NAME", help="A column of --data; repeatable.")
+]
+Limit = Annotated[int | None, typer.Option(min=1, help="Score this many rows, drawn at random.")]
+General = Annotated[str | None, typer.Option(help="Also score this general text, to see what was forgotten.")]
+Generate = Annotated[bool, typer.Option("--generate", help="Also generate answers, and judge them.")]
+MaxNewTokens = Annotated[int | None, typer.Option(help="By default, ample for the expected answers.")]
+Metrics = Annotated[
+    list[str] | None,
+    typer.Option("--metric", metavar="NAME", help="Such as bleu, rouge, pass@5 or MODULE:FUNCTION; the first decides."),
+]
+Samples = Annotated[int | None, typer.Option(metavar="N", help="Answers to draw for pass@K; K by default.")]
+Judge = Annotated[str | None, typer.Option(metavar="MODEL|URL", help="Ask this model which answer is better.")]
+JudgeModel = Annotated[str | None, typer.Option(metavar="NAME", help="The model at the URL of --judge.")]
+DecideBy = Annotated[str | None, typer.Option(help="The metric whose verdict is the overall one.")]
+RequireBetter = Annotated[
+    bool, typer.Option("--require-better", help="Exit with status 3 unless each run is better than its base.")
+]
 
 
 def _print_version(asked: bool) -> None:
@@ -103,17 +125,33 @@ def train(
     print_result(command, as_json and launch.rank() == 0)
 
 
+@app.command()
+def sweep(
+    context: typer.Context,
+    config: ConfigFile,
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=A,B,C | KEY=LOW..HIGH]...", help="Without any, rates around the config's."),
+    ] = None,
+    trials: Annotated[int | None, typer.Option(min=1, help="By default every combination, or 8 for ranges.")] = None,
+    metric: Annotated[str | None, typer.Option(metavar="NAME", help="What chooses the best, as in eval.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with a sweep that was stopped.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Try several settings, stop the poor trials early, and name the best run."""
+    print_result(_bind(tunecli.sweep, context, settings=settings or ()), as_json, comparisons.show_sweep)
+
+
 @app.command("eval")
 def evaluate(
     context: typer.Context,
-    run: Run,
-    data: Annotated[str | None, typer.Option(help="Rows to score instead of the held-out set.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Score this many rows, drawn at random.")] = None,
-    general: Annotated[
-        str | None, typer.Option(help="Also score this general text, to see what was forgotten.")
-    ] = None,
-    generate: Annotated[bool, typer.Option("--generate", help="Also generate answers, and judge them.")] = False,
-    max_new_tokens: Annotated[int | None, typer.Option(help="By default, ample for the expected answers.")] = None,
+    run: Runs,
+    data: Data = None,
+    columns: Columns = None,
+    limit: Limit = None,
+    general: General = None,
+    generate: Generate = False,
+    max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = 0.0,
     top_k: TopK = None,
     top_p: TopP = None,
@@ -122,27 +160,19 @@ def evaluate(
     json_schema: JsonSchema = None,
     system: System = None,
     only_labels: OnlyLabels = False,
-    metrics: Annotated[
-        list[str] | None,
-        typer.Option("--metric", help="Your own function of (answer, expected), as my_module:my_metric."),
-    ] = None,
-    decide_by: Annotated[str | None, typer.Option(help="The metric whose verdict is the overall one.")] = None,
-    require_better: Annotated[
-        bool, typer.Option("--require-better", help="Exit with status 3 unless the verdict is 'better'.")
-    ] = False,
+    metrics: Metrics = None,
+    samples: Samples = None,
+    judge: Judge = None,
+    judge_model: JudgeModel = None,
+    decide_by: DecideBy = None,
+    require_better: RequireBetter = False,
     output: Annotated[Path | None, typer.Option(help="Write each row to a .csv, .tsv, .jsonl or .json file.")] = None,
     overwrite: Overwrite = False,
     allow_changed_base: AllowChangedBase = False,
     as_json: Json = False,
 ) -> None:
-    """Compare the base and the tuned model on the same rows."""
-    try:
-        print_result(
-            _bind(tunecli.evaluate, context, metrics=metrics or (), stop=stop or ()), as_json, screens.show_evaluation
-        )
-    except NotBetter as error:
-        print_result(partial(dict, error.result), as_json, screens.show_evaluation)
-        raise
+    """Compare a run with its base on the same rows, or several runs with each other."""
+    _measure(tunecli.evaluate, context, comparisons.show_evaluation)
 
 
 @app.command()
@@ -237,17 +267,34 @@ def serve(
 @app.command()
 def report(
     context: typer.Context,
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or their config files.")],
+    runs: Runs,
     output: Annotated[Path | None, typer.Option(help="By default NAME-report.html, in the working directory.")] = None,
-    data: Annotated[str | None, typer.Option(help="Rows to score instead of the held-out set.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Score this many rows, drawn at random.")] = None,
-    generate: Annotated[bool, typer.Option("--generate", help="Answer every row, and judge the answers.")] = False,
+    data: Data = None,
+    columns: Columns = None,
+    limit: Limit = None,
+    general: General = None,
+    generate: Generate = False,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    stop: Stops = None,
+    json_schema: JsonSchema = None,
+    system: System = None,
+    only_labels: OnlyLabels = False,
+    metrics: Metrics = None,
+    samples: Samples = None,
+    judge: Judge = None,
+    judge_model: JudgeModel = None,
+    decide_by: DecideBy = None,
+    require_better: RequireBetter = False,
     overwrite: Overwrite = False,
     allow_changed_base: AllowChangedBase = False,
     as_json: Json = False,
 ) -> None:
     """Write one HTML page about a run, or several side by side."""
-    print_result(_bind(tunecli.write_report, context), as_json, screens.show_report)
+    _measure(tunecli.write_report, context, comparisons.show_report)
 
 
 @app.command("merge-adapter")
@@ -301,6 +348,15 @@ def env(as_json: Json = False) -> None:
 def _bind(function: Callable[..., Any], context: typer.Context, **changed: Any) -> Callable[[], Any]:
     """Binds the command's arguments to its function in the API, which takes them under the same names."""
     return partial(function, **{name: value for name, value in context.params.items() if name != "as_json"} | changed)
+
+
+def _measure(function: Callable[..., Any], context: typer.Context, show: Callable[..., None]) -> None:
+    lists = {name: context.params[name] or () for name in ("metrics", "stop", "columns")}
+    try:
+        print_result(_bind(function, context, **lists), context.params["as_json"], show)
+    except NotBetter as error:
+        print_result(partial(dict, error.result), context.params["as_json"], show)
+        raise
 
 
 def _read_input() -> str:

@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import redirect_stdout
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from tunecli import files, terminal
@@ -20,7 +18,6 @@ from tunecli.tasks.registry import find_row_kind
 from tunecli.terminal import gibibytes
 
 Result = dict[str, Any]
-_STYLES = {"better": "green", "worse": "red"}
 _DROPPED_SHOWN = 50
 _LABELS_SHOWN = 8
 _COLUMNS_SHOWN = 50
@@ -41,46 +38,6 @@ def print_result(command: Callable[[], Any], as_json: bool, show: Callable[[Cons
         show(terminal.console(stderr=False), result)
 
 
-def show_evaluation(console: Console, result: Result) -> None:
-    _show_table(console, f"{result['examples']:,} examples", result, result["tuned"])
-    if general := result.get("general"):
-        console.print()
-        _show_table(console, f"{general['examples']:,} general texts", general, result["tuned"])
-    if result.get("confusions"):
-        console.print("\nMost confused (rows, expected -> answered):")
-        for pair in result["confusions"]:
-            expected, answer = (textwrap.shorten(pair[side], 120) for side in ("expected", "answer"))
-            console.print(terminal.printable(f"  {pair['rows']:>4}  {expected} -> {answer}"))
-    if verdict := result["verdict"]:
-        seen = f" But {result['trained_rows']:,} of these rows were trained on." if result["trained_rows"] else ""
-        console.print(
-            f"\nVerdict, by {result['decided_by']}: {verdict}.{seen}", style=f"bold {_STYLES.get(verdict, '')}"
-        )
-
-
-def _show_table(console: Console, title: str, part: Result, is_tuned: bool) -> None:
-    table = Table(title, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-    for heading in ("base", "tuned", "change", "95% interval") if is_tuned else ("model",):
-        table.add_column(heading, justify="right")
-    if is_tuned:
-        table.add_column("verdict")
-    for name, metric in part["metrics"].items():
-        base, tuned, verdict = metric["base"], metric["tuned"], metric["verdict"] or ""
-        cells = [name if metric["examples"] == part["examples"] else f"{name} ({metric['examples']:,})", _number(base)]
-        if is_tuned:
-            interval = " to ".join(_number(end, "+") for end in metric["change_ci95"] or ())
-            cells += [_number(tuned), _number(tuned - base, "+"), interval, verdict.removesuffix(" to tell")]
-        table.add_row(*cells, style=_STYLES.get(verdict))
-    # Lines that a narrow terminal wraps are better than figures cut short.
-    table.width = console.measure(table, options=console.options.update_width(1000)).maximum
-    console.print(table)
-
-
-def _number(value: float, sign: str = "") -> str:
-    size = abs(value)
-    return f"{value:{sign}{'.4f' if size < 10 else '.2f' if size < 1e5 else '.2e'}}"
-
-
 def show_predictions(console: Console, rows: list[Result]) -> None:
     """Prints one answer alone, and several under their inputs."""
     for row in rows:
@@ -95,14 +52,6 @@ def show_predictions(console: Console, rows: list[Result]) -> None:
             console.print(terminal.printable(asked if len(asked) <= 200 else f"{asked[:197]}..."), style="dim")
             answer = textwrap.indent(answer, "  ")
         console.print(answer)
-
-
-def show_report(console: Console, result: Result) -> None:
-    for run in result["runs"]:
-        measured = run["evaluation"]
-        verdict = f"{measured['verdict']}, by {measured['decided_by']}" if measured else "no verdict"
-        console.print(terminal.printable("\n  ".join([f"{run['run']}: {verdict}.", *run["notes"]])))
-    console.print(terminal.printable(f"Wrote {result['output']}."))
 
 
 def _tuning_lines(result: Result) -> list[str]:

@@ -1,4 +1,3 @@
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -6,10 +5,9 @@ from typing import Any
 from tunecli import files
 from tunecli.callbacks.console import reporting
 from tunecli.commands import PathLike
+from tunecli.commands.evaluate import NotBetter, eval_options, listed
 from tunecli.config import load_config
 from tunecli.errors import UserError
-from tunecli.events import Events
-from tunecli.inference.options import EvalOptions
 from tunecli.runs.folder import RunFolder, output_of
 from tunecli.runs.targets import Target, find_target
 
@@ -18,36 +16,29 @@ def write_report(
     runs: PathLike | Iterable[PathLike],
     *,
     output: PathLike | None = None,
-    data: PathLike | None = None,
-    limit: int | None = None,
-    generate: bool = False,
+    require_better: bool = False,
     overwrite: bool = False,
     allow_changed_base: bool = False,
     quiet: bool = False,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Write one self-contained HTML page about a run, or about several side by side."""
-    options = EvalOptions(None if data is None else os.path.expanduser(data), limit, generate=generate)  # noqa: PTH111
-    targets = [_find_run(run, allow_changed_base) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-    if not targets:
-        raise UserError("Name at least one run.")
+    """Write one self-contained HTML page about a run, or several side by side. The `options` are `evaluate`'s."""
+    targets = [find_run(run, allow_changed_base) for run in listed(runs)]
+    settings = eval_options(targets, **options)
     names = _short_names([Path(target.name).resolve() for target in targets])
     path = Path(output if output is not None else f"{names[0] if len(names) == 1 else 'runs'}-report.html").expanduser()
     # This also keeps --overwrite away from a run's own files and from the data.
     if path.suffix.lower() not in (".html", ".htm") and not path.is_dir():
         raise UserError(f"{path}: a report is an HTML page. End its name in .html.")
     for target in targets:
-        target.check_output(path, options.data)
+        target.check_output(path, settings.data, settings.general)
     files.check_new_file(path, overwrite)
-    contents = []
     with reporting(quiet) as events:
         from tunecli.report.content import gather
         from tunecli.report.page import render
 
-        for name, target in zip(names, targets, strict=True):
-            if len(targets) > 1:
-                events.say(f"Reading {target.name}.")
-            contents.append(gather(name, target, options, Events(events.callbacks)))  # each has its own warnings
-    page = render(contents, options.data)
+        contents, comparison = gather(dict(zip(names, targets, strict=True)), settings, events)
+    page = render(contents, settings.data, comparison.ranking, comparison.why_no_ranking)
     files.check_new_file(path, overwrite)  # again, since measuring takes a while
     files.write_text(path, page)
     described = [
@@ -59,10 +50,14 @@ def write_report(
         }
         for target, content in zip(targets, contents, strict=True)
     ]
-    return {"output": str(path), "runs": described}
+    result = {"output": str(path), "runs": described, **(comparison.ranking or {})}
+    for content in contents if require_better else ():
+        if not content.result or content.result["verdict"] != "better":
+            raise NotBetter(result, content.result or {"decided_by": "any metric", "finding": "none"})
+    return result
 
 
-def _find_run(run: PathLike, allow_changed_base: bool) -> Target:
+def find_run(run: PathLike, allow_changed_base: bool) -> Target:
     """Finds the target as other commands do, except that a run without weights will do and a plain model will not."""
     path = Path(run).expanduser()
     folder = RunFolder(output_of(load_config(path), path) if path.is_file() else path)
@@ -77,8 +72,6 @@ def _find_run(run: PathLike, allow_changed_base: bool) -> Target:
 
 def _short_names(paths: Sequence[Path]) -> list[str]:
     """Returns the folders' names, with as many of the folders above them as it takes to tell them apart."""
-    if repeated := [path for path in paths if paths.count(path) > 1]:
-        raise UserError(f"{repeated[0]} is named twice.")
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1

@@ -1,281 +1,171 @@
-"""`eval`: measures the base and the tuned model on the same rows, and compares them."""
+"""`eval` and `report`: measures some runs on the same rows, each against its base and against each other."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from functools import partial
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
-import numpy as np
-
-from tunecli.config.schema import DataSettings
-from tunecli.data.dataset.cache import load_tokens
-from tunecli.data.dataset.splits import load_splits, subsample
-from tunecli.data.dataset.statistics import store_warnings
 from tunecli.data.dataset.store import ExampleSet
-from tunecli.data.layouts.names import NONE
-from tunecli.data.row_kind import RowEncoder, RowKind
-from tunecli.data.rows import RowsRefused
-from tunecli.distributed.processes import Processes
-from tunecli.errors import UserError, suggest
-from tunecli.evaluation.intervals import MetricStats, compare
-from tunecli.evaluation.measure import measure_examples, method_stats, row_loss
+from tunecli.errors import UserError
+from tunecli.evaluation.intervals import BETTER, WORSE
+from tunecli.evaluation.judge import Judge, open_judge
+from tunecli.evaluation.rows import at_places, limited, row_places
+from tunecli.evaluation.run import Metrics, Row, RunEvaluation, compare_all
 from tunecli.events import Events
 from tunecli.inference.options import EvalOptions
-from tunecli.inference.rollouts import Rollouts
-from tunecli.inference.teacher import TeacherModel
-from tunecli.inference.trained import TrainedModel
-from tunecli.methods import Method, create_method, find_method
-from tunecli.runs.rows import correction_notice, is_same_data, legacy_data_settings
 from tunecli.runs.targets import Target
-from tunecli.scoring.batcher import MicroBatcher
-from tunecli.scoring.frozen_models import FrozenModel, create_frozen_model
-from tunecli.scoring.measurements import Measurement
-from tunecli.scoring.scorer import Scorer
-from tunecli.tasks.base import Predictions
-from tunecli.tasks.registry import find_row_kind
 
-_DEFAULT_MICRO_BATCH_TOKENS = 2048
+_FOR_ANY_METHOD = ("preference_accuracy", "accuracy", "mean_squared_error")  # which mean the same wherever they are
+_MAY_DECIDE = ("loss", *_FOR_ANY_METHOD, "exact_match", "token_accuracy")
 
-Row = dict[str, Any]
-Metrics = dict[str, dict[str, Any]]
+
+@dataclass(frozen=True)
+class RunResult:
+    result: dict[str, Any]  # what --json prints for one run
+    rows: list[Row]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    result: dict[str, Any]  # what --json prints
-    # For each row: source, line, input, expected, each side's loss or reward, and any answers: base and tuned.
-    rows: list[Row]
+    runs: dict[str, RunResult | UserError]  # by the target's name
+    ranking: dict[str, Any] | None = None  # of several runs
+    why_no_ranking: str | None = None
 
 
 def run_evaluation(
-    target: Target, options: EvalOptions, events: Events, choose: Callable[[list[Row]], Iterable[int]] | None = None
+    targets: Sequence[Target],
+    options: EvalOptions,
+    events: Events,
+    choose: Callable[[list[Row]], Iterable[int]] | None = None,
+    *,
+    is_owed: bool = True,
+    needs_ranking: bool = True,
 ) -> Comparison:
-    """Compares the two models. Without `options.generate`, only the rows that `choose` picks are answered."""
-    evaluation = _Evaluation(target, options, events)
-    base = tuned = evaluation.measure_model(evaluation.load(tuned=False), "the base")
-    decided_by = evaluation.deciding_metric(base)
-    if target.folder:
-        evaluation.frozen.stop_recording(Processes())
-        tuned = evaluation.measure_model(evaluation.load(tuned=True), "the tuned model")
-    rows = evaluation.rows(base, tuned)
-    chosen = list(choose(rows)) if choose else []
-    if answers := evaluation.evaluator.answer_later(chosen, partial(evaluation.load, tuned=False), "the base"):
-        base.predictions = answers
-        if target.folder:
-            later = evaluation.evaluator.answer_later(chosen, partial(evaluation.load, tuned=True), "the tuned model")
-            tuned.predictions = later or tuned.predictions
-        rows = evaluation.rows(base, tuned)
-    return Comparison(evaluation.result(base, tuned, decided_by), rows)
-
-
-@dataclass
-class _ModelResults:
-    measurements: list[Measurement]
-    general: list[Measurement] = field(default_factory=list)
-    predictions: Predictions = field(default_factory=Predictions)
-
-
-class _Evaluation:
-    def __init__(self, target: Target, options: EvalOptions, events: Events) -> None:
-        self.trained = trained = TrainedModel(target)
-        options = replace(options, generate=options.generate or target.is_rewarded)
-        self.target, self.options, self.events = target, options, events
-        trained.require(generation=options.generate or options.general or options.answers.needs_generation)
-        config, seed = trained.config, trained.config.train.seed
-        self.method, self.general_method = create_method(config), find_method("sft")()
-
-        reader = RowReader(trained, find_row_kind(self.method.row_kind), events)
-        self.examples = subsample(
-            reader.given(options.data) if options.data else reader.held_out(), options.limit, seed
+    """Unless a result `is_owed`, a run that can't be measured gets the reason in its place."""
+    results: dict[str, Any] = {}
+    found = _read_rows(targets, options, events, results, is_owed)
+    runs, why_no_ranking, decided_by = list(found), None, ""
+    generate = (
+        options.generate
+        or options.needs_answers
+        or any(run.target.method and run.target.method.reward_settings for run in runs)
+    )
+    places = [set(row_places(rows)) for rows in found.values()]
+    if len(runs) > 1 and not options.data and any(own != places[0] for own in places):
+        why_no_ranking = (
+            "These runs hold out different rows, so they can't be compared. Give them the same with --data."
         )
-        self.trained_rows = reader.count_trained(self.examples)
-        if options.answers.system is not None:
-            held_out = config.data.eval if isinstance(config.data.eval, list) else config.data.train
-            sources = [options.data] if options.data else held_out
-            self.examples = reader.under_system(self.examples, sources, options.answers.system)
-        general = options.general and reader.general(options.general, find_row_kind(self.general_method.row_kind))
-        self.general = subsample(general, options.limit, seed) if general else None
-        distillation = self.method.distillation
-        self.teacher = (
-            TeacherModel.open(distillation, trained.base.for_inputs(trained.encoder), config) if distillation else None
-        )
-        self.frozen = create_frozen_model(self.method, len(self.examples))
-        self.evaluator = trained.base.create_evaluator(trained, self.examples, options, events)
-        self.examples = self.evaluator.examples
-
-    @property
-    def _longest(self) -> int:
-        longest = max(int(rows.column("length").max()) for rows in (self.examples, self.general) if rows)
-        return min(longest, self.trained.config.data.max_length) + self.evaluator.max_new_tokens
-
-    def load(self, *, tuned: bool) -> Scorer:
-        return self.trained.load_scorer(self._longest, self.events, tuned=tuned)
-
-    def measure_model(self, scorer: Scorer, who: str) -> _ModelResults:
-        trained, train = self.trained, self.trained.config.train
-        tokens = _DEFAULT_MICRO_BATCH_TOKENS if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
-        batcher, events = MicroBatcher(scorer, tokens), self.events
-
-        def measure(method: Method, examples: ExampleSet, frozen: FrozenModel, task: str) -> list[Measurement]:
-            context = Rollouts(trained.config, trained.base, trained.encoder, batcher, events)
-            return measure_examples(method, batcher, examples, frozen, train.batch_size, events, task, context)
-
-        results = _ModelResults([])
-        scorer.teacher = self.teacher and self.teacher.load(trained.device, trained.dtype, self._longest, events)
-        if not self.method.reward_settings:
-            results.measurements = measure(self.method, self.examples, self.frozen, f"Scoring {who}")
-        scorer.teacher = None
-        if self.general:
-            results.general = measure(
-                self.general_method, self.general, FrozenModel(), f"Scoring {who} on general text"
-            )
-        results.predictions = self.evaluator.evaluate(scorer, results.measurements, who)
-        return results
-
-    def deciding_metric(self, base: _ModelResults) -> str:
-        """Returns the metric that was asked for, or else the evaluator's."""
-        stats = [*method_stats(self.method, base.measurements), *base.predictions.stats]
-        names = [name for stat in stats for name in stat.names]
-        if repeated := [name for name in self.options.metrics if names.count(name) > 1]:
-            raise UserError(f"--metric: '{repeated[0]}' is the name of a built-in metric. Rename your function.")
-        directed = [name for stat in stats for name in stat.names if stat.direction(name)]
-        if (name := self.options.decide_by) and name not in directed:
-            hint = "" if self.options.generate else " Those of generated answers need --generate."
-            raise UserError(f"--decide-by: no metric '{name}' has a verdict here. {suggest(name, directed)}{hint}")
-        return name or self.evaluator.deciding_metric(names)
-
-    def rows(self, base: _ModelResults, tuned: _ModelResults) -> list[Row]:
-        sources, rows = self.examples.store.report.sources, []
-        for index, (source, line) in enumerate(row_places(self.examples)):
-            row: Row = {"source": sources[source], "line": line, **self.evaluator.texts(index)}
-            if base.predictions.answers:
-                row |= {"base": base.predictions.answers.get(index), "tuned": tuned.predictions.answers.get(index)}
-            for side, results in (("base", base), ("tuned", tuned)):
-                if results.measurements:
-                    row[f"{side}_loss"] = row_loss(results.measurements[index])
-                else:
-                    row[f"{side}_reward"] = results.predictions.rewards[index]
-            rows.append(row)
-        return rows
-
-    def result(self, base: _ModelResults, tuned: _ModelResults, decided_by: str) -> dict[str, Any]:
-        stats = method_stats(self.method, base.measurements, tuned.measurements)
-        metrics = self._compare(*stats) if stats else {}
-        for pair in zip(base.predictions.stats, tuned.predictions.stats, strict=True):
-            metrics |= self._compare(*pair)
-        result = {
-            "examples": len(self.examples),
-            "tuned": self.target.folder is not None,
-            "verdict": metrics[decided_by]["verdict"],
-            "decided_by": decided_by,
-            "metrics": metrics,
-            "trained_rows": self.trained_rows,
+    elif runs:
+        if not (shared := set.intersection(*places)):
+            raise UserError(f"No row of {options.data} fits all of these runs.")
+        if lost := len(set.union(*places) - shared):
+            runs[0].events.warn(f"{lost:,} of the rows don't fit every run, and are left out for all.")
+        drawn = limited(at_places(found[runs[0]], shared), options.limit, runs[0].trained.config.train.seed)
+        found = {
+            run: at_places(rows, set(row_places(drawn))) if run is not runs[0] else drawn for run, rows in found.items()
         }
-        if self.options.generate:
-            result["max_new_tokens"] = self.evaluator.max_new_tokens
-        if tuned.predictions.confusions is not None:
-            result["confusions"] = tuned.predictions.confusions
-        if self.general:
-            general = self._compare(*method_stats(self.general_method, base.general, tuned.general))
-            result["general"] = {"examples": len(self.general), "metrics": general}
-        return result | {"warnings": list(self.events.warnings)}
+    for run, rows in found.items():
+        run.prepare(
+            limited(rows, options.limit, run.trained.config.train.seed) if why_no_ranking else rows, generate=generate
+        )
+    if len(runs) > 1 and not why_no_ranking and not (decided_by := _deciding_metric(runs)):
+        way = "Add --generate, or give them" if runs[0].trained.base.task.generates and not generate else "Give them"
+        why_no_ranking = f"These runs have no metric in common. {way} rows of one kind with --data."
+    if why_no_ranking and needs_ranking:
+        raise UserError(why_no_ranking)
+    judge = open_judge(options, runs, events) if options.judge and runs else None
 
-    def _compare(self, base: MetricStats, tuned: MetricStats) -> Metrics:
-        metrics = compare(base, tuned, self.target.config.train.seed)
-        if self.target.folder is None:  # a plain model has nothing to be compared with
-            return {name: metric | {"change_ci95": None, "verdict": None} for name, metric in metrics.items()}
-        return metrics
+    bases: dict[str, Any] = {}
+    for run in runs:
+        if len(targets) > 1:
+            events.say(f"Measuring {run.target.name}.")
+        run.measure(bases)
+    for run in runs:
+        judged = judge.win_rate(run, run.base, run.tuned) if judge and run.target.folder else {}
+        run.decided_by = run.decided_by if judged or run.decided_by != "win_rate" else "loss"
+        results[run.target.name] = RunResult(run.result(judged), run.rows(choose))
+    ranking = _rank(runs, decided_by, judge) if decided_by else None
+    return Comparison({target.name: results[target.name] for target in targets}, ranking, why_no_ranking)
 
 
-class RowReader:
-    def __init__(self, trained: TrainedModel, kind: RowKind, events: Events) -> None:
-        self._trained, self._target, self._encoder = trained, trained.target, trained.encoder
-        self._settings, self._kind, self._events = trained.config.data, kind, events
-
-    def held_out(self) -> ExampleSet:
-        target = self._target
-        settings = self._settings = legacy_data_settings(self._settings, target.record)
-        if target.record is None or not target.record.data_fingerprints["eval"]:
-            raise UserError(f"{target.name} has no held-out rows. Give some with --data FILE.")
+def _read_rows(
+    targets: Sequence[Target], options: EvalOptions, events: Events, refusals: dict[str, Any], is_owed: bool
+) -> dict[RunEvaluation, ExampleSet]:
+    # Runs of different methods are all measured by one that needs no reference, so that their losses compare.
+    is_mixed = len({target.config.method.name for target in targets}) > 1
+    methods = ["orpo", "sft", None] if is_mixed else [None, "sft"]
+    columns = [target.config.data.columns for target in targets if target.config.data.columns and len(targets) > 1]
+    found = {}
+    for target in targets:
         try:
-            if isinstance(settings.eval, list):
-                rows: ExampleSet | None = self._read(settings.eval, self._encoder, settings, self._kind)
-            else:
-                rows = load_splits(settings, self._encoder, self._kind, target.config.train.seed, self._events).held_out
+            run = RunEvaluation(target, options, Events(events.callbacks))  # each has its own warnings
+            found[run] = run.read(methods, columns)
         except UserError as error:
-            raise UserError(f"{error} So {target.name} has no held-out rows: give some with --data FILE.") from error
-        if rows is None or not is_same_data(target.record, "eval", rows):
-            raise UserError(
-                f"The data of {target.name} has changed since it was trained, so its held-out rows can't be found "
-                "again. Give some with --data FILE."
-            )
-        if notice := correction_notice(target.record, settings, eval=rows):
-            self._events.warn(notice)
-        return rows
-
-    def given(self, source: str) -> ExampleSet:
-        """Reads the rows of --data. Those without a system prompt get the one that was trained."""
-        if self._kind.takes_pictures:
-            columns = legacy_data_settings(self._settings, self._target.record).columns
-            self._settings = self._settings.model_copy(update={"columns": columns})
-        try:
-            rows = self._read([source], self._encoder, self._settings, self._kind)
-        except UserError as error:
-            pictures = self._settings.columns.get("images") or self._settings.columns.get("image")
-            # Without its column, a row with a broken picture would be read as one that has none.
-            if not self._settings.columns or (isinstance(error, RowsRefused) and pictures not in (None, NONE)):
-                raise
-            kept = {"images": NONE} if pictures == NONE else {}  # the others were for another file
-            self._settings = self._settings.model_copy(update={"columns": kept})
-            try:
-                rows = self._read([source], self._encoder, self._settings, self._kind)
-            except UserError:
-                raise error from None
-        system = self._target.description.system
-        if system and system.strip() not in self._encoder.decode(rows[0].sequences[0]):
-            rows = self._read([source], self._encoder.with_system(system), self._settings, self._kind)
-        return self._with_warnings(rows)
-
-    def general(self, source: str, kind: RowKind) -> ExampleSet:
-        """Reads text from outside the task, so without the task's columns and system prompt."""
-        settings = self._settings.model_copy(update={"columns": {}, "overlong": "truncate"})
-        return self._with_warnings(self._read([source], self._encoder.with_system(None), settings, kind))
-
-    def under_system(self, rows: ExampleSet, sources: list[str], system: str) -> ExampleSet:
-        """Returns the same rows, with another system prompt for those that have none of their own."""
-        again = self._read(sources, self._encoder.with_system(system), self._settings, self._kind)
-        places = set(row_places(rows))
-        again = again.subset(np.flatnonzero([place in places for place in row_places(again)]))
-        if not again:
-            raise UserError("With this --system, no row fits in data.max_length. Shorten it.")
-        if len(again) < len(rows):
-            self._events.warn(f"With this --system, only {len(again):,} of {len(rows):,} rows fit in data.max_length.")
-        if again.fingerprint() == rows.fingerprint() and system != self._target.description.system:
-            self._events.warn("--system changes nothing here: it is for rows with a prompt and no system prompt.")
-        return again
-
-    def count_trained(self, rows: ExampleSet) -> int | None:
-        """Counts the training rows among these, if that can be told."""
-        trained, warn = self._trained.training_rows, self._events.warn
-        if trained is None:
-            if self._target.record:
-                warn("The training data is gone or has changed, so it is unknown whether these rows were trained on.")
-            return None
-        is_same = np.isin(rows.column("content"), trained.column("content"))
-        if same := int(is_same.sum()):
-            warn(f"{same:,} of these {len(rows):,} rows were trained on, so the figures flatter the tuned model.")
-        if alike := int((np.isin(rows.column("prompt"), trained.column("prompt")) & ~is_same).sum()):
-            warn(f"In {alike:,} of these {len(rows):,} rows the prompt was trained on, with another answer.")
-        return same
-
-    def _read(self, sources: list[str], encoder: RowEncoder, settings: DataSettings, kind: RowKind) -> ExampleSet:
-        return ExampleSet.whole(load_tokens(sources, encoder, settings, kind, self._events))
-
-    def _with_warnings(self, rows: ExampleSet) -> ExampleSet:
-        for warning in store_warnings(rows.store):
-            self._events.warn(warning)
-        return rows
+            if is_owed:
+                raise UserError(f"{target.name}: {error}") if len(targets) > 1 else error from None
+            refusals[target.name] = error
+    return found
 
 
-def row_places(rows: ExampleSet) -> list[tuple[int, int]]:
-    return list(zip(rows.column("source").tolist(), rows.column("line").tolist(), strict=True))
+def _shared_metrics(runs: Sequence[RunEvaluation]) -> list[str]:
+    """Lists the metrics that mean the same for all. A loss does only for one method, reference and set of tokens."""
+    tokens = {run.examples.column("trained").tobytes() for run in runs if run.trained.base.task.generates}
+    methods = {
+        (run.settings.name, run.method.model_dump_json(), run.method.needs_reference and run.start_key) for run in runs
+    }
+    own = {name for run in runs for name in run.method_metrics if name not in _FOR_ANY_METHOD}
+    own = own if len(tokens) > 1 else own - {"token_accuracy"} if len(methods) > 1 else set()
+    own |= {"reward"} if len({repr(run.method.reward_settings) for run in runs}) > 1 else set()
+    return [name for name in runs[0].directions if name not in own and all(name in run.directions for run in runs)]
+
+
+def _deciding_metric(runs: Sequence[RunEvaluation]) -> str:
+    shared = _shared_metrics(runs)
+    if runs[0].is_asked and runs[0].decided_by not in shared:
+        raise UserError(f"These runs can't be compared by {runs[0].decided_by}. Choose from: {', '.join(shared)}.")
+    return next((name for name in (*(run.decided_by for run in runs), *_MAY_DECIDE) if name in shared), "")
+
+
+def _rank(runs: Sequence[RunEvaluation], decided_by: str, judge: Judge | None) -> dict[str, Any]:
+    """Compares each pair. A run wins only if it is better than every other, each by its own interval."""
+    shared, direction, pairs = _shared_metrics(runs), runs[0].directions[decided_by], []
+    values: dict[str, list[float]] = {run.target.name: [] for run in runs}
+    wins = dict.fromkeys(values, 0)
+    for first, second in combinations(runs, 2):
+        metrics: Metrics = judge.win_rate(first, first.tuned, second.tuned) if judge else {}
+        metrics |= compare_all(first.tuned.stats, second.tuned.stats, first.target.config.train.seed)
+        if decided_by not in metrics:
+            raise UserError(f"{first.target.name} and {second.target.name} have {decided_by} for different prompts.")
+        names = {"first": first.target.name, "second": second.target.name}
+        renamed = {"base": "first", "tuned": "second"}
+        metrics = {
+            name: {renamed.get(key, key): value for key, value in metrics[name].items()}
+            for name in shared
+            if name in metrics
+        }
+        for side, verdict in (("first", WORSE), ("second", BETTER)):
+            values[names[side]].append(metrics[decided_by][side])
+            wins[names[side]] += metrics[decided_by]["verdict"] == verdict
+        pairs.append(names | {"metrics": metrics})
+    scores = {name: sum(own) / len(own) for name, own in values.items()}  # only a win rate differs by opponent
+    order = sorted(scores, key=lambda name: (math.isnan(scores[name]), -direction * scores[name]))
+    return {
+        "decided_by": decided_by,
+        "winner": order[0] if wins[order[0]] == len(runs) - 1 else None,
+        "ranking": [
+            {"run": name, "value": scores[name], **_against(pairs, decided_by, name, order[0])} for name in order
+        ],
+        "comparisons": pairs,
+    }
+
+
+def _against(pairs: Sequence[dict[str, Any]], metric: str, name: str, best: str) -> dict[str, Any]:
+    """Returns a run's change from the best one, whichever of the two its pair has first."""
+    if name == best:
+        return {"change": 0.0, "change_ci95": None, "finding": None}
+    pair = next(pair for pair in pairs if {pair["first"], pair["second"]} == {name, best})
+    found, sign = pair["metrics"][metric], 1 if pair["second"] == name else -1
+    finding = found["finding"] if sign > 0 else {BETTER: WORSE, WORSE: BETTER}.get(found["finding"], found["finding"])
+    interval = found["change_ci95"] and sorted(sign * end for end in found["change_ci95"])
+    return {"change": sign * (found["second"] - found["first"]), "change_ci95": interval, "finding": finding}

@@ -84,15 +84,25 @@ def output_metrics(base: TaskModel, examples: ExampleSet, measurements: Sequence
 
 
 def metric_names(method: Method, base: TaskModel, examples: ExampleSet) -> list[str]:
-    """Returns what an evaluation in training reports. It measures made-up scores, so it needs no weights."""
+    """Returns what an evaluation in training reports."""
     if method.reward_settings:
         return ["reward", *(f"rewards/{each.label}" for each in method.reward_settings)]
-    examples, measurements = examples.subset(np.arange(min(len(examples), _EXAMPLES_AT_ONCE))), []
-    for example in (method.prepare(examples[index]) for index in range(len(examples))):
+    measurements = trial_measurements(method, base, examples := first_rows(examples))
+    return [*summarise(method, measurements), *output_metrics(base, examples, measurements)]
+
+
+def first_rows(examples: ExampleSet) -> ExampleSet:
+    return examples.subset(np.arange(min(len(examples), _EXAMPLES_AT_ONCE)))
+
+
+def trial_measurements(method: Method, base: TaskModel, examples: ExampleSet) -> list[Measurement]:
+    """Measures made-up scores, which tells a method's metrics without any weights."""
+    measurements = []
+    for example in (method.prepare(examples[index]) for index in range(0 if method.reward_settings else len(examples))):
         outputs = list(map(base.dummy_output, example.sequences))
         (measurement,) = to_measurements(method, [example], [method.measure(example, outputs)])
         measurements.append(replace(measurement, outputs=tuple(each for each in outputs if isinstance(each, Tensor))))
-    return [*summarise(method, measurements), *output_metrics(base, examples, measurements)]
+    return measurements
 
 
 def method_stats(method: Method, *sides: Sequence[Measurement]) -> list[MetricStats]:

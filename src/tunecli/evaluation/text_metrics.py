@@ -7,15 +7,21 @@ import re
 import string
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-from sacrebleu.metrics import CHRF
+from sacrebleu.metrics import BLEU, CHRF
 
 from tunecli.data.tokenize.responses import ToolCall
-from tunecli.evaluation.intervals import MetricStats, mean_of
+from tunecli.evaluation.intervals import MetricStats, Numbers, mean_of
+from tunecli.methods.base import HIGHER
+
+Score = Callable[[Any, Any], float]  # of an answer and one reference
+Calls = Mapping[str, list[ToolCall]]  # of each text that holds some in the chat template's markup
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
@@ -40,30 +46,57 @@ _HUGE_POWER = re.compile(
 
 
 def text_stats(
-    expected: Sequence[str], answers: Sequence[str], parsed_calls: Mapping[str, list[ToolCall]] | None = None
+    references: Sequence[Sequence[str]], answers: Sequence[str], parsed_calls: Calls | None = None
 ) -> list[MetricStats]:
-    """Returns the text metrics. The expected answers alone decide which apply, and to which rows.
+    """Returns the text metrics of an answer to each prompt. Its references alone decide which of them apply."""
+    scores = _scores(references, parsed_calls or {})
+    stats = [best_of(name, score, answers, kept) for name, (score, kept) in scores.items()]
+    return [*stats[:2], corpus_stats("chrf", references, answers), *stats[2:]]
 
-    `parsed_calls` has the calls of each text that holds some in the chat template's markup.
-    """
+
+def is_right(references: Sequence[Sequence[str]], parsed_calls: Calls) -> Callable[[int, str], bool]:
+    """Returns a check of an answer to a prompt: by its calls or its final number if they apply, or else its text."""
+    scores = _scores(references, parsed_calls)
+    found = [scores[name] for name in ("tool_call_match", "final_number_match", "exact_match") if name in scores]
+
+    def check(prompt: int, answer: str) -> bool:
+        score, kept = next(each for each in found if each[1][prompt])
+        return any(score(answer, reference) for reference in kept[prompt])
+
+    return check
+
+
+def _scores(references: Sequence[Sequence[str]], parsed: Calls) -> dict[str, tuple[Score, list[list[str]]]]:
+    """Returns each metric that applies, with those of each prompt's references that it applies to."""
 
     def calls_in(text: str) -> list[Any]:
-        return [(call.name, call.arguments) for call in (parsed_calls or {}).get(text, ())] or written_calls(text)
+        return [(call.name, call.arguments) for call in parsed.get(text, ())] or written_calls(text)
 
-    pairs = list(zip(answers, expected, strict=True))
-    stats = [
-        mean_of("exact_match", [answer == wanted for answer, wanted in pairs]),
-        mean_of("token_f1", [token_f1(*pair) for pair in pairs]),
-        _chrf(expected, answers),
-    ]
-    numeric = [pair for pair in pairs if ends_in_number(pair[1]) and not (is_json(pair[1]) or calls_in(pair[1]))]
-    if 2 * len(numeric) >= len(pairs):  # a few answers end in a number by chance
-        stats.append(mean_of("final_number_match", [are_equal(*map(final_number, pair)) for pair in numeric]))
-    if structured := [is_json(answer) for answer, wanted in pairs if is_json(wanted)]:
-        stats.append(mean_of("valid_json", structured))
-    if calls := [calls_in(answer) == wanted for answer, text in pairs if (wanted := calls_in(text))]:
-        stats.append(mean_of("tool_call_match", calls))
-    return stats
+    def those(applies: Callable[[str], Any]) -> list[list[str]]:
+        return [list(filter(applies, own)) for own in references]
+
+    every, numeric = (
+        those(lambda _: True),
+        those(lambda text: ends_in_number(text) and not (is_json(text) or calls_in(text))),
+    )
+    is_numeric = 2 * sum(map(len, numeric)) >= sum(map(len, every))  # a few answers end in a number by chance
+    scores: dict[str, tuple[Score, list[list[str]]]] = {
+        "exact_match": (str.__eq__, every),
+        "token_f1": (token_f1, every),
+        "final_number_match": (lambda *pair: are_equal(*map(final_number, pair)), numeric if is_numeric else []),
+        "valid_json": (lambda answer, _: is_json(answer), those(is_json)),
+        "tool_call_match": (lambda answer, wanted: calls_in(answer) == calls_in(wanted), those(calls_in)),
+    }
+    return {name: found for name, found in scores.items() if any(found[1])}
+
+
+def best_of(
+    name: str, score: Score, answers: Sequence[Any], references: Sequence[Sequence[Any]], direction: int = HIGHER
+) -> MetricStats:
+    """Scores each answer by the reference that suits it best. Prompts without any are left out."""
+    pairs, best = zip(answers, references, strict=True), max if direction == HIGHER else min
+    values = [best(score(answer, reference) for reference in own) for answer, own in pairs if own]
+    return replace(mean_of(name, values, direction), examples=sum(map(len, references)))
 
 
 def token_f1(answer: str, expected: str) -> float:
@@ -75,12 +108,16 @@ def token_f1(answer: str, expected: str) -> float:
     return 2 * (given & wanted).total() / words if words else 1.0
 
 
-def _chrf(expected: Sequence[str], answers: Sequence[str]) -> MetricStats:
-    """Computes corpus chrF, from 0 to 100, with the two private methods that sacrebleu's own bootstrap uses."""
-    metric = CHRF()
-    rows = np.array(metric._extract_corpus_statistics(answers, [expected]), np.float64)
-    score = metric._compute_score_from_stats
-    return MetricStats(rows, lambda sums: {"chrf": np.array([score(each).score for each in sums.tolist()])})
+def corpus_stats(name: str, references: Sequence[Sequence[str]], answers: Sequence[str]) -> MetricStats:
+    """Computes `bleu` or `chrf`, from 0 to 100, with the two private methods that sacrebleu's own bootstrap uses."""
+    metric: Any = BLEU(force=True) if name == "bleu" else CHRF()
+    streams = list(zip_longest(*references))  # None where a prompt has fewer
+    rows = np.array(metric._extract_corpus_statistics(answers, streams), np.float64)
+
+    def compute(sums: Numbers) -> dict[str, Numbers]:
+        return {name: np.array([metric._compute_score_from_stats(each).score for each in sums.astype(int).tolist()])}
+
+    return MetricStats(rows, compute, examples=sum(map(len, references)))
 
 
 def is_json(text: str) -> bool:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, Self
 
 from tunecli.errors import UserError
 
-OwnMetric = Callable[[str, str], float]  # of the answer and the expected one
+OwnMetric = Callable[[Any, Any], float]  # of the answer and the expected one, or of lists of them
 Schema = Mapping[str, Any] | str | os.PathLike[str] | None  # itself, its JSON, or a file of that
 
 
@@ -94,12 +95,37 @@ class EvalOptions:
     general: str | None = None
     generate: bool = False
     answers: InferenceOptions = field(default_factory=InferenceOptions)
-    metrics: Mapping[str, OwnMetric] = field(default_factory=dict)
+    metrics: Mapping[str, OwnMetric | None] = field(default_factory=dict)  # None for a built-in one
     decide_by: str | None = None
+    samples: int | None = None  # answers to each prompt, for pass@k
+    columns: Mapping[str, str] = field(default_factory=dict)  # of `data`
+    judge: str | None = None  # a model, or an endpoint's URL
+    judge_model: str | None = None  # at that endpoint
+    needs_answers: bool = False  # for a metric, so a model that generates them does so unasked
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:
             raise UserError(f"limit can't be {self.limit}; expected at least 1.")
+        most = max(map(pass_at, self.metrics), default=0)
+        if self.samples is not None and not 0 < most <= self.samples:
+            raise UserError("--samples is for --metric pass@K, and must be at least K.")
+        if self.columns and not self.data:
+            raise UserError("--column names a column of --data. Give that too, or leave it out.")
+        if self.judge_model and not is_url(self.judge or ""):
+            raise UserError("--judge-model names a model at an endpoint. Give the endpoint's URL to --judge.")
+
+    @property
+    def draws(self) -> int:
+        return self.samples or max(map(pass_at, self.metrics), default=0)
+
+
+def pass_at(metric: str) -> int:
+    """Returns the K of `pass@K`, and 0 for any other metric."""
+    return int(found[1]) if (found := re.fullmatch(r"pass@(\d{1,4})", metric)) else 0
+
+
+def is_url(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
 
 
 def picture_paths(images: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tunecli.data.dataset.statistics import describe
 from tunecli.errors import UserError
-from tunecli.evaluation.comparison import run_evaluation
+from tunecli.evaluation.comparison import Comparison, RunResult, run_evaluation
 from tunecli.events import Events
 from tunecli.inference.options import EvalOptions
 from tunecli.inference.trained import TrainedModel
@@ -27,12 +27,13 @@ class RunContent:
     config: Mapping[str, Any]
     record: RunRecord | None  # None for an adapter that another tool wrote
     lines: list[dict[str, Any]]  # of metrics.jsonl
-    samples: list[dict[str, Any]] = field(default_factory=list)  # answers that were sampled in training
     result: dict[str, Any] | None = None  # of `eval`
     rows: list[dict[str, Any]] = field(default_factory=list)
     why_no_result: str | None = None
     statistics: dict[str, Any] | None = None
     why_no_statistics: str | None = None
+    samples: list[dict[str, Any]] = field(default_factory=list)  # answers that were sampled in training
+    path: str = ""
 
     @property
     def evaluations(self) -> list[dict[str, Any]]:
@@ -80,33 +81,44 @@ def _cost(row: Row, side: str) -> float:
     return math.inf if math.isnan(cost) else cost
 
 
-def gather(name: str, target: Target, options: EvalOptions, events: Events) -> RunContent:
+def gather(targets: Mapping[str, Target], options: EvalOptions, events: Events) -> tuple[list[RunContent], Comparison]:
+    """Measures the runs that have weights. `targets` has each under the name that the page gives it."""
+    contents = {name: read_run(name, target) for name, target in targets.items()}
+    measured = [target for name, target in targets.items() if not contents[name].why_no_result]
+    is_owed = options != EvalOptions(limit=options.limit)  # a measurement that was asked for by name
+    comparison = run_evaluation(measured, options, events, _shown_rows, is_owed=is_owed, needs_ranking=False)
+    for name, target in targets.items():
+        content, found = contents[name], comparison.runs.get(target.name)
+        if isinstance(found, RunResult):
+            content.result, content.rows = found.result, found.rows
+        elif found:
+            content.why_no_result = str(found)
+        if target.record:
+            try:
+                # Without weights the folder has no tokenizer either, so the base's is used.
+                encoder = TrainedModel(target if found else replace(target, folder=None)).encoder
+                content.statistics = describe(own_splits(target, encoder, Events()))
+            except UserError as error:
+                content.why_no_statistics = f"The data can't be described. {error}"
+    return list(contents.values()), comparison
+
+
+def _shown_rows(rows: Sequence[Row]) -> list[int]:
+    return [*chain(*select_rows(rows).values())]
+
+
+def read_run(name: str, target: Target) -> RunContent:
+    """Reads what training recorded."""
     folder, record = target.folder, target.record
-    content = RunContent(name, target.config.to_dict(), record, [])
+    content = RunContent(name, target.config.to_dict(), record, [], path=target.name)
     if folder and record:
         # The target's config has the run's own tokenizer in place of the one that it was trained from.
         content.config, content.lines = folder.read_config().to_dict(), folder.read_metrics()
         content.samples = folder.read_samples()
         for lines in (content.lines, content.samples) if folder.is_checkpoint else ():
             lines[:] = [line for line in lines if line["step"] <= record.steps]
-    has_weights = folder is not None and (folder.has_adapter or folder.has_model)
-    if record and not has_weights:
-        content.why_no_result = _why_no_weights(record, content.steps)
-    else:
-        try:
-            comparison = run_evaluation(target, options, events, lambda rows: [*chain(*select_rows(rows).values())])
-            content.result, content.rows = comparison.result, comparison.rows
-        except UserError as error:
-            if options.data or options.generate:  # a measurement that was asked for by name is owed
-                raise
-            content.why_no_result = str(error)
-    if record:
-        try:
-            # Without weights the folder has no tokenizer either, so the base's is used.
-            encoder = TrainedModel(target if has_weights else replace(target, folder=None)).encoder
-            content.statistics = describe(own_splits(target, encoder, Events()))
-        except UserError as error:
-            content.why_no_statistics = f"The data can't be described. {error}"
+        if not (folder.has_adapter or folder.has_model):
+            content.why_no_result = _why_no_weights(record, content.steps)
     return content
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_low
 from typing import Any
@@ -166,3 +166,24 @@ def _curve(run: int, series: _Series, x: Axis, y: Axis) -> Curve:
     dots = [Dot(x.place(step), round(100 - y.place(value), 2), int(step), value) for step, value in dotted]
     faults = sorted({round(x.place(step) * 2) / 2 for step in series.faults})
     return Curve(run, "".join(map(path, series.training)), path(held_out), dots, faults)
+
+
+def sweep_charts(sweep: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Returns a plot of the trials' last held-out metric against each swept key."""
+    trials, made = [trial for trial in sweep["trials"] if _is_finite(trial["held_out"])], []
+    y = value_axis([trial["held_out"] for trial in trials])
+    for key in trials[0]["settings"]:
+        values = [trial["settings"][key] for trial in trials]
+        if all(_is_finite(value) and not isinstance(value, bool) for value in values):
+            is_log = min(values) > 0 and max(values) >= 10 * min(values)
+            x = _log_axis(math.log10(min(values)), math.log10(max(values))) if is_log else value_axis(values)
+        else:
+            names = list(dict.fromkeys(map(str, values)))
+            x = Axis(-0.5, len(names) - 0.5, [(float(place), name[-24:]) for place, name in enumerate(names)])
+            values = [names.index(str(value)) for value in values]
+        dots = [
+            (x.place(value), round(100 - y.place(trial["held_out"]), 2), trial)
+            for value, trial in zip(values, trials, strict=True)
+        ]
+        made.append({"key": key, "x": x, "y": y, "dots": dots})
+    return made

@@ -17,15 +17,21 @@ from tunecli import terminal
 from tunecli.data.rows import BadRow
 from tunecli.data.tokenize.pictures import open_picture
 from tunecli.report.content import RunContent, is_right, select_rows
-from tunecli.report.curves import charts
+from tunecli.report.curves import charts, sweep_charts
 
 _LONGEST_TEXT = 2000
 _THUMBNAIL = 256  # pixels a side
-_NAMES = {"grad_norm": "gradient norm", "chrf": "chrF"}
-_CAPITALS = {"f1", "json", "nll", "kl", "mrr", "ndcg"}
+_NAMES = {"grad_norm": "gradient norm", "chrf": "chrF", "rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L"}
+_CAPITALS = {"bleu", "f1", "json", "nll", "kl", "mrr", "ndcg"}
 
 
-def render(runs: Sequence[RunContent], data: str | None = None) -> str:
+def render(
+    runs: Sequence[RunContent],
+    data: str | None = None,
+    ranking: Mapping[str, Any] | None = None,
+    why_no_ranking: str | None = None,
+    sweep: Mapping[str, Any] | None = None,
+) -> str:
     """Returns the page. `data` names the rows that were measured, if they are not the held-out ones."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("tunecli.report"),
@@ -34,7 +40,19 @@ def render(runs: Sequence[RunContent], data: str | None = None) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = (as_yaml, clipped, count, is_right, metric_name, number, select_rows, sentence, short_path, span)
+    filters = (
+        as_yaml,
+        clipped,
+        count,
+        is_right,
+        metric_name,
+        number,
+        select_rows,
+        sentence,
+        short_name,
+        short_path,
+        span,
+    )
     templates.filters |= {each.__name__: each for each in (*filters, thumbnail, terminal.duration, terminal.gibibytes)}
     measured = {frozenset(str(row["input"]) for row in run.rows) for run in runs if run.result}
     trained = [run for run in runs if run.record]
@@ -42,6 +60,10 @@ def render(runs: Sequence[RunContent], data: str | None = None) -> str:
         runs=runs,
         several=len(runs) > 1,
         data=data,
+        ranking=ranking,
+        why_no_ranking=why_no_ranking,
+        sweep=sweep,
+        sweep_charts=sweep_charts(sweep) if sweep else [],
         charts=charts(runs),
         trained=trained,
         differences=differences([run.config for run in trained]),
@@ -115,6 +137,10 @@ def clipped(value: object) -> str:
     return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"
 
 
+def short_name(path: str) -> str:
+    return PurePath(path).name
+
+
 def short_path(name: str) -> str:
     """Shortens an absolute path to its name, since the folders mean nothing to a reader elsewhere."""
     return PurePath(name).name if PurePath(name).is_absolute() else name
@@ -124,12 +150,15 @@ def as_yaml(config: Mapping[str, Any]) -> str:
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
 
 
-def span(metric: Mapping[str, Any]) -> dict[str, float] | None:
-    """Returns a change and its interval as percentages of a bar that has zero in the middle."""
-    values = [metric["tuned"] - metric["base"], *(metric.get("change_ci95") or ())]
-    if len(values) < 3 or not all(map(math.isfinite, values)):
+def span(metric: Mapping[str, Any], others: Sequence[Mapping[str, Any]] = ()) -> dict[str, float] | None:
+    """Returns a change and its interval as percentages of a bar that has zero in the middle, and room for `others`."""
+
+    def ends(each: Mapping[str, Any]) -> list[float]:
+        return [each["change"] if "change" in each else each["tuned"] - each["base"], *(each.get("change_ci95") or ())]
+
+    if len(values := ends(metric)) < 3 or not all(map(math.isfinite, values)):
         return None
-    reach = max(map(abs, values)) or 1.0
+    reach = max(abs(end) for each in (metric, *others) for end in ends(each) if math.isfinite(end)) or 1.0
     return {key: round(50 + 46 * (value / reach), 1) for key, value in zip(("at", "low", "high"), values, strict=True)}
 
 

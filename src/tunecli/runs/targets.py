@@ -11,7 +11,7 @@ from pathlib import Path
 from tunecli.config import Config, load_config
 from tunecli.data.formats.file import split_part
 from tunecli.errors import UserError
-from tunecli.methods import create_method
+from tunecli.methods import Method, create_method
 from tunecli.runs.folder import RunFolder, output_of
 from tunecli.runs.record import ModelDescription, RunRecord, has_same_weights
 
@@ -49,9 +49,8 @@ class Target:
         return ModelDescription(**stored | {"quantized_bits": self.config.adapter.quantized_bits})
 
     @property
-    def is_rewarded(self) -> bool:
-        """Tells whether it is a run that is evaluated by rewards, and so by generated answers."""
-        return self.record is not None and bool(create_method(self.config).reward_settings)
+    def method(self) -> Method | None:
+        return create_method(self.config) if self.record else None
 
     @property
     def today(self) -> date:

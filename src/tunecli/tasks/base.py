@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
@@ -29,6 +29,7 @@ from tunecli.tasks.registry import Task, write_task
 if TYPE_CHECKING:
     from tunecli.data.rows import Prompt
     from tunecli.data.tokenize.responses import ToolCall
+    from tunecli.evaluation.asked_metrics import Answered
     from tunecli.evaluation.intervals import MetricStats
     from tunecli.inference.engine import Engine
     from tunecli.inference.inputs import Input
@@ -63,6 +64,7 @@ class Predictions:
     stats: list[MetricStats] = field(default_factory=list)
     confusions: list[dict[str, Any]] | None = None
     rewards: list[float | None] = field(default_factory=list)
+    generated: Answered | None = None  # by prompt
 
 
 class Evaluator:
@@ -88,6 +90,14 @@ class Evaluator:
     def evaluate(self, scorer: Any, measurements: Sequence[Measurement], who: str) -> Predictions:
         return self.evaluate_outputs(measurements)
 
+    def prompt_keys(self) -> Sequence[Hashable]:
+        """Returns, for each row, what it has in common with the other rows that ask the same."""
+        return self.examples.column("prompt").tolist()
+
+    def trial_predictions(self, measurements: Sequence[Measurement]) -> Predictions:
+        """Returns what `evaluate` would for made-up outputs, which tells the metrics before any weights are loaded."""
+        return self.evaluate_outputs(measurements)
+
     def answer_later(self, indices: Iterable[int], load: Callable[[], Any], who: str) -> Predictions | None:
         """Answers some rows for a report, if `evaluate` gave no answers."""
         return None
@@ -105,6 +115,7 @@ class Rewards:
     """Scores sampled answers by a method's rewards."""
 
     models: Sequence[TrainedModel] = ()
+    names: Sequence[str] = ()  # of their metrics
 
     def score(
         self, examples: Sequence[Example], answers: Sequence[SampledSequence], trainer_state: Mapping[str, float]

@@ -1,23 +1,25 @@
 """`eval --generate`: asks a model the rows' questions, and computes metrics of its answers."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
+
+from tunecli.data.dataset.statistics import place
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.data.examples import Tokens
 from tunecli.data.tokenize.responses import Response
-from tunecli.errors import TunecliError, UserError, first_line
-from tunecli.evaluation.intervals import MetricStats, mean_of
+from tunecli.errors import UserError
+from tunecli.evaluation.asked_metrics import Answered, checked_score, is_corpus_level
+from tunecli.evaluation.intervals import MetricStats, by_prompt, mean_of
 from tunecli.evaluation.labels import closed_set, confusions, invalid_labels, macro_f1
-from tunecli.evaluation.text_metrics import text_stats
+from tunecli.evaluation.text_metrics import is_right, text_stats
 from tunecli.events import Events
-from tunecli.inference.options import EvalOptions, OwnMetric
+from tunecli.inference.options import EvalOptions
 from tunecli.inference.request import Answer
 from tunecli.inference.rollouts import with_answer
 from tunecli.methods import create_method
-from tunecli.methods.base import HIGHER, LOWER, lower_is_better
 from tunecli.scoring.measurements import Measurement
 from tunecli.scoring.token_scorer import TokenScorer
 from tunecli.tasks.base import Evaluator, Predictions
@@ -26,6 +28,7 @@ from tunecli.tasks.generate.prompts import TrainedPrompts
 from tunecli.tasks.generate.questions import PromptEndings, PromptMarkup, expected_response, find_question
 
 Responses = dict[int, tuple[Answer, Response]]  # by the row's index
+_DRAWN_AT = 0.8  # the temperature of pass@k's answers, unless one is given
 
 
 class AnswerEvaluator(Evaluator):
@@ -39,6 +42,9 @@ class AnswerEvaluator(Evaluator):
         self._responses: dict[int, Response] = {}  # the expected ones
         self._responder = Responder(trained, options.answers, self._read_rows(), examples.store.report.stop_ids)
         self._expected = [response.answer for response in self._responses.values()]
+        self._rows_of: dict[bytes, list[int]] = {}  # by prompt, whose references they are
+        for index, prompt in self._prompts.items():
+            self._rows_of.setdefault(prompt.tobytes(), []).append(index)
         self.max_new_tokens = self._responder.decoding.max_new_tokens
         if options.generate:
             self._check_questions(events)
@@ -70,27 +76,93 @@ class AnswerEvaluator(Evaluator):
             events.warn(f"In {longer:,} of the rows the expected answer is over --max-new-tokens ({limit}).")
 
     def deciding_metric(self, names: Sequence[str]) -> str:
-        """Returns the user's first metric, or else exact match for labels, or else the loss."""
-        return next(iter(self._options.metrics), "exact_match" if "invalid_labels" in names else "loss")
+        return "exact_match" if "invalid_labels" in names else "loss"
+
+    def prompt_keys(self) -> Sequence[Hashable]:
+        """Goes by all that precedes the last answer, since many chats may open alike."""
+        return [
+            self._prompts[index].tobytes() if index in self._prompts else key
+            for index, key in enumerate(super().prompt_keys())
+        ]
 
     def evaluate(self, scorer: TokenScorer, measurements: Sequence[Measurement], who: str) -> Predictions:
         if not self._options.generate:
             return Predictions()
-        return self._predictions(self._ask(scorer, list(self._prompts), who))
+        predictions = self._predictions(self._ask(scorer, list(self._prompts), who))
+        if not (predictions.generated and self._options.draws):
+            return predictions
+        passed = self._count_passes(scorer, predictions.generated, who)
+        return replace(predictions, generated=replace(predictions.generated, passed=passed))
+
+    def trial_predictions(self, measurements: Sequence[Measurement]) -> Predictions:
+        blank = Answer(), self._trained.encoder.parser.parse("")
+        return (
+            AnswerEvaluator._predictions(self, dict.fromkeys(self._prompts, blank))
+            if self._options.generate
+            else Predictions()
+        )
 
     def _predictions(self, answers: Responses) -> Predictions:
-        finals, labels = [answers[index][1].answer for index in self._responses], self.labels
-        confused = confusions(self._expected, finals, labels) if labels else None
-        return Predictions(_outputs(answers), self._stats(answers, finals, labels), confused)
+        groups, labels = list(self._rows_of.values()), self.labels
+        references = [[self._responses[index].answer for index in rows if index in self._responses] for rows in groups]
+        finals, places = [answers[rows[0]][1].answer for rows in groups], [self._place(rows[0]) for rows in groups]
+        responses = [*self._responses.values(), *(response for _, response in answers.values())]
+        known = [number for number, own in enumerate(references) if own]
+        calls = {each.answer: each.calls for each in responses}
+        stats = text_stats([references[n] for n in known], [finals[n] for n in known], calls) if known else []
+        given = [answers[index][1].answer for index in self._responses]
+        if labels:
+            numbers = {key: number for number, key in enumerate(self._rows_of)}
+            prompts = np.unique(
+                [numbers[self._prompts[index].tobytes()] for index in self._responses], return_inverse=True
+            )[1]
+            by_row = macro_f1(self._expected, given, labels), invalid_labels(given, labels)
+            stats[1:1] = [cast(MetricStats, by_prompt(each, prompts)) for each in by_row]
+        stats.append(
+            replace(mean_of("stopped", [answers[rows[0]][0].stopped for rows in groups]), examples=len(answers))
+        )
+        generated = Answered(finals, references, places, is_text=True, passed=[0] * len(groups))
+        confused = confusions(self._expected, given, labels) if labels else None
+        return Predictions(_outputs(answers), stats, confused, generated=generated)
+
+    def _count_passes(self, scorer: TokenScorer, answered: Answered, who: str) -> list[int]:
+        """Draws answers to each prompt, and counts the right ones: by the user's first metric, if there is one."""
+        options, draws = self._options, self._options.draws
+        settings = replace(options.answers, temperature=options.answers.temperature or _DRAWN_AT)
+        responder = Responder(self._trained, settings, self.max_new_tokens, self.examples.store.report.stop_ids)
+        prompts = [self._prompts[rows[0]] for rows in self._rows_of.values() for _ in range(draws)]
+        drawn = [response for _, response in responder.respond(scorer, prompts, self._events, f"Samples of {who}")]
+        own = [(name, each) for name, each in options.metrics.items() if each and not is_corpus_level(each)]
+        matches = is_right(
+            answered.references, {each.answer: each.calls for each in (*self._responses.values(), *drawn)}
+        )
+
+        def passes(prompt: int, answer: str) -> bool:
+            if not own:
+                return bool(answered.references[prompt]) and matches(prompt, answer)
+            return any(
+                checked_score(*own[0], answered.places[prompt], answer, each) >= 1
+                for each in answered.references[prompt] or [""]
+            )
+
+        return (
+            np.reshape([passes(number // draws, each.answer) for number, each in enumerate(drawn)], (-1, draws))
+            .sum(1)
+            .tolist()
+        )
+
+    def _place(self, index: int) -> str:
+        return "{source}, line {line}".format(**place(self.examples.store, self.examples.rows[index]))
 
     def answer_later(self, indices: Iterable[int], load: Callable[[], Any], who: str) -> Predictions | None:
         asked = [] if self._options.generate else sorted(self._prompts.keys() & set(indices))
         return Predictions(_outputs(self._ask(load(), asked, who))) if asked else None
 
     def _ask(self, scorer: TokenScorer, asked: list[int], who: str) -> Responses:
-        prompts = [self._prompts[index] for index in asked]
-        responses = self._responder.respond(scorer, prompts, self._events, f"Answers of {who}")
-        return dict(zip(asked, responses, strict=True))
+        prompts = {self._prompts[index].tobytes(): self._prompts[index] for index in asked}
+        responses = self._responder.respond(scorer, list(prompts.values()), self._events, f"Answers of {who}")
+        found = dict(zip(prompts, responses, strict=True))
+        return {index: found[self._prompts[index].tobytes()] for index in asked}
 
     def texts(self, index: int) -> dict[str, Any]:
         """Returns the row's input, without markup and system prompt, its expected answer, and any pictures."""
@@ -113,31 +185,6 @@ class AnswerEvaluator(Evaluator):
             return sorted(trained.union(self._expected))
         return closed_set(self._expected)
 
-    def _stats(self, answers: Responses, finals: list[str], labels: list[str] | None) -> list[MetricStats]:
-        responses = [*self._responses.values(), *(response for _, response in answers.values())]
-        stats = text_stats(self._expected, finals, {each.answer: each.calls for each in responses}) if finals else []
-        if labels:
-            stats[1:1] = [macro_f1(self._expected, finals, labels), invalid_labels(finals, labels)]
-        stats.append(mean_of("stopped", [answer.stopped for answer, _ in answers.values()]))
-        for name, metric in self._options.metrics.items():
-            expected = {index: response.answer for index, response in self._responses.items()}
-            rows = [(index, response.answer, expected.get(index, "")) for index, (_, response) in answers.items()]
-            direction = LOWER if lower_is_better(name) or name.startswith("invalid_") else HIGHER
-            stats.append(mean_of(name, [self._own_score(name, metric, *row) for row in rows], direction))
-        return stats
-
-    def _own_score(self, name: str, metric: OwnMetric, index: int, answer: str, expected: str) -> float:
-        try:
-            if not math.isfinite(score := metric(answer, expected)):
-                raise ValueError(f"it gave {score}")
-        except Exception as error:  # the user's code may raise anything
-            store, row = self.examples.store, self.examples.store.rows[self.examples.rows[index]]
-            raise TunecliError(
-                f"{store.report.sources[row['source']]}, line {row['line']}: the metric {name} failed on the answer "
-                f"{answer[:80]!r} ({type(error).__name__}: {first_line(error)}). It must give a number for any answer."
-            ) from error
-        return float(score)
-
 
 class PromptEvaluator(AnswerEvaluator):
     """Evaluates a method that trains on prompts, whose rows may have no answer, and by its rewards if it has any."""
@@ -157,7 +204,14 @@ class PromptEvaluator(AnswerEvaluator):
         pass
 
     def deciding_metric(self, names: Sequence[str]) -> str:
-        return next(iter(self._options.metrics), "reward" if self._rewards else super().deciding_metric(names))
+        return "reward" if self._rewards else super().deciding_metric(names)
+
+    def trial_predictions(self, measurements: Sequence[Measurement]) -> Predictions:
+        predictions, names = (
+            super().trial_predictions(measurements),
+            ["reward", *self._rewards.names] if self._rewards else [],
+        )
+        return replace(predictions, stats=[*(mean_of(name, [0]) for name in names), *predictions.stats])
 
     def _predictions(self, answers: Responses) -> Predictions:
         predictions = super()._predictions(answers)

@@ -49,6 +49,7 @@ class AnswerRewards(Rewards):
             self._rewards[f"{name}_{number + 1}" if name in self._rewards else name] = _Weighted(
                 settings.weight, reward
             )
+        self.names = list(self._rewards)
         self.models = [each.reward.trained for each in self._rewards.values() if isinstance(each.reward, ModelReward)]
 
     def score(

@@ -1,0 +1,1 @@
+"""`sweep`: tries settings, stops the poor trials early, and names the best."""
