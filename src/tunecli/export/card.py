@@ -8,29 +8,57 @@ from typing import Any
 import yaml
 
 from tunecli.config import Config
-from tunecli.runs.record import RunRecord
+from tunecli.runs.record import ModelDescription, RunRecord
 from tunecli.tasks.base import Usage
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_DATA = re.compile(r"(hf://datasets/)?(?P<type>[^:@]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,8}$")
 _LABELS_LISTED = 100
+_LABELS = re.compile(r"^Its [\d,]+ labels: (.+\n?)+\n?", re.MULTILINE)
+_INTERVALS = " `tunecli eval RUN` adds intervals."
+_FILES = "`config.yaml` has every setting, and `metrics.jsonl` every step."
 
 
 def model_card(config: Config, record: RunRecord, usage: Usage) -> str:
     name, base = Path(record.output).resolve().name, config.model.name
-    metadata = yaml.safe_dump(_metadata(name, config, record, usage.pipeline_tag), sort_keys=False, allow_unicode=True)
-    shown = f"[{base}](https://huggingface.co/{base})" if _is_on_hub(base) else _code(Path(base).name)
     blocks = [
-        f"---\n{metadata}---",
-        f"# {_escape(name)}",
-        f"{shown}, tuned with tunecli by {config.method.name} ({config.adapter.type}) on "
+        f"{_base_name(base)}, tuned with tunecli by {config.method.name} ({config.adapter.type}) on "
         f"{', '.join(_code(_data_name(source)) for source in config.data.train)}.",
         *_usage(config, record, usage),
         *_evaluation(config, record),
         *_training(config, record),
     ]
-    return "\n\n".join(blocks) + "\n"
+    return _page(name, _metadata(name, config, record, usage.pipeline_tag), blocks)
+
+
+def short_card(name: str, description: ModelDescription, usage: Usage | None) -> str:
+    """Returns a card for a folder that has none, such as a merge. `usage` is that of a whole model."""
+    base = description.base_model.get("name")
+    metadata: dict[str, Any] = {"base_model": base} if base and _is_on_hub(base) else {}
+    blocks = [f"{_base_name(base) if base else 'A model'}, tuned with tunecli."]
+    if usage:
+        metadata |= {"library_name": "transformers", "pipeline_tag": usage.pipeline_tag}
+        blocks += ["## Use", "With `RUN` for this folder:", f"```\ntunecli predict RUN {usage.example}\n```"]
+        blocks.append(f"The folder is a whole model, which {usage.loader} loads.")
+        blocks += filter(None, [usage.advice, usage.code])
+    blocks += [*_system_prompt(description.system), *_labels(description.labels)]
+    return _page(name, metadata | {"tags": ["tunecli"]}, blocks)
+
+
+def published_card(card: str, *, with_labels: bool) -> str:
+    """Returns a run's card without what it says of the rows and the log, which stay behind."""
+    card = card.replace(_INTERVALS, "").replace(_FILES, "`config.yaml` has the settings.")
+    return card if with_labels else _LABELS.sub("", card)
+
+
+def _page(name: str, metadata: dict[str, Any], blocks: list[str]) -> str:
+    front = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
+    return "\n\n".join([f"---\n{front}---", f"# {_escape(name)}", *blocks]) + "\n"
+
+
+def _base_name(base: str) -> str:
+    return f"[{base}](https://huggingface.co/{base})" if _is_on_hub(base) else _code(Path(base).name)
 
 
 def _metadata(name: str, config: Config, record: RunRecord, pipeline: str) -> dict[str, Any]:
@@ -74,14 +102,20 @@ def _usage(config: Config, record: RunRecord, usage: Usage) -> list[str]:
     if bits := config.adapter.quantized_bits:
         blocks.append(f"It was trained on the base in {bits} bits, and the merge is into those weights.")
     if usage.code:
-        blocks += ["Without tunecli:", usage.code]
-        if system := config.data.system or record.system:
-            fence = _fence(system, 3)
-            blocks += ["It was trained with this system prompt:", f"{fence}\n{system}\n{fence}"]
-    if labels := record.labels:
-        more = f", and {len(labels) - _LABELS_LISTED:,} more" if len(labels) > _LABELS_LISTED else ""
-        blocks.append(f"Its {len(labels):,} labels: {', '.join(map(_code, labels[:_LABELS_LISTED]))}{more}.")
-    return blocks
+        blocks += ["Without tunecli:", usage.code, *_system_prompt(config.data.system or record.system)]
+    return blocks + _labels(record.labels)
+
+
+def _system_prompt(system: str | None) -> list[str]:
+    fence = _fence(system or "", 3)
+    return ["It was trained with this system prompt:", f"{fence}\n{system}\n{fence}"] if system else []
+
+
+def _labels(labels: list[str] | None) -> list[str]:
+    if not labels:
+        return []
+    more = f", and {len(labels) - _LABELS_LISTED:,} more" if len(labels) > _LABELS_LISTED else ""
+    return [f"Its {len(labels):,} labels: {', '.join(map(_code, labels[:_LABELS_LISTED]))}{more}."]
 
 
 def _evaluation(config: Config, record: RunRecord) -> list[str]:
@@ -94,7 +128,7 @@ def _evaluation(config: Config, record: RunRecord) -> list[str]:
     )
     return [
         "## Evaluation",
-        f"Measured on {_escape(_held_out(config)['name'])}.{chosen} `tunecli eval RUN` adds intervals.",
+        f"Measured on {_escape(_held_out(config)['name'])}.{chosen}{_INTERVALS}",
         "\n".join(["| figure | before training | after |", "| --- | ---: | ---: |", *rows]),
     ]
 
@@ -104,8 +138,7 @@ def _training(config: Config, record: RunRecord) -> list[str]:
     return [
         "## Training",
         f"{record.steps:,} steps on {record.examples:,} examples, in batches of {train.batch_size:,}, with "
-        f"{train.optimizer.name} at a peak learning rate of {train.learning_rate}, in {train.precision}. "
-        "`config.yaml` has every setting, and `metrics.jsonl` every step.",
+        f"{train.optimizer.name} at a peak learning rate of {train.learning_rate}, in {train.precision}. {_FILES}",
         f"Versions: {', '.join(f'{name} {version}' for name, version in record.versions.items())}.",
     ]
 
