@@ -64,6 +64,11 @@ def refusal(*arguments, overrides=()):
         ("load_in_4bit: true", 3, "adapter.type: qlora"),
         ("train:\n  num_train_epochs: 2", 4, "train.epochs"),
         ("train:\n  gradient_accumulation_steps: 2", 4, "train.batch_size"),
+        ("wandb_name: first", 3, "that is output"),
+        ("wandb_project: mine", 3, "callbacks: {name: wandb"),
+        ("lora_rnak: 8", 3, "Did you mean adapter.rank?"),
+        ("train:\n  batchsize: 2", 4, "Did you mean 'batch_size'?"),
+        ("train:\n  batch: 2", 4, "Did you mean 'batch_size'?"),
         # The options of a method, an optimizer or a callback
         ("method: dop", 3, "Did you mean 'dpo'?"),
         ("method:\n  name: dpo\n  betta: 0.2", 5, "Did you mean 'beta'?"),
@@ -280,3 +285,26 @@ def test_a_config_indented_with_no_break_spaces_keeps_those_in_its_text(write):
 def test_a_number_past_its_limit_is_refused(write, override, limit):
     with pytest.raises(UserError, match=f"the limit of {limit}[. ]"):
         load_config(write(HEAD), [override])
+
+
+@pytest.mark.parametrize(
+    "text", ["comet_name: a", "hub_model_id: a", "logging_steps: 1", "train: {eval_batch_size: 1}", "min_length: 1"]
+)
+def test_a_shared_word_is_no_reason_for_a_hint(write, text):
+    message = refusal(write(HEAD + text))
+    assert "Choose from: " in message
+    assert "Did you mean" not in message
+
+
+@pytest.mark.parametrize(
+    ("text", "tool"),
+    [
+        ("base_model: a\nadapter: lora\nseed: 1\nseed: 2", "Axolotl"),
+        ("model_name_or_path: a\nstage: sft", "LLaMA-Factory"),
+        ("model_name_or_path: a\ndataset_name: b", "TRL"),
+    ],
+)
+def test_another_tools_config_gets_the_command_that_translates_it(write, text, tool):
+    message = refusal(write(text, "their job.yaml"))
+    assert f"a config of {tool}. `tunecli init --from 'their job.yaml'`" in message
+    assert "\n" not in message

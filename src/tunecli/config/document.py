@@ -34,6 +34,7 @@ class Origins:
     source: str = "config"
     places: dict[KeyPath, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    repeats: list[str] = field(default_factory=list)  # an error for each repeated key, which other tools allow
 
     def of(self, path: KeyPath) -> str:
         while path and path not in self.places:
@@ -192,7 +193,9 @@ class _Reader:
                 continue
             if key in own:
                 first = self.origins.of((*path, key))
-                raise UserError(f"{self._where(key_node)}: '{key}' is repeated (first at {first}). Keep one of them.")
+                self.origins.repeats.append(
+                    f"{self._where(key_node)}: '{key}' is repeated (first at {first}). Keep one of them."
+                )
             self.origins.places[(*path, key)] = self._where(key_node)
             own[key] = self._value(value_node, (*path, key), depth)
         return inherited | own
