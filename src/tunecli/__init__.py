@@ -6,7 +6,9 @@ from tunecli.commands.export import export_model
 from tunecli.commands.init import init
 from tunecli.commands.merge import merge_adapter
 from tunecli.commands.predict import predict
+from tunecli.commands.push import push
 from tunecli.commands.report import write_report
+from tunecli.commands.schema import config_schema
 from tunecli.commands.serve import serve
 from tunecli.commands.sweep import sweep
 from tunecli.commands.train import train
@@ -20,11 +22,13 @@ __all__ = [
     "TunecliError",
     "UserError",
     "check",
+    "config_schema",
     "evaluate",
     "export_model",
     "init",
     "merge_adapter",
     "predict",
+    "push",
     "serve",
     "sweep",
     "train",

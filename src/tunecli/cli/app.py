@@ -92,11 +92,15 @@ def init(
     ] = None,
     model: Annotated[str | None, typer.Option(help="A Hub id or a folder; by default a small one.")] = None,
     method: Annotated[str | None, typer.Option(help="By default, the one that the data is shaped for.")] = None,
+    from_config: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="FILE", help="Translate Axolotl's, LLaMA-Factory's or TRL's config."),
+    ] = None,
     output: Annotated[Path, typer.Option(help="The config file to write.")] = Path("tune.yaml"),
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the config file.")] = False,
 ) -> None:
     """Write a commented config for your data, or for the bundled sample."""
-    tunecli.init(data, model=model, method=method, output=output, overwrite=overwrite)
+    tunecli.init(data, model=model, method=method, from_config=from_config, output=output, overwrite=overwrite)
     name = shlex.quote(str(output))
     terminal.write(terminal.printable(f"Wrote {output}. Next:\n  tunecli check {name}\n  tunecli train {name}\n"))
 
@@ -337,6 +341,24 @@ def export(
     show = screens.show_onnx if format == "onnx" else screens.show_gguf
     with _exit_on_signals():
         print_result(_bind(tunecli.export_model, context), as_json, show)
+
+
+@app.command()
+def push(
+    context: typer.Context,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, its config file, or a merged model.")],
+    repo: Annotated[str, typer.Argument(metavar="REPO", help="OWNER/NAME on the Hub.")],
+    public: Annotated[bool, typer.Option("--public", help="Let anyone see it.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Upload a run to the Hub: privately, and without checkpoints, rows of data or local paths."""
+    print_result(_bind(tunecli.push, context), as_json, screens.show_push)
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, with which editors complete and check it."""
+    print_result(tunecli.config_schema, as_json=True)
 
 
 @app.command()

@@ -103,6 +103,12 @@ def show_gguf(console: Console, result: Result) -> None:
     console.print(terminal.printable("\n".join(lines)))
 
 
+def show_push(console: Console, result: Result) -> None:
+    seen = "private" if result["private"] else "public"
+    removed = f" Removed there: {', '.join(result['removed'])}." if result["removed"] else ""
+    console.print(terminal.printable(f"Pushed {len(result['files'])} files to {result['url']} ({seen}).{removed}"))
+
+
 def show_environment(console: Console, result: Result) -> None:
     console.print(f"{result['platform']}, {result['threads']} thread(s)")
     for device in result["devices"]:

@@ -3,6 +3,7 @@
 import platform
 from functools import cache
 from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -24,7 +25,7 @@ _TRIAL_SHAPE = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256,
 
 @cache
 def versions() -> dict[str, str]:
-    libraries = {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
+    libraries = {name: found.version for name in _LIBRARIES for found in islice(distributions(name=name), 1)}
     libraries["torch"] = str(torch.__version__)  # with its build, which the metadata of a wheel from PyPI leaves out
     return {"python": platform.python_version(), **libraries}
 

@@ -268,4 +268,4 @@ def translate_callbacks(t: Translation, trackers: dict[str, dict[str, Any]] | No
     if t.get("push_to_hub", bool) is False:
         t.skip("hub_model_id hub_strategy hub_private_repo", "nothing is uploaded")
     elif t.keys("push_to_hub hub_model_id"):
-        t.refuse("push_to_hub hub_model_id hub_strategy hub_private_repo", "training uploads nothing; push afterwards")
+        t.refuse("push_to_hub hub_model_id hub_strategy hub_private_repo", "`tunecli push` uploads a finished run")
