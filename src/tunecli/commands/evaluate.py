@@ -20,8 +20,8 @@ _OTHER_NAMES = {
     },
     **dict.fromkeys(("mcc", "matthews"), ("matthews_correlation",)),
 }
-_OF_ANSWERS = ("bleu", "chrf", "rouge1", "rouge2", "rougeL", "matthews_correlation", "exact_match", "token_f1")
-_OF_ANSWERS += ("final_number_match", "valid_json", "tool_call_match", "macro_f1", "invalid_labels", "stopped")
+_OF_ANSWERS = ["bleu", "chrf", "rouge1", "rouge2", "rougeL", "matthews_correlation", "exact_match", "token_f1"]
+_OF_ANSWERS += ["final_number_match", "valid_json", "tool_call_match", "macro_f1", "invalid_labels", "stopped"]
 
 
 class NotBetter(TunecliError):

@@ -128,7 +128,11 @@ def _own(name: str, function: OwnMetric, answered: Answered) -> Stats:
     if not is_corpus_level(function):
         answers = list(zip(answered.places, answered.answers, strict=True))
         return best_of(
-            name, lambda own, wanted: checked_score(name, function, *own, wanted), answers, references, direction
+            name,
+            lambda own, wanted: checked_score(name, function, own[0], own[1], wanted),
+            answers,
+            references,
+            direction,
         )
     takes_lists = list(inspect.signature(function).parameters)[1:2] == ["references"]
     pairs = zip(answered.answers, references, strict=True)

@@ -68,7 +68,7 @@ class CorpusStats:
         return self.sign
 
     def value(self, weights: Numbers) -> float:
-        drawn = np.repeat(np.arange(len(weights)), weights.astype(int))
+        drawn = np.repeat(np.arange(len(weights)), weights.astype(int)).tolist()
         return self.function([item for place in drawn for item in self.items[place]])
 
 

@@ -85,9 +85,8 @@ class Judge:
             )
         wins = dict.fromkeys(answers, 0.5) | dict(zip(asked, (votes[:, 0] + 1 - votes[:, 1]) / 2, strict=True))
         shares = np.array(list(wins.values()))
-        metric = compare(
-            *(mean_of("win_rate", each.tolist()) for each in (1 - shares, shares)), run.target.config.train.seed
-        )
+        lost, won = (mean_of("win_rate", each.tolist()) for each in (1 - shares, shares))
+        metric = compare(lost, won, run.target.config.train.seed)
         found = metric["win_rate"]
         found["ci95"] = found["change_ci95"] and [(1 + end) / 2 for end in found["change_ci95"]]
         found |= {

@@ -185,7 +185,8 @@ class RunEvaluation:
             return measure_examples(method, batcher, examples, frozen, train.batch_size, events, task, context)
 
         results = ModelResults([])
-        scorer.teacher = self._teacher and self._teacher.load(trained.device, trained.dtype, self._longest, events)
+        if self._teacher:
+            scorer.teacher = self._teacher.load(trained.device, trained.dtype, self._longest, events)
         if not self.method.reward_settings:
             results.measurements = measure(self.method, self.examples, self._frozen, f"Scoring {who}")
         scorer.teacher = None

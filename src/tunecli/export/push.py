@@ -75,8 +75,8 @@ def run_push(target: Target, repo: str, events: Events, *, public: bool) -> dict
     with _explain_errors(repo, api.endpoint, TunecliError):
         added = [CommitOperationAdd(name, content) for name, content in files.items()]
         # One commit, so that the repository never holds parts of two models.
-        operations = [*added, *map(CommitOperationDelete, stale)]
-        commit = api.create_commit(repo, operations, commit_message="Upload with tunecli")  # type: ignore[call-overload]
+        operations: list[Any] = [*added, *map(CommitOperationDelete, stale)]
+        commit = api.create_commit(repo, operations, commit_message="Upload with tunecli")
     return {
         "repo": repo,
         "url": f"{api.endpoint}/{repo}",
@@ -209,7 +209,7 @@ def _card(target: Target, name: str, description: ModelDescription, generates: b
     config = RunFolder(target.name).read_config() if target.record else target.config
     places = [path.parent.absolute(), path.parent.resolve(), Path.home(), *model_paths(config), *data_sources(config)]
     own_words = text.replace(description.system or "", "")
-    for place in map(Path, places):
+    for place in map(Path, map(str, places)):
         if place.is_absolute() and len(place.parts) > 2 and str(place) in own_words:  # "/data" may be in any link
             raise UserError(f"{path} names the local path {place}. Remove it, and push again.")
     return text

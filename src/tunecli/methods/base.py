@@ -167,7 +167,10 @@ class Method(Section):
 
     @property
     def other_models(self) -> list[str]:
-        names = [self.distillation and self.distillation.teacher, *(each.model for each in self.reward_settings)]
+        names = [
+            self.distillation.teacher if self.distillation else None,
+            *(each.model for each in self.reward_settings),
+        ]
         return list(filter(None, names))
 
     def with_paths(self, locate: Callable[[str], str | None]) -> Self:

@@ -42,10 +42,21 @@ class Distill(Method):
     def with_paths(self, locate: Callable[[str], str | None]) -> Self:
         return self.model_copy(update={"teacher": locate(self.teacher) or self.teacher})
 
-    row_kind = property(lambda self: "prompts" if self.on_policy == 1 else "answers")
-    distillation = property(lambda self: Distillation(self.teacher, self.divergence, self.temperature))
-    collects = property(lambda self: self.on_policy > 0)
-    sampled_size = property(lambda self: (1, self.max_new_tokens if self.on_policy else 0))
+    @property
+    def row_kind(self) -> str:
+        return "prompts" if self.on_policy == 1 else "answers"
+
+    @property
+    def distillation(self) -> Distillation:
+        return Distillation(self.teacher, self.divergence, self.temperature)
+
+    @property
+    def collects(self) -> bool:
+        return self.on_policy > 0
+
+    @property
+    def sampled_size(self) -> tuple[int, int]:
+        return (1, self.max_new_tokens if self.on_policy else 0)
 
     def collect(self, examples: Sequence[Example], context: StepContext) -> Sequence[Example]:
         prompts = {}

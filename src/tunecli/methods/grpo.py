@@ -25,7 +25,7 @@ class GRPO(Method):
     full_learning_rate = 1e-6
     metric_directions = {"reward": HIGHER}
 
-    rewards: list[RewardSettings] = Field(["exact_match"], min_length=1, validate_default=True)  # type: ignore[list-item]
+    rewards: list[RewardSettings] = Field(["exact_match"], min_length=1, validate_default=True)
     """Each is a built-in's name, `MODULE:FUNCTION`, `{name: ..., weight: 0.5}` or `{model: REWARD_RUN}`."""
     generations: int = Field(8, ge=2)
     """Answers to each prompt. `train.batch_size` counts prompts."""
@@ -70,11 +70,25 @@ class GRPO(Method):
     def with_paths(self, locate: Callable[[str], str | None]) -> Self:
         return self.model_copy(update={"rewards": [each.with_paths(locate) for each in self.rewards]})
 
-    reward_settings = property(lambda self: self.rewards)
-    score_temperature = property(lambda self: self.temperature)
-    updates_per_step = property(lambda self: self.updates)
-    sampled_size = property(lambda self: (self.generations, self.max_new_tokens))
-    frozen_model = property(lambda self: "start" if self.beta else None)
+    @property
+    def reward_settings(self) -> Sequence[RewardSettings]:
+        return self.rewards
+
+    @property
+    def score_temperature(self) -> float:
+        return self.temperature
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.updates
+
+    @property
+    def sampled_size(self) -> tuple[int, int]:
+        return (self.generations, self.max_new_tokens)
+
+    @property
+    def frozen_model(self) -> str | None:
+        return "start" if self.beta else None
 
     def collect(self, examples: Sequence[Example], context: StepContext) -> Sequence[Example]:
         size, self._sampling_logprobs = self.generations, {}

@@ -102,7 +102,7 @@ def _open(settings: ModelSettings, config: Any, tokenizer: Any) -> Any:
         def _get_arguments_from_pretrained(cls, *_: Any, **given: Any) -> list[Any]:
             """Serves transformers 5.17, which would load even the parts that it is given."""
             pictures = AutoImageProcessor.from_pretrained(settings.name, backend="pil", **hub_options(settings))
-            return [given.get(part, pictures) for part in own.get_attributes()]
+            return [given.get(part, pictures) for part in cls.get_attributes()]
 
     absent = {part: False for part in own.get_attributes() if part not in ("image_processor", "tokenizer")}
     return ForPictures.from_pretrained(

@@ -76,7 +76,7 @@ class Search:
         self.direction = metric_direction(plans[0].method, self.metric) or HIGHER
 
     def _draw(self) -> list[tuple[Any, Trial]]:
-        drawn = []
+        drawn: list[tuple[Any, Trial]] = []
         while len(self.trials) < self._count and len(drawn) < self._at_once:
             for _ in range(100):  # a small space runs out of new settings
                 settings = self.space.suggest(asked := self._study.ask())

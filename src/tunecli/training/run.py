@@ -181,7 +181,8 @@ def build_trainer(plan: RunPlan, method: Method, record: RunRecord, processes: P
     if plan.memory.checkpointing:
         scorer.checkpoint_activations(offload=plan.memory.checkpointing == "offload")
     scorer.temperature = method.score_temperature
-    scorer.teacher = plan.teacher and plan.teacher.load(plan.device, plan.dtype, config.data.max_length, events)
+    if plan.teacher:
+        scorer.teacher = plan.teacher.load(plan.device, plan.dtype, config.data.max_length, events)
     for rewarding in plan.rewards.models if plan.rewards and processes.is_main else ():
         rewarding.device = plan.device
         rewarding.load_scorer(config.data.max_length, events, tuned=True)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tunecli.config.schema import DataSettings
 from tunecli.data.dataset.store import DataReport, StoreWriter
@@ -206,7 +205,7 @@ class StoreBuilder:
         raise RowsRefused("\n".join(lines), bad=self._has_bad_rows, overlong=self.report.overlong > 0)
 
 
-def _parts(text: TokenSequence, opening: NDArray[np.int32], limit: int) -> Iterator[TokenSequence]:
+def _parts(text: TokenSequence, opening: Tokens, limit: int) -> Iterator[TokenSequence]:
     """Cuts a text into parts of about equal length, in which each of its targets is trained once.
 
     Nothing predicts a part's first token, so that is the tokenizer's opening, or else the last of the part before.

@@ -93,7 +93,7 @@ def _rewards(t: Translation) -> None:
     models, functions = t.get("reward_model_name_or_path", list, []), t.get("reward_funcs", list, [])
     found = [{"model": t.path(name)} for name in models] + [_reward(t, name) for name in functions]
     weighted = zip(found, _weights(t, "reward_weights", len(found)), strict=True)
-    rewards = [each | ({} if weight == 1 else {"weight": weight}) for each, weight in weighted if each]
+    rewards: list[Any] = [each | ({} if weight == 1 else {"weight": weight}) for each, weight in weighted if each]
     if unknown := [name for name, each in zip(models + functions, found, strict=True) if not each]:
         t.refuse("reward_funcs", f"{', '.join(unknown)}: left out; add each to method.rewards as MODULE:FUNCTION")
     if not rewards:

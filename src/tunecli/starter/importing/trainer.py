@@ -257,7 +257,7 @@ def translate_callbacks(t: Translation, trackers: dict[str, dict[str, Any]] | No
     named = [name for name in t.get("report_to", list, []) if name.lower() != "none"]
     if others := [name for name in named if name not in _TRACKERS]:
         t.refuse("report_to", f"{', '.join(others)}: tunecli's trackers are {', '.join(_TRACKERS)}")
-    callbacks = {name: {} for name in named if name in _TRACKERS} | (trackers or {})
+    callbacks = {name: dict[str, Any]() for name in named if name in _TRACKERS} | (trackers or {})
     if (patience := t.get("early_stopping_patience", int)) and t.settings["data.eval"] != "none":
         callbacks["early-stopping"], keys = {"patience": patience}, f"{keys} early_stopping_patience"
     if callbacks:

@@ -63,7 +63,7 @@ def _translate(t: Translation) -> None:
 
 
 def _data(t: Translation) -> None:
-    train, held_out = [], []
+    train, held_out = list[Any](), list[Any]()
     if entries := t.open("datasets"):
         t.skip("dataset_name dataset_config dataset_train_split dataset_test_split", "datasets decides")
         for key in entries:
@@ -96,7 +96,7 @@ def _data(t: Translation) -> None:
 
 def _handbook_data(t: Translation) -> tuple[list[sources.DataSet], list[sources.DataSet]]:
     """Reads the two ways in which the Alignment Handbook's recipes, which are TRL configs, mix their data."""
-    train, held_out = [], []
+    train, held_out = list[Any](), list[Any]()
     t.open("dataset_mixture")
     for key in t.open("dataset_mixture.datasets"):
         t.open(key)

@@ -160,7 +160,7 @@ class Answers(_ChatRows):
 
 class Pairs(_ChatRows):
     name = "pairs"
-    layouts = (_PREFERENCE, _NAMED_SIDES, _ANSWER_AND_REJECTED)
+    layouts: tuple[Layout, ...] = (_PREFERENCE, _NAMED_SIDES, _ANSWER_AND_REJECTED)
     needed_roles = ("prompt", "chosen", "rejected")
     has_sides = True
     sequence_names = ("chosen", "rejected")
@@ -280,7 +280,8 @@ class PromptsToSample(_ChatRows):
         return [encoder.prompt_passage(sample.prompt, sample.system, None, notes)]
 
     def details(self, record: Record, passages: Sequence[Passage]) -> dict[str, Any]:
-        sample: Any = map_inputs(record.samples[0], lambda text: MARK.sub(TYPED_MARKER, text))
+        asked: Any = record.samples[0]
+        sample = map_inputs(asked, lambda text: MARK.sub(TYPED_MARKER, text))
         prompt = sample.messages if isinstance(sample, Conversation) else sample.prompt
         return {"prompt": prompt, "expected": record.expected}
 
