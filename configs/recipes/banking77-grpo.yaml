@@ -3,7 +3,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 method:
   name: grpo
-  rewards: [exact_match]
+  rewards: [exact_match, {name: "label_rewards:is_label", run: runs/banking77-short, weight: 0.5}]
   max_new_tokens: 16
 adapter:
   from: runs/banking77-short
@@ -12,5 +12,6 @@ data:
   columns: {prompt: text, completion: category}
   eval: 0.03
 train:
-  max_steps: 60
-  learning_rate: 1e-4
+  max_steps: 50
+  batch_size: 16
+  learning_rate: 2e-4

@@ -39,7 +39,7 @@ def test_the_default_sweep_costs_under_three_runs_and_its_best_is_a_plain_run(co
     built, write = [], StoreBuilder.write
     monkeypatch.setattr(StoreBuilder, "write", lambda *arguments: built.append(write(*arguments)))
     (file := tmp_path / "tune.yaml").write_text(yaml.safe_dump(config))
-    result = json.loads(command("sweep", str(file), "--json")[1])
+    result = json.loads(command("sweep", str(file), "train.eval_every=100", "--json")[1])
     rates = [trial["settings"]["train.learning_rate"] for trial in result["trials"]]
     assert sorted(rates) == [1.25e-4, 2.5e-4, 5e-4, 1e-3, 2e-3]
     assert (len(built), len(STEPS)) == (1, 5 * 2 + 2 * 2 + 4)
@@ -52,7 +52,9 @@ def test_the_default_sweep_costs_under_three_runs_and_its_best_is_a_plain_run(co
     again = tunecli.train(result["config"], overrides=[f"output={tmp_path / 'again'}"], quiet=True)["output"]
     assert len({Path(run, "adapter_model.safetensors").read_bytes() for run in (again, best["output"])}) == 1
     assert Path(result["report"]).read_text().count('<circle class="trial') == 5
-    assert "train.learning_rate=0.002" in " ".join(command("sweep", str(file), "--resume")[1].split())
+    assert "train.learning_rate=0.002" in " ".join(
+        command("sweep", str(file), "train.eval_every=100", "--resume")[1].split()
+    )
 
 
 def test_every_listed_value_is_tried_and_a_failed_trial_does_not_end_the_sweep(config):
@@ -105,6 +107,9 @@ def test_a_stopped_sweep_resumes_without_repeating_a_step(config, monkeypatch):
         (["train.learning_rat=1,2"], {}, "Did you mean 'learning_rate'"),
         (["adapter.rank=1,2,4"], {"trials": 2}, "every listed value is tried"),
         (["data.eval=none"], {}, "needs held-out rows"),
+        ([], {"metric": "pearson"}, "there is no metric"),
+        (["train.seed=1,2"], {"metric": "bleu"}, "hold out different rows"),
+        (["method=grpo", "method.rewards=length,token_f1"], {}, "means something else in each"),
         ([], {"metric": "blue"}, "Did you mean 'bleu'"),
     ],
 )

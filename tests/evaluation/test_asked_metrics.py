@@ -14,6 +14,7 @@ import tunecli
 from tests import tiny
 from tunecli.evaluation.asked_metrics import Answered, asked_stats
 from tunecli.evaluation.intervals import by_prompt, compare, mean_of
+from tunecli.evaluation.text_metrics import text_stats
 from tunecli.inference.options import EvalOptions
 
 
@@ -118,3 +119,10 @@ def test_pass_at_k_is_the_unbiased_estimate_from_the_draws(model, tmp_path):
         assert metrics[f"pass@{k}"]["tuned"] == pytest.approx(
             np.mean([1 - math.comb(5 - c, k) / math.comb(5, k) for c in right])
         )
+
+
+def test_labels_that_contradict_each_other_are_scored_row_by_row():
+    stats = text_stats([["yes", "yes", "no"], ["no"]], ["yes", "no"], by_row=True)
+    found = {name: value[0] for each in stats for name, value in each.compute(each.totals).items()}
+    chrf = sacrebleu.corpus_chrf(["yes", "yes", "yes", "no"], [["yes", "yes", "no", "no"]]).score
+    assert found == pytest.approx({"exact_match": 0.75, "token_f1": 0.75, "chrf": chrf})

@@ -11,6 +11,7 @@ import pytest
 import tunecli
 from tests import tiny
 from tests.taught import command  # noqa: F401
+from tunecli.evaluation import judge
 from tunecli.inference.trained import TrainedModel
 
 ROWS = [{"prompt": row["prompt"], "completion": "the cat sees"} for row in tiny.answer_rows(60)]
@@ -63,6 +64,9 @@ def test_runs_of_any_method_are_scored_on_any_fitting_file(train, tmp_path, load
         train(None, "reward")["output"],
     )
     assert tunecli.evaluate([sft, dpo, scorer], data=pairs, quiet=True)["decided_by"] == "preference_accuracy"
+
+    report = tunecli.write_report([sft, dpo], data=pairs, output=tmp_path / "own.html", quiet=True)
+    assert "reward_accuracy" in report["runs"][1]["evaluation"]["metrics"]
 
     loads.clear()
     labels = tiny.write_rows(tmp_path / "odd.jsonl", [{"left": "a", "right": "b"}])
@@ -131,3 +135,20 @@ def test_a_judge_is_asked_in_both_orders(train, model, endpoint, monkeypatch):
         judged(lambda *_: "Both.")
     local = judged(None, model)["metrics"]["win_rate"]
     assert local["wins"] + local["ties"] + local["losses"] == 10
+
+
+@pytest.mark.parametrize(
+    ("reply", "choice"),
+    [
+        ('<think>A is better.</think>{"better": "B"}', "B"),
+        ("**A**", "A"),
+        ("Answer A is better than B.", "A"),
+        ("A is wrong. B is correct.", "B"),
+        ("The better answer is B.", "B"),
+        ("It is a tie.", "TIE"),
+        ("A good question.", ""),
+        ("A is correct, and B is correct too.", ""),
+    ],
+)
+def test_a_judges_reply_is_read_only_where_it_is_clear(reply, choice):
+    assert judge._choice(reply) == choice

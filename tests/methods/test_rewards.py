@@ -39,6 +39,8 @@ def faulty(trainer_state, **given):
 async def waits(completions, log_metric, log_extra, **_):
     await asyncio.sleep(FAULT.get("seconds", 0))
     log_metric("seen", len(completions))
+    log_metric("mean of nothing", math.nan)
+    log_extra("reward", completions)
     log_extra("number", list(range(len(completions))))
     return torch.ones(len(completions))
 
@@ -64,12 +66,14 @@ def test_functions_are_called_as_trl_calls_them(train, model):
     run = train(rows, "grpo", **SHORT, method__rewards=rewards, train__epochs=2, train__shuffle=False)
     first, second = CALLS
     assert (first["prompts"], first["answer"]) == (["why"] * 4 + ["how"] * 4, [7] * 4 + [8] * 4)
+    assert first["question"] == first["prompts"]
     assert first["tags"] == [["a"]] * 4 + [None] * 4
     assert first["completions"] == AutoTokenizer.from_pretrained(model).batch_decode(
         first["completion_ids"], skip_special_tokens=True
     )
     assert (second["trainer_state"].global_step, second["trainer_state"].max_steps) == (1, 2)
     line = tiny.step_lines(run)[1]
+    assert "mean of nothing" not in line
     assert (line["rewards/waits"], line["rewards/Counting"], line["seen"]) == (1, 6, 8)
     assert line["reward"] == pytest.approx(
         line["rewards/recorded"] + 0.5 + 6 + line["rewards/get_soft_overlong_punishment"]
@@ -83,6 +87,21 @@ def test_chat_rows_give_turns_without_their_own_answer(train):
     train([{"messages": [*turns, {"role": "assistant", "content": "no"}]}], "grpo", **SHORT, method__rewards=OWN)
     assert CALLS[0]["prompts"] == [turns] * 4
     assert [list(turn) for (turn,) in CALLS[0]["completions"]] == [["role", "content"]] * 4
+
+
+def scheduled(completions, trainer_state, **_):
+    return [1 - trainer_state.global_step / trainer_state.max_steps] * len(completions)
+
+
+def test_a_prompt_column_goes_first_and_may_open_the_answer(make_config):
+    turns = [{"role": "user", "content": "why"}, {"role": "assistant", "content": "Let me see.\n<think>"}]
+    other = [{"role": "user", "content": "how"}, {"role": "assistant", "content": "no"}]
+    rows = [{"instruction": "how", "messages": other, "prompt": turns, "solution": "7"}]
+    result = tunecli.check(make_config(rows, "grpo", method__rewards=[OWN, f"{__name__}:scheduled"]), quiet=True)
+    assert result["examples"][0]["sequences"][0]["text"].endswith(
+        "why<|im_end|>\n<|im_start|>assistant\nLet me see.\n<think>"
+    )
+    assert (CALLS[0]["prompts"], CALLS[0]["solution"], result["rewards"][1]["mean"]) == ([turns], ["7"], 1)
 
 
 def test_samples_follow_the_whole_distribution_whatever_the_model_suggests(train, tmp_path):
@@ -270,6 +289,8 @@ def test_a_reward_model_scores_the_whole_chat(train, model, tmp_path):
         for row in tunecli.predict(judge, data=tiny.write_rows(tmp_path / "chats.jsonl", chats), quiet=True)
     ]
     assert tiny.step_lines(run)[0][f"rewards/{Path(judge).name}"] == pytest.approx(sum(scores) / 16, abs=1e-5)
+    against = tunecli.evaluate([model, run["output"]], data=tmp_path / "chats.jsonl", quiet=True)
+    assert against["decided_by"] == "reward"
     for name in (model, run["output"]):
         with pytest.raises(tunecli.UserError, match="is no reward model"):
             train(rewarding.rows(), "grpo", method__rewards={"model": str(name)})

@@ -268,7 +268,10 @@ def test_pictures_vectors_and_labels(train, model_of, tmp_path):
     embedder, classifier = (train(None, method, model=model_of("bert"))["output"] for method in ("embed", "classify"))
     tiny_tasks.write_pictures(tmp_path / "pictures", 8)
     sorter = train(None, "classify-image", model=model_of("vit"), data__train=str(tmp_path / "pictures"))["output"]
-    with serving(folder, embedder, classifier, sorter) as client:
+    scorer = train(None, "reward")["output"]
+    with serving(folder, embedder, classifier, sorter, scorer) as client:
+        (scored,) = post(client, "classify", {"model": Path(scorer).name, "input": "why"}).json()["data"]
+        assert scored["output"] == pytest.approx(tunecli.predict(scorer, "why", quiet=True)[0]["output"])
         (expected,) = tunecli.predict(folder, "how", images=path, max_new_tokens=6, quiet=True)
         for _ in range(2):  # the second time from the cache
             assert ask(client, picture(url), "vision", max_tokens=6).choices[0].message.content == expected["output"]

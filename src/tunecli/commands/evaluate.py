@@ -9,6 +9,7 @@ from tunecli.callbacks.console import reporting
 from tunecli.commands import PathLike
 from tunecli.errors import TunecliError, UserError, suggest
 from tunecli.inference.options import EvalOptions, InferenceOptions, OwnMetric, Schema, pass_at
+from tunecli.methods import Task
 from tunecli.runs.targets import Target, find_target
 from tunecli.tables import check_table, write_table
 
@@ -124,11 +125,14 @@ def eval_options(
     )
 
 
-def check_metric(name: str, known: Sequence[str]) -> None:
+def check_metric(name: str, known: Sequence[str], task: Task) -> None:
     """Refuses a name that is no metric of any run's, for a sweep that has yet to train one."""
-    names = [*known, *_OF_ANSWERS, "pearson", "spearman"]
+    names = [
+        *known,
+        *(_OF_ANSWERS if task.generates else ["pearson", "spearman"] if task.regression else ["matthews_correlation"]),
+    ]
     for found, function in _find_metrics(name).items():
-        if not (function or found in names or pass_at(found)):
+        if not (function or found in names or (task.generates and pass_at(found))):
             raise UserError(f"--metric: there is no metric '{name}'. {suggest(name, names)}")
 
 

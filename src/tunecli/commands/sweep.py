@@ -11,7 +11,7 @@ from tunecli.commands.report import find_run
 from tunecli.commands.train import train
 from tunecli.config import ConfigSource, load_config
 from tunecli.distributed import launch
-from tunecli.errors import UserError
+from tunecli.errors import TunecliError, UserError
 from tunecli.runs.folder import RunFolder
 from tunecli.search.space import Space
 
@@ -55,20 +55,17 @@ def sweep(
         search = Search(config, space, folder, partial(train, config), events)
         search.prepare(trials, common.train.seed, metric, may_hold_out=common.data.eval == "auto")
         if metric and metric != search.metric:
-            check_metric(metric, next(trial.plan.metrics for trial in search.trials if trial.plan))
+            plan = next(trial.plan for trial in search.trials if trial.plan)
+            check_metric(metric, plan.metrics, plan.method.task)
         folder.mkdir(parents=True, exist_ok=True)
         files.write_text(folder / _RECORD, json.dumps({"asked": asked}, indent=2) + "\n")
         search.run()
         ranked, name = search.finished, search.metric
-        if metric and metric != search.metric:
-            by_path = {str(trial.folder.path): trial for trial in ranked}
-            generate = ranked[0].plan is not None and ranked[0].plan.method.task.generates
-            found = evaluate(by_path, metrics=[metric], generate=generate, quiet=quiet)
-            name = found["decided_by"]
-            places = found.get("ranking") or [{"run": next(iter(by_path)), "value": found["metrics"][name]["tuned"]}]
-            ranked = [by_path[place["run"]] for place in places]
-            for trial, place in zip(ranked, places, strict=True):
-                trial.score = place["value"]
+        try:
+            if metric and metric != search.metric:
+                ranked, name = _ranked_by(metric, ranked, quiet)
+        except TunecliError as error:
+            events.warn(f"{error} So {name} chooses the best trial.")
         result = {
             "trials": [trial.result(name, search.metric) for trial in search.trials],
             "best": ranked[0].result(name, search.metric),
@@ -83,6 +80,17 @@ def sweep(
         )
     files.write_text(folder / _RECORD, json.dumps(files.json_safe({"asked": asked} | result), indent=2) + "\n")
     return result
+
+
+def _ranked_by(metric: str, trials: list[Any], quiet: bool) -> tuple[list[Any], str]:
+    """Has `eval` compute a metric that training doesn't. Returns the trials, the best first, and its name."""
+    by_path = {str(trial.folder.path): trial for trial in trials}
+    found = evaluate(by_path, metrics=[metric], generate=trials[0].plan.method.task.generates, quiet=quiet)
+    name = found["decided_by"]
+    places = found.get("ranking") or [{"run": next(iter(by_path)), "value": found["metrics"][name]["tuned"]}]
+    for place in places:
+        by_path[place["run"]].score = place["value"]
+    return [by_path[place["run"]] for place in places], name
 
 
 def _check_folder(folder: Path, asked: dict[str, Any], resume: bool) -> None:

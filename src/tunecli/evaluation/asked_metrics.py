@@ -30,6 +30,7 @@ class Answered:
     places: Sequence[str]
     is_text: bool = False
     passed: Sequence[int] = field(default=())  # of each prompt's drawn answers, for pass@k
+    are_labels: bool = False
 
 
 def asked_stats(options: EvalOptions, answered: Answered, *, is_trial: bool = False) -> Iterator[Stats]:
@@ -133,6 +134,7 @@ def _own(name: str, function: OwnMetric, answered: Answered) -> Stats:
             answers,
             references,
             direction,
+            by_row=answered.are_labels,
         )
     takes_lists = list(inspect.signature(function).parameters)[1:2] == ["references"]
     pairs = zip(answered.answers, references, strict=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
+from tunecli.config.schema import MethodSettings
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.errors import UserError
 from tunecli.evaluation.intervals import BETTER, WORSE
@@ -44,7 +45,7 @@ def run_evaluation(
 ) -> Comparison:
     """Unless a result `is_owed`, a run that can't be measured gets the reason in its place."""
     results: dict[str, Any] = {}
-    found = _read_rows(targets, options, events, results, is_owed)
+    found = _read_rows(targets, options, events, results, is_owed, needs_ranking)
     runs, why_no_ranking, decided_by = list(found), None, ""
     generate = (
         options.generate
@@ -63,7 +64,7 @@ def run_evaluation(
             runs[0].events.warn(f"{lost:,} of the rows don't fit every run, and are left out for all.")
         drawn = limited(at_places(found[runs[0]], shared), options.limit, runs[0].trained.config.train.seed)
         found = {
-            run: at_places(rows, set(row_places(drawn))) if run is not runs[0] else drawn for run, rows in found.items()
+            run: at_places(rows, set(row_places(drawn))) if len(runs) > 1 else drawn for run, rows in found.items()
         }
     for run, rows in found.items():
         run.prepare(
@@ -90,11 +91,20 @@ def run_evaluation(
 
 
 def _read_rows(
-    targets: Sequence[Target], options: EvalOptions, events: Events, refusals: dict[str, Any], is_owed: bool
+    targets: Sequence[Target],
+    options: EvalOptions,
+    events: Events,
+    refusals: dict[str, Any],
+    is_owed: bool,
+    needs_ranking: bool,
 ) -> dict[RunEvaluation, ExampleSet]:
-    # Runs of different methods are all measured by one that needs no reference, so that their losses compare.
-    is_mixed = len({target.config.method.name for target in targets}) > 1
-    methods = ["orpo", "sft", None] if is_mixed else [None, "sft"]
+    own = [target.config.method for target in targets]
+    methods = [None, MethodSettings(name="sft")]
+    if len({method.name for method in own}) > 1:
+        # So that they compare, all are measured by one's rewards, or else by a method that needs no reference.
+        rewarded = [target.config.method for target in targets if target.method and target.method.reward_settings]
+        neutral = [MethodSettings(name="orpo"), MethodSettings(name="sft")] if needs_ranking else []
+        methods = [*(rewarded[:1] or neutral), *methods]
     columns = [target.config.data.columns for target in targets if target.config.data.columns and len(targets) > 1]
     found = {}
     for target in targets:

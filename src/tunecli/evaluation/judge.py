@@ -43,7 +43,12 @@ _SCHEMA = {
     "required": ["better"],
     "additionalProperties": False,
 }
-_CHOICE = re.compile(r"\b(A|B|(?i:tie))\b(?! [a-z]+ (?!better))")  # not the article in "A good answer"
+_CHOICES = (  # a reply in the form that was asked for, a letter alone, or a sentence
+    r'"better"\s*:\s*"(A|B|(?i:tie))"',
+    r"\A\W*(?:[Aa]nswer\W*)?(A|B|(?i:tie))\W*(?:\Z|\n)",
+    r"\b(A|B)\W* is (?:\w+ly |the |much )?(?:better|best|correct|right|more )",
+    r"(?:better(?: answer| one)?(?: is)?|[Vv]erdict|[Ww]inner|prefer|choose|(?= a tie))\W*(?:a |[Aa]nswer )?(A|B|tie)\b(?! [a-z])",
+)
 _FOR_SECOND = {"A": 0.0, "B": 1.0, "TIE": 0.5}
 _AT_ONCE, _SECONDS, _TRIES = 8, 300, 4
 
@@ -71,7 +76,7 @@ class Judge:
             if asked
             else []
         )
-        choices = [(_CHOICE.findall(reply.rpartition("</think>")[2]) or [""])[-1].upper() for reply in replies]
+        choices = list(map(_choice, replies))
         if unread := choices.count(""):
             if unread == len(choices):
                 raise TunecliError(
@@ -95,6 +100,13 @@ class Judge:
             "ties": int((shares == 0.5).sum()),
         }
         return metric
+
+
+def _choice(reply: str) -> str:
+    """Returns A, B or TIE, or nothing if the reply names none or several."""
+    found = ({each.upper() for each in re.findall(pattern, reply.rpartition("</think>")[2])} for pattern in _CHOICES)
+    named = next(filter(None, found), set())
+    return named.pop() if len(named) == 1 else ""
 
 
 def _question(row: dict[str, Any], first: Any, second: Any) -> str:

@@ -127,12 +127,11 @@ def at_places(rows: ExampleSet, places: Collection[Place]) -> ExampleSet:
 
 
 def limited(rows: ExampleSet, limit: int | None, seed: int) -> ExampleSet:
-    """Draws `limit` rows at random. Those of one prompt stay together, since they are its references.
-
-    A few repeated prompts are taken for chance.
-    """
-    keys, prompts = np.unique(rows.column("prompt"), return_inverse=True)
-    if limit is None or not rows.store.kind.task.generates or len(keys) > 0.9 * len(rows):
+    """Draws `limit` rows at random or, where prompts have several references, whole prompts with up to that many."""
+    keys, prompts, sizes = np.unique(rows.column("prompt"), return_inverse=True, return_counts=True)
+    has_references = len(keys) < 0.9 * len(rows) <= len(np.unique(rows.column("content")))
+    if limit is None or not (has_references and rows.store.kind.task.generates):
         return subsample(rows, limit, seed)
     order = np.random.default_rng(seed).permutation(len(keys))
-    return rows.subset(np.argsort(order[prompts], kind="stable")[:limit])
+    drawn = order[: max(1, int(np.searchsorted(sizes[order].cumsum(), limit, "right")))]
+    return rows.subset(np.flatnonzero(np.isin(prompts, drawn)))

@@ -63,26 +63,26 @@ class RunEvaluation:
         self.trained.require(generation=options.generate or options.general or options.answers.needs_generation)
         self._general_method = find_method("sft")()
 
-    def read(self, methods: Sequence[str | None], columns: Sequence[Mapping[str, str]]) -> ExampleSet:
+    def read(self, methods: Sequence[MethodSettings | None], columns: Sequence[Mapping[str, str]]) -> ExampleSet:
         """Reads the rows for the first of the `methods` that they fit, where None is the run's own."""
         config, data, errors = self.trained.config, self.options.data, []
-        for name in methods if data and self.trained.base.task.generates else [None]:
-            self.settings = MethodSettings(name=name) if name else config.method
-            self.method = create_method(config.with_values({"method": self.settings}))
+        for other in methods if data and self.trained.base.task.generates else [None]:
+            self.trained.config = config.with_values({"method": other or config.method})
+            self.settings, self.method = self.trained.config.method, create_method(self.trained.config)
             for named in [self.options.columns] if self.options.columns or not data else [{}, *columns]:
                 self._reader = RowReader(self.trained, find_row_kind(self.method.row_kind), self.events)
                 try:
                     return self._reader.given(data, named) if data else self._reader.held_out()
                 except UserError as error:
-                    errors.append((name is not None, not isinstance(error, RowsRefused), error))
-                    if name is None and isinstance(error, RowsRefused):  # they are its kind of rows, but faulty
+                    errors.append((other is not None, not isinstance(error, RowsRefused), error))
+                    if other is None and isinstance(error, RowsRefused):  # they are its kind of rows, but faulty
                         raise
         raise min(errors, key=lambda each: each[:2])[2]
 
     def prepare(self, examples: ExampleSet, *, generate: bool) -> None:
         trained, config, reader = self.trained, self.trained.config, self._reader
         options = self.options = replace(self.options, generate=generate and trained.base.task.generates)
-        if self.target.record and self.settings.name != config.method.name:
+        if self.target.record and self.settings.name != self.target.config.method.name:
             self.events.say(f"{self.target.name} is measured on these rows as {self.settings.name} would be.")
         self._trained_rows = reader.count_trained(examples)
         if options.answers.system is not None:
@@ -93,7 +93,13 @@ class RunEvaluation:
         general = options.general and reader.general(options.general, find_row_kind(self._general_method.row_kind))
         self._general = subsample(general, options.limit, config.train.seed) if general else None
         distillation, student = self.method.distillation, trained.base.for_inputs(trained.encoder)
-        self._teacher = TeacherModel.open(distillation, student, config) if distillation else None
+        try:
+            self._teacher = TeacherModel.open(distillation, student, config) if distillation else None
+        except UserError as error:
+            if not examples.store.kind.has_targets:
+                raise
+            self.events.warn(f"{error} So the run is measured as sft would be.")
+            self.settings, self.method, self._teacher = MethodSettings(), self._general_method, None
         self._frozen = create_frozen_model(self.method, len(examples))
         self.evaluator = trained.base.create_evaluator(trained, examples, options, self.events)
         self.examples = self.evaluator.examples

@@ -46,12 +46,19 @@ _HUGE_POWER = re.compile(
 
 
 def text_stats(
-    references: Sequence[Sequence[str]], answers: Sequence[str], parsed_calls: Calls | None = None
+    references: Sequence[Sequence[str]],
+    answers: Sequence[str],
+    parsed_calls: Calls | None = None,
+    *,
+    by_row: bool = False,
 ) -> list[MetricStats]:
-    """Returns the text metrics of an answer to each prompt. Its references alone decide which of them apply."""
+    """Returns the text metrics of an answer to each prompt. Its references alone decide which of them apply.
+
+    `by_row` scores it against each reference apart, as for labels, which contradict each other where they differ.
+    """
     scores = _scores(references, parsed_calls or {})
-    stats = [best_of(name, score, answers, kept) for name, (score, kept) in scores.items()]
-    return [*stats[:2], corpus_stats("chrf", references, answers), *stats[2:]]
+    stats = [best_of(name, score, answers, kept, by_row=by_row) for name, (score, kept) in scores.items()]
+    return [*stats[:2], corpus_stats("chrf", references, answers, by_row=by_row), *stats[2:]]
 
 
 def is_right(references: Sequence[Sequence[str]], parsed_calls: Calls) -> Callable[[int, str], bool]:
@@ -91,12 +98,19 @@ def _scores(references: Sequence[Sequence[str]], parsed: Calls) -> dict[str, tup
 
 
 def best_of(
-    name: str, score: Score, answers: Sequence[Any], references: Sequence[Sequence[Any]], direction: int = HIGHER
+    name: str,
+    score: Score,
+    answers: Sequence[Any],
+    references: Sequence[Sequence[Any]],
+    direction: int = HIGHER,
+    *,
+    by_row: bool = False,
 ) -> MetricStats:
     """Scores each answer by the reference that suits it best. Prompts without any are left out."""
     pairs, best = zip(answers, references, strict=True), max if direction == HIGHER else min
-    values = [best(score(answer, reference) for reference in own) for answer, own in pairs if own]
-    return replace(mean_of(name, values, direction), examples=sum(map(len, references)))
+    scores = [[score(answer, reference) for reference in own] for answer, own in pairs if own]
+    rows = np.array([(sum(own), len(own)) if by_row else (best(own), 1) for own in scores], np.float64)
+    return replace(mean_of(name, [], direction), rows=rows, examples=sum(map(len, references)))
 
 
 def token_f1(answer: str, expected: str) -> float:
@@ -108,11 +122,18 @@ def token_f1(answer: str, expected: str) -> float:
     return 2 * (given & wanted).total() / words if words else 1.0
 
 
-def corpus_stats(name: str, references: Sequence[Sequence[str]], answers: Sequence[str]) -> MetricStats:
+def corpus_stats(
+    name: str, references: Sequence[Sequence[str]], answers: Sequence[str], *, by_row: bool = False
+) -> MetricStats:
     """Computes `bleu` or `chrf`, from 0 to 100, with the two private methods that sacrebleu's own bootstrap uses."""
     metric: Any = BLEU(force=True) if name == "bleu" else CHRF()
-    streams = list(zip_longest(*references))  # None where a prompt has fewer
-    rows = np.array(metric._extract_corpus_statistics(answers, streams), np.float64)
+    if by_row:
+        pairs = zip(answers, references, strict=True)
+        rows = np.array(
+            [np.sum(metric._extract_corpus_statistics([ours] * len(own), [own]), 0) for ours, own in pairs], np.float64
+        )
+    else:  # a prompt with fewer references has None in their place
+        rows = np.array(metric._extract_corpus_statistics(answers, list(zip_longest(*references))), np.float64)
 
     def compute(sums: Numbers) -> dict[str, Numbers]:
         return {name: np.array([metric._compute_score_from_stats(each).score for each in sums.astype(int).tolist()])}

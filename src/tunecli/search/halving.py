@@ -13,12 +13,12 @@ import optuna
 from optuna.trial import TrialState
 
 from tunecli.config import ConfigSource
-from tunecli.errors import TunecliError, UserError, suggest
+from tunecli.errors import TunecliError, UserError
 from tunecli.events import Events
 from tunecli.methods.base import HIGHER, metric_direction
 from tunecli.runs.folder import RunFolder
 from tunecli.search.space import TRIALS_FOR_RANGES, Space
-from tunecli.search.trial import QUARTERS, Trial, plan_trial
+from tunecli.search.trial import QUARTERS, Trial, TrialPlan, plan_trial
 
 _RATE_FACTORS = (1, 2, 0.5, 4, 0.25)
 _HELD_OUT = 0.2  # of data that is too small for `auto` to hold any out
@@ -62,18 +62,31 @@ class Search:
             plans = [plan for trial in self.trials if (plan := self._plan(trial))]
         if not plans:
             raise UserError(str(self.trials[0].error))
+        self._choose_metric(plans, asked)
+
+    def _choose_metric(self, plans: list[TrialPlan], asked: str | None) -> None:
+        """Finds a metric of training's that means the same in every trial. Without one, none can be stopped early."""
+        first, shared = plans[0], [name for name in plans[0].metrics if all(name in plan.metrics for plan in plans)]
         if len({plan.held_out_lines for plan in plans}) > 1:
-            self.events.warn(
-                "The trials hold out different rows, so their figures don't compare. Set data.eval to a file."
+            differ = "The trials hold out different rows, so their figures don't compare. Set data.eval to a file."
+            if asked and asked not in shared:
+                raise UserError(differ)
+            self.events.warn(differ)
+        elif len({plan.held_out_tokens for plan in plans}) > 1 and len({plan.model for plan in plans}) > 1:
+            shared = [name for name in shared if name == "preference_accuracy"]
+        if len({repr(plan.method.reward_settings) for plan in plans}) > 1:
+            shared = [name for name in shared if name != "reward"]
+        elif len({repr(plan.method) for plan in plans}) > 1:  # each setting of a method has its own loss
+            shared = [name for name in shared if name.endswith(("accuracy", "f1", "mrr", "error")) or name == "reward"]
+        usual = (asked, first.deciding_metric, "preference_accuracy", "token_accuracy")
+        self.metric = next((name for name in usual if name in shared), "")
+        if not (self.metric or (asked and asked not in first.metrics)):
+            raise UserError(
+                f"{asked or first.deciding_metric} means something else in each of these trials. Choose by their answers, "
+                "as with --metric exact_match or --metric chrf."
             )
-        shared = [name for name in plans[0].metrics if all(name in plan.metrics for plan in plans)]
-        self.metric = asked if asked in shared else plans[0].deciding_metric
-        if not asked and self.metric == "loss" and any(key.split(".")[0] == "method" for key in space.keys):
-            # Each setting of a method has its own loss.
-            self.metric = next((name for name in ("preference_accuracy", "token_accuracy") if name in shared), "loss")
-        if self.metric not in shared:
-            raise UserError(f"These trials can't be compared by {self.metric}. {suggest(self.metric, shared)}")
-        self.direction = metric_direction(plans[0].method, self.metric) or HIGHER
+        self._prunes, self.metric = bool(self.metric), self.metric or first.deciding_metric
+        self.direction = metric_direction(first.method, self.metric) or HIGHER
 
     def _draw(self) -> list[tuple[Any, Trial]]:
         drawn: list[tuple[Any, Trial]] = []
@@ -128,7 +141,7 @@ class Search:
             self.events.warn(f"{trial.name} can't be trained: {trial.error}")
         going, stopped = [trial for trial in trials if not trial.error], list[Trial]()
         fewest = min(self._fewest, max(1, len(going) - 1))
-        for quarters in (1, 2):
+        for quarters in (1, 2) if self._prunes else ():
             ranked = sorted((trial for trial in going if self._advance(trial, quarters)), key=self._cost)
             kept = max(fewest, len(going) // 2)
             going, stopped = ranked[:kept], ranked[kept:] + stopped

@@ -26,10 +26,12 @@ class TrialPlan:
     total_steps: int
     eval_every: int | None
     learning_rate: float
+    model: str
     method: Method
     metrics: list[str]  # of its evaluations; none if it holds out no rows
     deciding_metric: str
     held_out_lines: bytes
+    held_out_tokens: bytes  # how many each row trains, if its loss is by token
 
 
 def plan_trial(source: ConfigSource, overrides: list[str], events: Events) -> TrialPlan:
@@ -48,8 +50,17 @@ def plan_trial(source: ConfigSource, overrides: list[str], events: Events) -> Tr
             watched or (deciding if method.reward_settings else plan.base.output_evaluator(rows).deciding_metric(names))
         )
     lines = rows.column("line").tobytes() if rows else b""
+    tokens = rows.column("trained").tobytes() if rows and rows.store.kind.has_targets else b""
     return TrialPlan(
-        plan.steps.total_steps, train.eval_every, float(train.learning_rate), method, names, deciding, lines
+        plan.steps.total_steps,
+        train.eval_every,
+        float(train.learning_rate),
+        config.model.name,
+        method,
+        names,
+        deciding,
+        lines,
+        tokens,
     )
 
 
@@ -80,7 +91,7 @@ class Trial:
         goal = total if quarters == QUARTERS else min(total, quarters * quarter)
         if self._read(goal):
             return
-        every = [f"train.eval_every={quarter}"] if goal < total and not self.plan.eval_every else []
+        every = [f"train.eval_every={quarter}"] if goal < total and (self.plan.eval_every or total) > quarter else []
         try:
             train(
                 [_Watcher(self.name, goal, total, events)], overrides=[*self.overrides, *every], resume=True, quiet=True

@@ -123,7 +123,7 @@ class Rewards:
         """Takes an example for each answer. Raises RewardError."""
         raise NotImplementedError
 
-    def try_out(self, examples: ExampleSet, events: Events) -> list[dict[str, Any]]:
+    def try_out(self, examples: ExampleSet, steps: int, events: Events) -> list[dict[str, Any]]:
         """Tries the functions on some rows' own answers, for `check`."""
         raise NotImplementedError
 

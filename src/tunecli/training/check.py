@@ -28,7 +28,7 @@ def run_check(config: Config, method: Method, show: int, screen: Events) -> dict
         sequences = [_decoded(sequence, plan.encoder, store.kind.has_targets) for sequence in store.sequences(row)]
         label = {} if store.label(row) is None else {"label": store.label(row)}
         examples.append({**place(store, row), "sequences": sequences, **label})
-    tried = {"rewards": plan.rewards.try_out(plan.splits.train, events)} if plan.rewards else {}
+    tried = {"rewards": plan.rewards.try_out(plan.splits.train, plan.steps.total_steps, events)} if plan.rewards else {}
     return {
         **describe(plan.splits),
         **tried,

@@ -155,7 +155,11 @@ class FileLayout:
         expected = bound.layout.read_expected(cells) if bound.layout.read_expected else None
         others = None
         if self._kind.keeps_columns:
-            spent = [pictures, *(name for role, name in bound.columns.items() if role not in self._kind.kept_roles)]
+            spent = [
+                pictures,
+                "prompt",
+                *(name for role, name in bound.columns.items() if role not in self._kind.kept_roles),
+            ]
             others = {name: cell for name, cell in values.items() if name not in spent}
         return Record(samples, tuple(dict.fromkeys(notes)) if notes else (), label, others, expected)
 

@@ -109,7 +109,11 @@ class AnswerEvaluator(Evaluator):
         responses = [*self._responses.values(), *(response for _, response in answers.values())]
         known = [number for number, own in enumerate(references) if own]
         calls = {each.answer: each.calls for each in responses}
-        stats = text_stats([references[n] for n in known], [finals[n] for n in known], calls) if known else []
+        stats = (
+            text_stats([references[n] for n in known], [finals[n] for n in known], calls, by_row=bool(labels))
+            if known
+            else []
+        )
         given = [answers[index][1].answer for index in self._responses]
         if labels:
             numbers = {key: number for number, key in enumerate(self._rows_of)}
@@ -121,7 +125,9 @@ class AnswerEvaluator(Evaluator):
         stats.append(
             replace(mean_of("stopped", [answers[rows[0]][0].stopped for rows in groups]), examples=len(answers))
         )
-        generated = Answered(finals, references, places, is_text=True, passed=[0] * len(groups))
+        generated = Answered(
+            finals, references, places, is_text=True, passed=[0] * len(groups), are_labels=bool(labels)
+        )
         confused = confusions(self._expected, given, labels) if labels else None
         return Predictions(_outputs(answers), stats, confused, generated=generated)
 
@@ -219,7 +225,8 @@ class PromptEvaluator(AnswerEvaluator):
             return predictions
         record = self._trained.model.target.record
         sampled = [with_answer(self._prompts[index], answer) for index, (answer, _) in answers.items()]
-        state = {"global_step": record.steps, "max_steps": record.total_steps} if record else {}
+        steps = record.steps if record else 1
+        state = {"global_step": steps, "max_steps": steps, "epoch": self._trained.model.config.train.epochs}
         rewarded = self._rewards.score([self.examples[index] for index in answers], sampled, state)
         stats = [mean_of(name, each) for name, each in ({"reward": rewarded.totals} | rewarded.each).items()]
         lengths = mean_of("answer_tokens", [answer.tokens for answer, _ in answers.values()], direction=0)

@@ -15,6 +15,7 @@ from tunecli.data.layouts.layout import FileLayout, Layout, Names
 from tunecli.data.layouts.names import list_names, spell_columns
 from tunecli.data.layouts.pictures import MARK, TYPED_MARKER, map_inputs
 from tunecli.data.layouts.recognition import guess_rest, possible_labels
+from tunecli.data.layouts.turns import as_turns, read_turns
 from tunecli.data.row_kind import RowKind
 from tunecli.data.rows import (
     BadRow,
@@ -257,25 +258,48 @@ def _read_expected(layout: Layout, cells: Cells) -> Message | None:
     )
 
 
+def _read_opening(cells: Cells) -> tuple[Sample, ...]:
+    """Reads a prompt, with the start of the answer if its last turn is the assistant's."""
+    (sample,), turns = readers.read_question(cells), read_turns(as_turns(cells.get("prompt")) or [], [])
+    if not (isinstance(sample, Conversation) and turns and turns[-1]["role"] == "assistant"):
+        return (sample,)
+    cells.notes.append("the prompt ends in an assistant's turn, which the sampled answers continue")
+    return (replace(sample, messages=[*sample.messages, {"role": "assistant", "content": turns[-1]["content"]}]),)
+
+
+def _with_expected(layout: Layout) -> Layout:
+    return replace(_as_prompt(layout), read_expected=partial(_read_expected, layout))
+
+
 class PromptsToSample(_ChatRows):
     """A prompt that the model answers in training. Any answer of the row's own is kept beside it, as text."""
 
     name = "prompts"
     layouts = (
-        *(replace(_as_prompt(each), read_expected=partial(_read_expected, each)) for each in _CHATS_AND_COMPLETIONS),
+        _with_expected(_CHATS_AND_COMPLETIONS[0]),
+        # As in TRL, a column `prompt` goes before those that it was made from.
+        replace(_with_expected(_completion(("prompt",), names.COMPLETION)), read=_read_opening),
+        replace(_question(("prompt",)), read=_read_opening),
+        *map(_with_expected, _CHATS_AND_COMPLETIONS[1:]),
         *Prompts.layouts[len(_CHATS_AND_COMPLETIONS) :],
     )
     needed_roles = ("prompt",)
     has_targets = False
     keeps_columns = True
-    kept_roles = ("completion", "chosen", "rejected", "reasoning", *_CONTEXT)
+    kept_roles = ("prompt", "completion", "chosen", "rejected", "reasoning", *_CONTEXT)
     sample = Answers.sample
     batch_size = 8, "prompts per step, each with several sampled answers"
     _verb = "answer"
 
     def render(self, encoder: ChatEncoder, samples: Sequence[Sample], notes: set[str]) -> list[Passage]:
         if isinstance(sample := samples[0], Conversation):
-            return [encoder.prompt_passage(sample.messages, None, sample.tools, notes)]
+            *earlier, last = sample.messages
+            if last["role"] != "assistant":
+                return [encoder.prompt_passage(sample.messages, None, sample.tools, notes)]
+            passage = encoder.prompt_passage(earlier, None, sample.tools, notes)
+            context = passage.text[: passage.spans[-1][0]] + last["content"]
+            text = context + passage.text[passage.spans[-1][0] :]
+            return [replace(passage, text=text, spans=[(len(context), len(text))])]
         assert isinstance(sample, Completion)
         return [encoder.prompt_passage(sample.prompt, sample.system, None, notes)]
 

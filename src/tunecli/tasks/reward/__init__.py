@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tunecli.data.layouts.pictures import has_marks
-from tunecli.data.rows import BadRow, Sample
+from tunecli.data.rows import BadRow, Sample, UnusableRow
 from tunecli.tasks.generate.rows import ANSWERS, Pairs
 from tunecli.tasks.registry import Task, TaskSpec
 
 if TYPE_CHECKING:
+    from tunecli.data.examples import TokenSequence
     from tunecli.data.tokenize.encoder import ChatEncoder
     from tunecli.data.tokenize.vocabulary import Passage
 
@@ -25,6 +26,11 @@ class ScoredPairs(Pairs):
         if any(map(has_marks, samples)):
             raise BadRow("it has a picture, and a reward model reads only text")
         return super().render(encoder, samples, notes)
+
+    def check_sequences(self, whole: list[TokenSequence], kept: list[TokenSequence], limit: int) -> None:
+        if kept is not whole:
+            raise UnusableRow(f"it is over data.max_length ({limit}), and a score is read at an answer's end")
+        super().check_sequences(whole, kept, limit)
 
 
 class ScoredRows(ScoredPairs):

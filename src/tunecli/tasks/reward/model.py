@@ -95,7 +95,11 @@ class RewardModel(TextClassifier):
         outputs = self.run_inputs(trained.load_scorer(limit, events, tuned=options.tuned), sequences, events)
         scores = {index: [score.item() for score in own] for index, own in outputs}
         names = ["output", "rejected_output"][: max(map(len, scores.values()))]
-        return {index: dict(zip(names, [*own, None], strict=False)) for index, own in scores.items()}
+        results: dict[int, dict[str, Any]] = {}
+        for index, own in scores.items():
+            results[index] = dict(zip(names, [*own, None], strict=False))
+            results[index] |= {"tokens": sum(map(len, sequences[index]))} if options.counts_tokens else {}
+        return results
 
     def sample_inputs(self, encoder: Any, max_length: int) -> list[TokenSequence]:
         return [_whole(encoder.prompt(text), max_length) for text in SAMPLE_TEXTS]

@@ -1,5 +1,6 @@
 """Scores a model's answers by a method's rewards: built-in ones, the user's functions, and reward models."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -25,7 +26,7 @@ from tunecli.tasks.generate.rewards.model import ModelReward
 
 _ROWS_TRIED = 32
 _STAND_IN = "I don't know."
-_TAKEN = ("step", "epoch", "loss", "learning_rate", "grad_norm", "skipped", "eval", "reward")  # in metrics.jsonl
+_TAKEN = ("step", "epoch", "loss", "learning_rate", "grad_norm", "skipped", "eval", "reward", "prompt", "answer")
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,10 @@ class AnswerRewards(Rewards):
             for own in zip(*values.values(), strict=True)
         )
         totals = [sum(each) if each else None for each in terms]
-        logged = {f"logged_{name}" if name in _TAKEN else name: each for name, each in batch.metrics.items()}
+        logged = {_own_name(name): [*filter(math.isfinite, each)] for name, each in batch.metrics.items()}
         metrics = {name: _mean(each) for name, each in ({"reward": totals} | values | logged).items()}
-        samples = _samples(batch, {"reward": totals} | values | batch.columns, totals)
+        columns = {_own_name(name): each for name, each in batch.columns.items()}
+        samples = _samples(batch, {"reward": totals} | values | columns, totals)
         return Rewarded(totals, values, {name: mean for name, mean in metrics.items() if mean is not None}, samples)
 
     def _rollout(self, example: Example, answer: SampledSequence) -> Rollout:
@@ -77,10 +79,10 @@ class AnswerRewards(Rewards):
         text = self._tokenizer.decode(ids, skip_special_tokens=True)
         return Rollout(example.row, example.columns, pictures, ids, text, response)
 
-    def try_out(self, examples: ExampleSet, events: Events) -> list[dict[str, Any]]:
+    def try_out(self, examples: ExampleSet, steps: int, events: Events) -> list[dict[str, Any]]:
         rows = [examples[index] for index in np.unique(np.linspace(0, len(examples) - 1, _ROWS_TRIED).astype(int))]
         answered = [example for example in rows if example.row and example.row.expected]
-        batch, results = Batch(list(map(self._own_answer, answered or rows)), {}), []
+        batch, results = Batch(list(map(self._own_answer, answered or rows)), {"max_steps": steps}), []
         for name, weighted in self._rewards.items():
             is_loaded, label = not isinstance(weighted.reward, ModelReward), name.removeprefix("rewards/")
             try:
@@ -106,6 +108,10 @@ class AnswerRewards(Rewards):
         return replace(rollout, response=self._encoder.parser.parse(self._encoder.vocabulary.decode(ids)))
 
 
+def _own_name(name: str) -> str:
+    return f"logged_{name}" if name in _TAKEN else name
+
+
 def _mean(values: Sequence[float | None]) -> float | None:
     return fmean(known) if (known := [value for value in values if value is not None]) else None
 
@@ -122,10 +128,6 @@ def _samples(
     prompt = row.prompt if isinstance(row.prompt, str) else row.prompt[-1]["content"]
     return [
         {"prompt": prompt, "answer": batch.rollouts[place].response.output}
-        | {
-            name: each[place]
-            for name, each in columns.items()
-            if len(each) == len(totals) and name not in ("prompt", "answer")
-        }
+        | {name: each[place] for name, each in columns.items() if len(each) == len(totals)}
         for place in sorted(group, key=lambda place: (totals[place] is None, -(totals[place] or 0)))
     ]

@@ -41,7 +41,7 @@ class BuiltIn:
                 f"{place}: {report.sources[0]} has no column '{column}'. {suggest(column, report.kept_columns)}"
             )
         if not column and not any(examples.store.details(row)["expected"] for row in examples.rows):
-            example = next(iter(report.kept_columns), "COLUMN")
+            example = ["COLUMN", *report.kept_columns][-1]
             raise UserError(
                 f"{place}: {self._name} compares with each row's own answer, and {report.sources[0]} has none. "
                 f"Name its column, as in {{name: {self._name}, column: {example}}}, or choose other method.rewards."

@@ -43,4 +43,5 @@ class ModelReward:
 def _chat(rollout: Rollout) -> Sample:
     if isinstance(prompt := rollout.row.prompt, str):
         return Completion(prompt, rollout.text)
-    return Conversation([*prompt, {"role": "assistant", "content": rollout.text}], (len(prompt),))
+    turns = prompt if prompt[-1]["role"] == "assistant" else [*prompt, {"role": "assistant", "content": ""}]
+    return Conversation([*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + rollout.text}], (len(turns) - 1,))
