@@ -103,6 +103,7 @@ class Example:
     seed: tuple[int, ...] | None = None  # for its own random draws; None outside training
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row's unused ones, if its kind keeps them
     row: PromptRow | None = None
+    labels: tuple[int, ...] | None = None  # in place of `label` where a row may have several: its classes' numbers
 
     @property
     def tokens(self) -> int:

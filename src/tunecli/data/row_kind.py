@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -41,6 +42,12 @@ class RowKind:
     sequence_names: tuple[str, ...] = ()  # for `check`; the last also stands for any further ones
     sample: tuple[str, str] | None = None  # for `init`: a file in samples/, and what its rows hold
     batch_size = 8, "examples per optimizer step; memory is planned apart from this"  # for `init`
+    options: Mapping[str, Any] = {}  # those of the method that change how a row is read
+
+    def with_options(self, **options: Any) -> Self:
+        kind = copy.copy(self)
+        kind.options = options
+        return kind
 
     @property
     def roles(self) -> list[str]:

@@ -117,7 +117,7 @@ class Document:
 
 
 Sample = Conversation | Completion | Document
-Label = str | float | None  # a name; a number to predict, or 1 for a good answer and 0 for a bad one
+Label = str | list[str] | float | None  # one name or several; a number to predict, or 1 for a good answer and 0 if not
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,8 @@ _MOST_LABELS, _LONGEST_LABEL = 1000, 120
 _UNSEEN_SHARE = 0.1
 _CONFUSIONS_SHOWN = 5
 
+LabelSets = Sequence[Sequence[str]]  # each row's labels
+
 
 def closed_set(answers: Iterable[str]) -> list[str] | None:
     """Returns the distinct answers if they look like a fixed set of labels."""
@@ -29,17 +31,34 @@ def closed_set(answers: Iterable[str]) -> list[str] | None:
 
 def macro_f1(expected: Sequence[str], answers: Sequence[str], labels: Sequence[str]) -> MetricStats:
     """Averages F1 over the labels that were expected or given. An answer that is no label is a miss, not a class."""
-    columns = {label: column for column, label in enumerate(labels)}
-    cells = []  # hits in the first half of the columns, and mentions on either side in the second
-    for row, (wanted, answer) in enumerate(zip(expected, answers, strict=True)):
-        cells += [(row, columns[wanted])] if answer == wanted else []
-        cells += [(row, len(labels) + columns[label]) for label in (wanted, answer) if label in columns]
+    counts = _label_counts([[each] for each in expected], [[each] for each in answers], labels)
+    return MetricStats(counts, _macro_f1)
 
-    def compute(sums: Numbers) -> dict[str, Numbers]:
-        hits, mentions = np.split(sums, 2, axis=1)
-        return {"macro_f1": ratio(2 * hits, mentions).sum(1) / np.count_nonzero(mentions, axis=1)}
 
-    return MetricStats(csr_array((np.ones(len(cells)), np.transpose(cells)), (len(expected), 2 * len(labels))), compute)
+def multi_label_metrics(expected: LabelSets, answers: LabelSets, labels: Sequence[str]) -> list[MetricStats]:
+    """Returns micro and macro F1, and `accuracy`: the share of rows that got exactly their labels."""
+    exact = [set(wanted) == set(given) for wanted, given in zip(expected, answers, strict=True)]
+    f1 = MetricStats(_label_counts(expected, answers, labels), lambda sums: _micro_f1(sums) | _macro_f1(sums))
+    return [f1, mean_of("accuracy", exact)]
+
+
+def _label_counts(expected: LabelSets, answers: LabelSets, labels: Sequence[str]) -> csr_array:
+    """Returns [rows, 2 * labels]: hits in the first half of the columns, and mentions on either side in the second."""
+    columns, cells = {label: column for column, label in enumerate(labels)}, []
+    for row, (wanted, given) in enumerate(zip(expected, answers, strict=True)):
+        cells += [(row, columns[label]) for label in wanted if label in given]
+        cells += [(row, len(labels) + columns[label]) for label in (*wanted, *given) if label in columns]
+    return csr_array((np.ones(len(cells)), np.array(cells, int).reshape(-1, 2).T), (len(expected), 2 * len(labels)))
+
+
+def _micro_f1(sums: Numbers) -> dict[str, Numbers]:
+    hits, mentions = np.split(sums, 2, axis=1)
+    return {"micro_f1": ratio(2 * hits.sum(1), mentions.sum(1))}
+
+
+def _macro_f1(sums: Numbers) -> dict[str, Numbers]:
+    hits, mentions = np.split(sums, 2, axis=1)
+    return {"macro_f1": ratio(ratio(2 * hits, mentions).sum(1), np.count_nonzero(mentions, axis=1))}
 
 
 def invalid_labels(answers: Sequence[str], labels: Sequence[str]) -> MetricStats:

@@ -111,7 +111,8 @@ def _key(content: list[tuple[str, str]], builder: StoreBuilder) -> str:
     code = _code_version(*(Path(inspect.getfile(type(each))) for each in (kind, builder.encoder)))
     relevant = builder.settings.model_dump(exclude={"train", "eval", "limit"})
     applies = builder.options.is_run_data or relevant["encoding"] == relevant["header"] == "auto"  # to these files
-    parts = [code, relevant, applies, content, kind.name, kind.keeps_columns, builder.encoder.fingerprint()]
+    parts = [code, relevant, applies, content, kind.name, kind.options, kind.keeps_columns]
+    parts += [builder.encoder.fingerprint()]
     parts += [] if kind.has_targets else [builder.encoder.saved_template]  # whose generation prompt may be its own
     parts += [str(Path.cwd())] if builder.encoder.pictures else []  # where the paths of pictures may start
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

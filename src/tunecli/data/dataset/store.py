@@ -34,7 +34,7 @@ ROW = np.dtype(
         ("picture_tokens", "<u4"),  # of the sequence that has the most
         ("prompt", "<u8"),  # a hash of what precedes the first trained token
         ("content", "<u8"),  # a hash of it all
-        ("label", "<f8"),  # a number, an index into DataReport.labels, or NaN
+        ("label", "<f8"),  # a number, an index into DataReport.label_sets or else .labels, or NaN
         ("texts_start", "<i8"),
         ("texts_stop", "<i8"),
     ]
@@ -67,6 +67,7 @@ class DataReport:
     long_texts: int = 0  # those of them that are bare text, which can be split
     stop_ids: list[int] = field(default_factory=list)  # the tokens that end answers
     labels: list[str] = field(default_factory=list)  # in the order in which they first came
+    label_sets: list[list[int]] = field(default_factory=list)  # of multi-label rows, as indices into `labels`
     kept_columns: dict[str, None] = field(default_factory=dict)  # those of any row, which the others then have empty
     fingerprint: str = ""  # of the tokens
 
@@ -103,7 +104,13 @@ class TokenStore:
     def label(self, row: int) -> Label:
         if math.isnan(value := float(self.rows["label"][row])):
             return None
+        if self.report.label_sets:
+            return [self.report.labels[number] for number in self.report.label_sets[int(value)]]
         return self.report.labels[int(value)] if self.report.labels else value
+
+    def label_numbers(self, value: float) -> list[int]:
+        """Returns the indices into `report.labels` that a value of the column `label` stands for."""
+        return self.report.label_sets[int(value)] if self.report.label_sets else [int(value)]
 
 
 def _widened(ids: Tokens, pictures: Sequence[int] | None) -> Tokens:
@@ -122,6 +129,7 @@ class StoreWriter:
         self.kept = 0
         self._tokens = self._sequences = 0
         self._labels: dict[str, int] = {}
+        self._label_sets: dict[tuple[int, ...], int] = {}
         self._pictures: set[int] = set()
         self._fingerprint = hashlib.sha256()
         self._files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
@@ -164,20 +172,27 @@ class StoreWriter:
         lost = 0 if kept is whole else sum(sequence.trained_count for sequence in whole) - trained
         picture_tokens = max((int((ids < 0).sum()) for ids in wide), default=0)
         sizes = (len(kept), max(map(len, whole)), self._tokens - first_token, trained, lost, picture_tokens)
-        number = self._labels.setdefault(label, len(self._labels)) if isinstance(label, str) else label
         texts_start = self._text_bytes
         if details:
             self._text_bytes += self._files["texts"].write(json.dumps(details, default=str).encode())
         hashes = (group or prompt_digest)[::-1], digest[::-1]
-        rest = math.nan if number is None else number, texts_start, self._text_bytes
+        rest = self._number(label), texts_start, self._text_bytes
         self._files["rows"].write(_PACK_ROW(source, line, self._sequences, *sizes, *hashes, *rest))
         self._sequences += len(kept)
         self.kept += 1
+
+    def _number(self, label: Label) -> float:
+        if isinstance(label, list):
+            return self._label_sets.setdefault(tuple(int(self._number(name)) for name in label), len(self._label_sets))
+        if isinstance(label, str):
+            return self._labels.setdefault(label, len(self._labels))
+        return math.nan if label is None else label
 
     def finish(self, report: DataReport, catalog: PictureCatalog | None) -> None:
         pictures = [astuple(catalog.known[number]) for number in sorted(self._pictures)] if catalog else []
         (self.folder / "pictures.json").write_text(json.dumps(pictures), encoding="utf-8")
         report.fingerprint, report.labels = self._fingerprint.hexdigest(), list(self._labels)
+        report.label_sets = list(map(list, self._label_sets))
         (self.folder / "report.json").write_text(json.dumps(asdict(report)), encoding="utf-8")
 
 
@@ -199,10 +214,15 @@ class ExampleSet:
     def __getitem__(self, index: int) -> Example:
         store, row = self.store, int(self.rows[index])
         sequences, number = store.sequences(row), float(store.rows["label"][row])
-        label = None if math.isnan(number) else number if self.classes is None else self.classes[int(number)]
+        label, labels = None if math.isnan(number) else number, None
+        if self.classes is not None and store.report.label_sets:
+            classes = {self.classes[each] for each in store.label_numbers(number)}
+            label, labels = None, tuple(sorted(each for each in classes if each is not None))
+        elif self.classes is not None and label is not None:
+            label = self.classes[int(number)]
         details = store.details(row)
         texts, columns = tuple(details.get("texts", ())), store.report.kept_columns | details.get("columns", {})
-        return store.kind.complete(Example(sequences, int(index), label, texts, columns=columns), self)
+        return store.kind.complete(Example(sequences, int(index), label, texts, columns=columns, labels=labels), self)
 
     def mismatched(self, example: Example) -> TokenSequence:
         """Returns its prompt with an earlier row's answer: always the same, so that it needs one reference score."""
@@ -215,9 +235,10 @@ class ExampleSet:
         return mixed.truncated(self.store.report.max_length)
 
     def label_counts(self) -> dict[str, int]:
-        numbers = self.column("label")
-        found, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
-        return {self.store.report.labels[int(each)]: int(count) for each, count in zip(found, counts, strict=True)}
+        values, counts = self.column("label"), Counter[int]()
+        for value, rows in zip(*np.unique(values[~np.isnan(values)], return_counts=True), strict=True):
+            counts.update(dict.fromkeys(self.store.label_numbers(value), int(rows)))
+        return {self.store.report.labels[number]: counts[number] for number in sorted(counts)}
 
     def with_classes(self, names: Sequence[str]) -> "ExampleSet":
         """Numbers the labels as a model with these names does. transformers calls a class without a name LABEL_N."""

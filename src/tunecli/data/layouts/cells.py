@@ -13,6 +13,8 @@ from tunecli.data.rows import BadRow, Correction, Number
 
 _AS_WRITTEN = Correction("a number keeps the digits that it was written with")
 _AS_JSON = "a list or an object stands where text is expected, and is written as JSON"
+_ARRAY_ITEM = r"""'[^']*'|"[^"]*"|-?\d+\.?\d*"""
+_PRINTED_ARRAY = re.compile(rf"\s*\[\s*(?:{_ARRAY_ITEM})(?:\s+(?:{_ARRAY_ITEM}))++\s*\]\s*")  # numpy's has no commas
 
 
 @dataclass(slots=True)
@@ -88,6 +90,13 @@ def _parse(text: str) -> Any:
             # pandas prints an array's items on lines of their own, without commas.
             literal = ast.literal_eval(text.replace("}\n {", "}, {"))
         return json.loads(json.dumps(literal))
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """Returns the list that a cell holds or spells, or None if it has none."""
+    if isinstance(cell, str) and _PRINTED_ARRAY.fullmatch(cell):  # Python would join its strings into one
+        cell = f"[{', '.join(re.findall(_ARRAY_ITEM, cell))}]"
+    return value if isinstance(value := parse_nested(cell), list) else None
 
 
 def as_bool(cell: Any) -> bool | None:

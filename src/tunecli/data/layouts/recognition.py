@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tunecli.data.layouts import names
-from tunecli.data.layouts.cells import is_empty
+from tunecli.data.layouts.cells import as_list, is_empty
 from tunecli.data.layouts.layout import FileLayout, columns_of, find
 from tunecli.data.layouts.names import list_names, spell_columns
 from tunecli.data.layouts.pictures import holds_pictures
@@ -24,7 +24,7 @@ _HINTS = {
     "chosen": (*names.CHOSEN, "good", "better", "best", "winner", "positive"),
     "rejected": (*names.REJECTED, "bad", "worse", "worst", "loser", "negative"),
     "text": names.PASSAGE,
-    "label": (*names.CLASS, *names.VERDICT),
+    "label": (*names.CLASS, *names.CLASSES, *names.VERDICT),
     "image": names.IMAGE,
     "anchor": names.ANCHOR,
     "positive": names.POSITIVE,
@@ -180,7 +180,7 @@ def _is_metadata(column: str) -> bool:
 
 def _holds_labels(cells: list[Any]) -> bool:
     """Returns whether the cells are short and repeat. A long text that repeats is a prompt with several answers."""
-    texts = list(map(str, cells))
+    texts = [str(item) for cell in cells for item in as_list(cell) or [cell]]
     return 2 * len(set(texts)) <= len(texts) and sum(map(len, texts)) <= _LONGEST_LABEL * len(texts)
 
 
