@@ -94,6 +94,12 @@ EFFECTS = {
     "method.exact_labels (classify-image)": Effect(
         "true", "labels", ["green", "red", "red pear", "red_pear"], [*PICTURES, "data=spelt"]
     ),
+    "method.multi_label (classify)": Effect("true", "losses", given=CLASSIFY),
+    "method.multi_label (classify-image)": Effect("true", "losses", given=PICTURES),
+    "method.separator (classify)": Effect("+", "labels", ["big", "green", "red"], [*CLASSIFY, "data=joined.csv"]),
+    "method.separator (classify-image)": Effect(
+        "_", "labels", ["green", "pear", "red", "red pear"], [*PICTURES, "data=spelt"]
+    ),
     "method.scale (embed)": Effect("5", "losses", given=["data=rows.jsonl", "method=embed", "model=sentences"]),
     "method.augment (classify-image)": Effect("[flip, crop]", "losses", given=PICTURES),
     "method.image_size (classify-image)": Effect("8", "tokens", given=PICTURES),
@@ -231,6 +237,7 @@ def write_inputs(model_of):
     tiny.write_rows("labels.jsonl", [row | {"label": len(row["label"])} for row in tiny.label_rows(6)])
     tiny_tasks.write_pictures("pictures", 4)
     Path("spelt.csv").write_text("text,label\na cat,red\na dog,Red\na bird,green\n")
+    Path("joined.csv").write_text("text,label\na cat,red+big\na bird,green\n")
     tiny_tasks.write_pictures("spelt", 2)
     for label in ("red pear", "red_pear"):
         shutil.copytree("spelt/red", f"spelt/{label}")

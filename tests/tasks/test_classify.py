@@ -207,7 +207,14 @@ def test_half_precision_keeps_the_fast_paths_and_resumes_exactly(make_config, mo
     ("rows", "keys", "message"),
     [
         ([{"text": "a", "label": "x"}, {"text": "b", "label": ""}], {}, "line 2: the column 'label' is empty"),
-        ([{"text": "a", "label": ["x", "y"]}], {}, "line 1: the column 'label' must hold one label"),
+        (
+            [{"text": "a", "label": ["x", "y"]}],
+            {"method__multi_label": False},
+            "line 1: the column 'label' must hold one label",
+        ),
+        ([{"text": "a", "label": ["x"]}, {"text": "b", "label": []}], {}, "line 2: the column 'label' is empty"),
+        (None, {"method__regression": True, "method__separator": ";"}, "separator has no effect with regression"),
+        (None, {"method__multi_label": False, "method__separator": ";"}, "separator has no effect with multi_label"),
         ([{"text": "a", "label": "x"}] * 2, {}, "A classifier needs two"),
         ([{"wish": "a", "kind": "x"}], {}, "columns: {text: wish, label: kind}"),
         (None, {"method__regression": True}, "line 1: the column 'label' holds 'red'"),

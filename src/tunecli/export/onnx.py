@@ -100,6 +100,9 @@ def write_onnx(base: SequenceModel, scorer: SequenceScorer, samples: Sequence[To
     program.model.producer_name = _MARK
     if base.task.labels:
         program.model.metadata_props["labels"] = json.dumps(base.task.labels, ensure_ascii=False)
+    if base.task.multi_label:
+        program.model.metadata_props["problem_type"] = base.config.problem_type
+        program.model.metadata_props["thresholds"] = json.dumps(base.task.thresholds)
     program.save(path, external_data=False)  # over 2 GB, the weights still go to a file beside it
     return list(inputs)
 

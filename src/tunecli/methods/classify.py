@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tunecli.methods.base import HIGHER, LOWER, Mean, Method, StepContext, per_example
-from tunecli.tasks.registry import Task
+from tunecli.methods.base import HIGHER, LOWER, Mean, Method, StepContext, logsigmoid, per_example
+from tunecli.tasks.registry import Task, find_row_kind
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from tunecli.data.examples import Example
+    from tunecli.data.row_kind import RowKind
 
 
 class _CrossEntropy(Method):
@@ -24,12 +25,32 @@ class _CrossEntropy(Method):
 
     exact_labels: bool = False
     """Keep labels apart that differ only in case, or in spaces, `_` and `-` between words."""
+    multi_label: Literal["auto"] | bool = "auto"
+    """A row has any number of labels. `auto` is true with a `separator`, or if a training row lists two or more."""
+    separator: str | None = Field(None, min_length=1)
+    """What stands between the labels of one cell, such as `;`. An empty cell then has none."""
+
+    @model_validator(mode="after")
+    def _one_label_has_no_separator(self) -> Self:
+        if self.separator and not self.multi_label:
+            raise ValueError("separator has no effect with multi_label: false; remove one of them")
+        return self
+
+    @property
+    def row_kind(self) -> str | RowKind:
+        if self.multi_label == "auto":  # until training resolves it, and in the runs of releases without this key
+            return self.rows
+        return find_row_kind(self.rows).with_options(multi_label=self.multi_label, separator=self.separator)
 
     def counts(self, example: Example) -> dict[str, int]:
         return {"examples": 1, "known": example.label is not None}
 
     def measure(self, example: Example, scores: Sequence[Tensor]) -> dict[str, Mean]:
         (logits,) = scores
+        if example.labels is not None:  # binary cross-entropy, averaged over the labels as transformers does
+            signs = logits.new_full(logits.shape, -1)
+            signs[list(example.labels)] = 1
+            return {"loss": per_example(-logsigmoid(signs * logits).mean())}
         if example.label is None:  # a held-out label that the model lacks: a miss, with no finite loss to add
             return {"loss": Mean({"known": logits.new_zeros(())}), "accuracy": per_example(logits.new_zeros(()))}
         return {
@@ -39,7 +60,7 @@ class _CrossEntropy(Method):
 
 
 class Classify(_CrossEntropy):
-    """The cross-entropy of the label of a text, or of a pair of texts."""
+    """The cross-entropy of the label or labels of a text, or of a pair of texts."""
 
     rows = "labels"
 
@@ -49,14 +70,15 @@ class Classify(_CrossEntropy):
     """On a sentence-embedding model, put the head on its own pooling. `false` takes transformers' usual head."""
 
     @model_validator(mode="after")
-    def _numbers_have_no_spelling(self) -> Self:
-        if self.regression and self.exact_labels:
-            raise ValueError("exact_labels has no effect with regression; remove it")
+    def _numbers_are_no_labels(self) -> Self:
+        for key in ("exact_labels", "multi_label", "separator") if self.regression else ():
+            if getattr(self, key) not in (False, type(self).model_fields[key].default):
+                raise ValueError(f"{key} has no effect with regression; remove it")
         return self
 
     @property
-    def row_kind(self) -> str:
-        return "numbers" if self.regression else "labels"
+    def row_kind(self) -> str | RowKind:
+        return "numbers" if self.regression else super().row_kind
 
     @property
     def task(self) -> Task:
@@ -71,7 +93,7 @@ class Classify(_CrossEntropy):
 
 
 class ClassifyImage(_CrossEntropy):
-    """The cross-entropy of a picture's label."""
+    """The cross-entropy of a picture's label or labels."""
 
     rows = "images"
 

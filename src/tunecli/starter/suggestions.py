@@ -30,6 +30,7 @@ from tunecli.starter.writing import Setting, Starter, path_for_config, row_kind_
 from tunecli.tasks.base import TaskModel
 from tunecli.tasks.detection import method_for_data, method_for_model
 from tunecli.tasks.loading import open_model
+from tunecli.tasks.registry import find_row_kind
 from tunecli.terminal import gibibytes, plural
 from tunecli.training.memory import Footprint
 
@@ -65,10 +66,15 @@ def suggest_settings(data: str, model: str | None, method: str | None, output: P
             events.warn(remark)
         events.warn(f"{error} The config is written without looking at lengths or memory.")
         return starter
+    kind = find_row_kind(base.resolve_method(create_method(config), config.data).row_kind)
     splits, data_settings = _read_data(config, base, kind, events)
     base.check_examples(splits.train, events)
     base = replace(base, uses_pictures=bool(splits.train.store.pictures))
     _describe_data(starter, data_settings, splits, events)
+    rows = plural(len(splits.train), "row")
+    starter.epochs = Setting(
+        base.suggest_epochs(splits.train), f"passes over {rows}; a small set needs more than a large one"
+    )
     if "rewards" in starter.options:
         _choose_rewards(starter, splits.train, base, events)
     _fit_machine(starter, config, base, splits, events)
@@ -137,7 +143,7 @@ def _read(config: Config, base: TaskModel, kind: RowKind, events: Events) -> tup
 
 
 def _describe_data(starter: Starter, data: DataSettings, splits: Splits, events: Events) -> None:
-    store, rows = splits.train.store, len(splits.train)
+    store = splits.train.store
     report, summary = store.report, lengths(store.rows["length"])
     found = f"{plural(report.rows, 'row')}, read as {', '.join(dict.fromkeys(s['name'] for s in report.layouts))}"
     events.say(f"Found {found}.")
@@ -161,8 +167,6 @@ def _describe_data(starter: Starter, data: DataSettings, splits: Splits, events:
         events.warn(
             f"{len(report.dropped):,} of {plural(report.rows, 'row')} will be dropped. First: {report.dropped[0]}"
         )
-    epochs = 3 if rows < 1_000 else 2 if rows < 5_000 else 1
-    starter.epochs = Setting(epochs, f"passes over {plural(rows, 'row')}; a small set needs more than a large one")
 
 
 def _choose_rewards(starter: Starter, examples: ExampleSet, base: TaskModel, events: Events) -> None:

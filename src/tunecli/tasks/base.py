@@ -199,6 +199,13 @@ class TaskModel(BaseModel):
 
     # Training
 
+    def resolve_method(self, method: Method, data: DataSettings, resumed: Mapping[str, Any] | None = None) -> Method:
+        """Returns the method with the options that depend on the data filled in. `resumed` are a resumed run's."""
+        return method
+
+    def suggest_epochs(self, train: ExampleSet) -> int:
+        return 3 if len(train) < 1_000 else 2 if len(train) < 5_000 else 1
+
     def check_examples(self, examples: ExampleSet, events: Events) -> None:
         """Tells `init` what training would say of these rows."""
 
@@ -215,6 +222,10 @@ class TaskModel(BaseModel):
         """Returns the config's rates, by key, with `auto` resolved."""
         default = method.full_learning_rate if config.adapter.type == "full" else method.adapter_learning_rate
         return {"train.learning_rate": default if config.train.learning_rate == "auto" else config.train.learning_rate}
+
+    def calibrate(self, held_out: ExampleSet, measure: Callable[[], Sequence[Measurement]], events: Events) -> Self:
+        """Takes from the held-out rows what is chosen after training. `measure` scores them with the final weights."""
+        return self
 
     def describe(self, train: ExampleSet, encoder: Any) -> dict[str, Any]:
         """Returns the task's own fields of a `ModelDescription`."""

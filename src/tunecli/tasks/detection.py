@@ -7,11 +7,13 @@ from tunecli.config.schema import ModelSettings
 from tunecli.data.formats import read_first_rows
 from tunecli.data.formats.file import ReadOptions
 from tunecli.data.formats.sources import has_pictures, is_picture, resolve_files
-from tunecli.data.layouts.cells import as_bool, is_empty
+from tunecli.data.layouts.cells import as_bool, as_list, is_empty
 from tunecli.data.layouts.layout import FileLayout
+from tunecli.data.layouts.recognition import guess_columns
 from tunecli.data.rows import Row
 from tunecli.errors import UserError
 from tunecli.models.base import is_encoder
+from tunecli.tasks.classify.rows import Labels
 from tunecli.tasks.classify_image import LabelledPictures
 from tunecli.tasks.embed import Anchors
 from tunecli.tasks.generate.rows import ANSWERS, PAIRS
@@ -31,11 +33,25 @@ def method_for_data(data: str, options: ReadOptions) -> str | None:
     if any(answers.is_bad_answer(row.values, reading) for row, reading in answers.first_rows):
         return "kto"
     if answers.name:
-        return None
+        return "classify" if "text" in answers.columns and _have_label_lists(rows) else None
     if FileLayout(rows, {}, Anchors()).name:
         return "embed"
     column = FileLayout(rows, {}, LabelledPictures()).columns.get("image")
-    return "classify-image" if column is not None and is_picture(Path(str(rows[0].values.get(column)))) else None
+    if column is not None and is_picture(Path(str(rows[0].values.get(column)))):
+        return "classify-image"
+    return "classify" if _have_label_lists(rows) else None
+
+
+def _have_label_lists(rows: list[Row]) -> bool:
+    """Tells whether each row is a text with a list of labels. Unless its name says so, the labels must recur."""
+    kind = Labels()
+    if not (columns := guess_columns(rows, kind)) or not isinstance(rows[0].values.get(columns["text"]), str):
+        return False
+    lists = [as_list(row.values.get(columns["label"])) or [] for row in rows]
+    labels = [label for each in lists for label in each]
+    if max(map(len, lists)) < 2 or any(isinstance(label, list | dict) for label in labels):
+        return False
+    return bool(FileLayout(rows, {}, kind).name) or 2 * len(set(labels)) <= len(labels)
 
 
 def _are_pairs(rows: list[Row]) -> bool:

@@ -45,7 +45,8 @@ def _own_task(model: ModelSettings, config: Any) -> Task:
     if saved := _saved_task(model):
         return saved
     if architecture.endswith(("ForSequenceClassification", "ForImageClassification")):
-        return _classifier("Image" in architecture, [config.id2label[number] for number in range(config.num_labels)])
+        task = _classifier("Image" in architecture, [config.id2label[number] for number in range(config.num_labels)])
+        return replace(task, multi_label=task.has_labels and config.problem_type == "multi_label_classification")
     return Task("embed") if find_file(model, "modules.json") else Task()
 
 
@@ -71,7 +72,10 @@ def _saved_task(model: ModelSettings) -> Task | None:
         return None
     with suppress(TypeError, KeyError):
         if values["name"] in TASKS:
-            return Task(**values | {"labels": tuple(values["labels"])})
+            lists = {key: tuple(values.get(key, ())) for key in ("priors", "thresholds")}
+            task = Task(**values | lists | {"labels": tuple(values["labels"])})
+            if len(task.thresholds) in (0, len(task.labels)) and all(0 <= each <= 1 for each in task.thresholds):
+                return task
     raise UserError(f"{TASK_FILE} in {model.name} is damaged, or is from a newer tunecli.")
 
 

@@ -21,6 +21,7 @@ TASKS = {
     "classify-image": "tunecli.tasks.classify_image:SPEC",
 }
 TASK_FILE = "task.json"
+_MULTI_LABEL_KEYS = ("multi_label", "separator", "priors", "thresholds")
 CHAT_KEYS = ("data.system", "data.chat", "model.chat_template", "model.chat_template_kwargs", "model.max_image_size")
 
 
@@ -45,6 +46,10 @@ class Task:
     labels: tuple[str, ...] = ()  # a classifier's, once they are known
     paired: bool | None = None  # whether a classifier was trained on pairs of texts, if that is known
     image_size: int | None = None  # in place of the model's own
+    multi_label: bool = False  # whether a row has any number of the labels, each with a probability of its own
+    separator: str | None = None  # between the labels of a cell
+    priors: tuple[float, ...] = ()  # each label's share of the training rows, at which a new head starts
+    thresholds: tuple[float, ...] = ()  # the probability from which each label is given
 
     @classmethod
     def of(cls, rows: str | RowKind) -> Task:
@@ -78,4 +83,6 @@ def find_row_kind(rows: str | RowKind) -> RowKind:
 
 
 def write_task(task: Task, folder: Path) -> None:
-    (folder / TASK_FILE).write_text(json.dumps(asdict(task), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    # Earlier releases refuse keys that they don't know, and can use any other task.
+    values = {key: value for key, value in asdict(task).items() if task.multi_label or key not in _MULTI_LABEL_KEYS}
+    (folder / TASK_FILE).write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

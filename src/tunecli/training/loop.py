@@ -10,6 +10,7 @@ from tunecli.events import EpochEnd, EpochStart, Evaluation, Events, StepEnd
 from tunecli.methods.base import LOWER, metric_direction
 from tunecli.runs.checkpoint_files import SavedState
 from tunecli.runs.record import RunRecord
+from tunecli.scoring.measurements import Measurement
 from tunecli.training.checkpoints import CheckpointManager
 from tunecli.training.divergence import DivergenceMonitor, check_evaluation
 from tunecli.training.optimizers import LossScale, lr_multiplier, trained_parameters
@@ -66,6 +67,12 @@ class Trainer:
         metrics = self.evaluations[step]
         lower_is_better = [name for name in metrics if metric_direction(self.state.method, name) == LOWER]
         return Evaluation(step, metrics, lower_is_better)
+
+    def measure_held_out(self) -> list[Measurement]:
+        state, held_out, size = self.state, self.state.plan.splits.held_out, self.config.train.batch_size
+        assert held_out is not None
+        context, frozen = state.context(self.record.steps, self.events, is_held_out=True), state.frozen["eval"]
+        return measure_examples(state.method, state.batcher, held_out, frozen, size, self.events, context=context)
 
     def _train(self) -> None:
         steps, record = self.steps, self.record
@@ -140,12 +147,10 @@ class Trainer:
         state, step, held_out = self.state, self.record.steps, self.state.plan.splits.held_out
         if held_out is None or step in self.evaluations:
             return
-        method, context = state.method, state.context(step, self.events, is_held_out=True)
-        if method.reward_settings:
-            metrics = measure_rewards(method, held_out, context)
+        if (method := state.method).reward_settings:
+            metrics = measure_rewards(method, held_out, state.context(step, self.events, is_held_out=True))
         else:
-            size, frozen = self.config.train.batch_size, state.frozen["eval"]
-            measurements = measure_examples(method, state.batcher, held_out, frozen, size, self.events, context=context)
+            measurements = self.measure_held_out()
             metrics = summarise(method, measurements) | output_metrics(state.plan.base, held_out, measurements)
         check_evaluation(metrics, step)
         if (watched := self.checkpoints.metric) not in metrics:  # a plug-in's metrics may depend on its scores

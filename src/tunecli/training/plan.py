@@ -82,6 +82,7 @@ def plan_run(
     base = open_model(config.model, start, method.task)
     base.check_supported()
     encoder, data = base.create_encoder(config, today), base.resolve_data(config.data)
+    method = base.resolve_method(method, data, previous.config["method"] if previous else None)
     kind = find_row_kind(method.row_kind)
     splits = load_splits(legacy_data_settings(data, resumed), encoder, kind, train.seed, events)
     base, splits = base.fit_data(config, method, splits, resumed, events)

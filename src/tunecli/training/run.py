@@ -92,15 +92,17 @@ def _train_and_save(trainer: Trainer, folder: RunFolder, events: Events) -> None
     sizes, metric = (record.steps, record.total_steps, plan.trained), trainer.state.method.main_metric
     events.emit(RunStart(folder.path, plan.config.to_dict(), *sizes, history, metric))
     trainer.run()
+    held_out = plan.splits.held_out
+    base = plan.base.calibrate(held_out, trainer.measure_held_out, events) if held_out else plan.base
     model = trainer.state.batcher.scorer.model
     model = unshard(model, processes) if plan.config.adapter.type == "full" else model
     if processes.is_main:
         with folder.adding(record) as stage:
-            save_model(model, plan.base, stage)
-        folder.write_card(model_card(plan.config, record, plan.base.usage), record)
+            save_model(model, base, stage)
+        folder.write_card(model_card(plan.config, record, base.usage), record)
     record.status = "finished"
     events.emit(Save(record.steps, folder.path))
-    if advice := plan.base.usage.advice:
+    if advice := base.usage.advice:
         events.say(f"To use it outside tunecli, run `tunecli merge-adapter`. {advice}")
 
 

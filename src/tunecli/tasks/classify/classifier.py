@@ -1,18 +1,20 @@
 """The base class of text and image classifiers, with their labels, head and metrics."""
 
 import copy
-from collections.abc import Collection, ItemsView, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, ItemsView, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, Self
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tunecli.config.schema import Config, MethodSettings
+from tunecli.config.schema import Config, DataSettings, MethodSettings
 from tunecli.data.dataset.splits import Splits
 from tunecli.data.dataset.store import ExampleSet, label_key
 from tunecli.data.examples import TokenSequence
+from tunecli.data.layouts.cells import as_list
 from tunecli.data.layouts.names import list_names
 from tunecli.errors import UserError
 from tunecli.evaluation.labels import confusions, macro_f1
@@ -25,14 +27,27 @@ from tunecli.models.pooling import Pooling
 from tunecli.models.structure import is_in_head
 from tunecli.runs.record import RunRecord
 from tunecli.scoring.measurements import Measurement
-from tunecli.tasks.base import Evaluator, Predictions
-from tunecli.tasks.classify.labels import for_evaluation, respelled, training_labels, unknown_labels
-from tunecli.tasks.registry import Task
+from tunecli.tasks.base import Evaluator, Predictions, Usage
+from tunecli.tasks.classify.labels import (
+    for_evaluation,
+    lists_several_labels,
+    respelled,
+    training_labels,
+    unknown_labels,
+)
+from tunecli.tasks.classify.multi_label import MultiLabelEvaluator, count_held_out, label_priors
+from tunecli.tasks.classify.thresholds import DEFAULT_THRESHOLD, reaches_threshold
+from tunecli.tasks.registry import Task, find_row_kind
 from tunecli.tasks.sequence_model import SequenceModel
+from tunecli.terminal import plural
 
 # Not "classifier", or transformers would silently put it on another pooling than it was trained on.
 POOLED_HEAD = "pooled_head"
 _START_SEED, _START_SPREAD = 0, 0.02
+_ROWS_SEEN, _MOST_EPOCHS = 5_000, 20  # in a multi-label run, whose head learns slowly
+_MULTI_LABEL_ADVICE = (
+    "It is multi-label: a label applies where the sigmoid of its logit reaches its entry of `thresholds` in task.json."
+)
 
 
 @dataclass(frozen=True)
@@ -49,8 +64,14 @@ class Classifier(SequenceModel):
         own = self.own_labels
         return own is not None and list(map(label_key, own)) == list(map(label_key, self.task.labels))
 
+    @property
+    def has_one_label(self) -> bool:
+        return self.task.has_labels and not self.task.multi_label
+
     def with_labels(self, labels: Sequence[str]) -> Self:
         config, task = copy.deepcopy(self.config), replace(self.task, labels=tuple(labels))
+        if task.multi_label and not task.thresholds:
+            task = replace(task, thresholds=(DEFAULT_THRESHOLD,) * len(labels))
         config.update(_head_settings(task))
         return replace(self, config=config, task=task)
 
@@ -60,6 +81,19 @@ class Classifier(SequenceModel):
 
     def init_head(self, model: Any, missing: Collection[str] = ()) -> None:
         init_head(model, self, self.pooling, self.keeps_head, missing)
+
+    def resolve_method(self, method: Method, data: DataSettings, resumed: Mapping[str, Any] | None = None) -> Method:
+        if not self.task.has_labels or getattr(method, "multi_label", None) != "auto":
+            return method
+        if resumed is not None:
+            return method.model_copy(update={"multi_label": resumed.get("multi_label", "auto")})
+        is_known = self.task.multi_label or bool(getattr(method, "separator", None))  # the first, from adapter.from
+        is_multi = is_known or lists_several_labels(data, find_row_kind(method.row_kind))
+        return method.model_copy(update={"multi_label": is_multi})
+
+    def suggest_epochs(self, train: ExampleSet) -> int:
+        usual = super().suggest_epochs(train)
+        return max(usual, min(_MOST_EPOCHS, round(_ROWS_SEEN / len(train)))) if train.store.report.label_sets else usual
 
     def check_examples(self, examples: ExampleSet, events: Events) -> None:
         if self.task.has_labels:
@@ -72,7 +106,13 @@ class Classifier(SequenceModel):
         if self.task.has_labels:
             labels = self._choose_labels(splits.train, getattr(method, "exact_labels", True), resumed, events)
             held_out = splits.held_out and for_evaluation(splits.held_out, labels, events)
-            base, splits = self.with_labels(labels), Splits(splits.train.with_classes(labels), held_out)
+            splits, options = Splits(splits.train.with_classes(labels), held_out), splits.kind.options
+            is_multi, separator = options.get("multi_label", False), options.get("separator")
+            priors = label_priors(splits.train, len(labels)) if is_multi else ()
+            task = replace(self.task, multi_label=is_multi, separator=separator, priors=priors, thresholds=())
+            base = replace(self, task=task).with_labels(labels)
+            if separator and max(map(len, splits.train.store.report.label_sets)) < 2:
+                events.warn(f"No training row has two labels with '{separator}' between them. Check method.separator.")
         if base.own_task.has_head and not (base.keeps_head or config.adapter.start):
             own, new = (list_names(task.labels) if task.labels else "a number" for task in (base.own_task, base.task))
             events.warn(
@@ -103,22 +143,41 @@ class Classifier(SequenceModel):
             rates["train.head_learning_rate"] = rates["train.learning_rate"] * (10 if is_pooled else 2)
         return rates
 
+    def calibrate(self, held_out: ExampleSet, measure: Callable[[], Sequence[Measurement]], events: Events) -> Self:
+        if not self.task.multi_label:
+            return self
+        thresholds = MultiLabelEvaluator(self.task, held_out).choose_thresholds(measure())
+        low, high = min(thresholds), max(thresholds)
+        span = f"{low:g}" if low == high else f"{low:g} to {high:g}, by label"
+        events.say(f"A label is given from a probability of {span}, chosen on {plural(len(held_out), 'held-out row')}.")
+        return replace(self, task=replace(self.task, thresholds=thresholds))
+
     @property
     def features(self) -> set[str]:
         return {"top_labels"} if self.task.has_labels else set()
 
     @property
     def default_method(self) -> MethodSettings:
-        return MethodSettings(name=self.task.name, **({"regression": True} if self.task.regression else {}))
+        task = self.task
+        options: dict[str, Any] = {"multi_label": task.multi_label, "separator": task.separator}
+        if any(as_list(label) for label in task.labels):  # an earlier release took such lists for names
+            options = {}
+        return MethodSettings(name=task.name, **({"regression": True} if task.regression else options))
 
     @property
     def gives_logits(self) -> bool:
-        return self.task.has_labels
+        return self.has_one_label  # a softmax would hide a shift of all logits, which changes several labels' answers
+
+    def with_advice(self, usage: Usage) -> Usage:
+        advice = " ".join(filter(None, [usage.advice, _MULTI_LABEL_ADVICE]))
+        return replace(usage, advice=advice) if self.task.multi_label else usage
 
     def dummy_output(self, sequence: TokenSequence) -> Tensor:
         return torch.ones(len(self.task.labels) or 1)
 
     def output_evaluator(self, examples: ExampleSet) -> Evaluator:
+        if self.task.multi_label:  # as the result would be used: at 0.5, F1 stays 0 for long enough to stop a run early
+            return MultiLabelEvaluator(self.task, examples, chooses_thresholds=True)
         return ClassifierEvaluator(self.task, examples)
 
     def create_evaluator(
@@ -128,14 +187,27 @@ class Classifier(SequenceModel):
         if task.paired not in (None, examples.store.report.has_text_pairs):
             known, given = ("pairs of texts", "single texts")[:: 1 if task.paired else -1]
             events.warn(f"The model was trained on {known}, and these rows are read as {given}.")
-        return self.output_evaluator(for_evaluation(examples, task.labels, events) if task.has_labels else examples)
+        examples = for_evaluation(examples, task.labels, events) if task.has_labels else examples
+        if not task.multi_label:
+            return self.output_evaluator(examples)
+        if rows := count_held_out(trained, examples):
+            which = f"these {plural(rows, 'row')}" if rows == len(examples) else f"{rows:,} of these rows"
+            events.warn(
+                f"The thresholds were chosen on {which}, so the figures flatter the tuned model a little. "
+                "For a test, give other rows with --data FILE."
+            )
+        return MultiLabelEvaluator(task, examples)
 
     def format_output(self, output: Tensor, options: InferenceOptions) -> dict[str, Any]:
         if self.task.regression:
             return {"output": output.item()}
-        probabilities, labels = output.softmax(0), self.task.labels
+        probabilities, labels = output.sigmoid() if self.task.multi_label else output.softmax(0), self.task.labels
         order = probabilities.argsort(descending=True, stable=True)[: options.top_labels]
         ranked = _Probabilities(labels, order.int().numpy(), probabilities[order].numpy())
+        if self.task.multi_label:
+            given = reaches_threshold(output, self.task.thresholds)
+            confidence = probabilities.where(given, 1 - probabilities).prod().item()  # in exactly these labels
+            return {"output": list(compress(labels, given.tolist())), "confidence": confidence, "probabilities": ranked}
         return {"output": labels[order[0]], "confidence": probabilities[order[0]].item(), "probabilities": ranked}
 
 
@@ -180,10 +252,11 @@ class _Probabilities(Mapping[str, float]):
 def _head_settings(task: Task) -> dict[str, Any]:
     if not (names := ("value",) if task.regression else task.labels):
         return {}
+    kind = "multi_label_classification" if task.multi_label else "single_label_classification"
     return {
         "id2label": dict(enumerate(names)),
         "label2id": {name: number for number, name in enumerate(names)},
-        "problem_type": "regression" if task.regression else "single_label_classification",
+        "problem_type": "regression" if task.regression else kind,
     }
 
 
@@ -210,7 +283,8 @@ def init_head(model: Any, base: BaseModel, pooling: Pooling | None, is_kept: boo
         if is_kept and pooling:
             _set(layer, pooling.dense[-1].weight, pooling.dense[-1].bias)
         elif f"{name}.weight" in missing or (is_last and not is_kept):
-            _set(layer, _START_SPREAD * torch.randn(layer.weight.shape, generator=generator), None)
+            bias = torch.tensor(base.task.priors).logit() if is_last and base.task.priors else None
+            _set(layer, _START_SPREAD * torch.randn(layer.weight.shape, generator=generator), bias)
 
 
 def _has_weights(module: nn.Module) -> bool:

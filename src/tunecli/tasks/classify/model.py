@@ -18,6 +18,7 @@ from tunecli.data.tokenize.vocabulary import Passage
 from tunecli.events import Events
 from tunecli.inference.options import InferenceOptions
 from tunecli.methods.base import Method
+from tunecli.models.base import is_decoder
 from tunecli.models.pooling import Dense, Pooling, read_pooling
 from tunecli.models.structure import is_wrapper
 from tunecli.runs.record import RunRecord
@@ -63,7 +64,7 @@ class TextClassifier(TextModel, Classifier):
         # Unnormalised, since vectors of length 1 would keep the logits small.
         pooling = replace(self.pooling, dense=(), normalises=False) if self.pooling else None
         scorer = _PooledHeadScorer(model, dtype, self, pooling)
-        scorer.keeps_only_class = self.task.has_labels
+        scorer.keeps_only_class = self.has_one_label
         return scorer
 
     def fit_data(
@@ -71,6 +72,17 @@ class TextClassifier(TextModel, Classifier):
     ) -> tuple[Self, Splits]:
         base, splits = super().fit_data(config, method, splits, resumed, events)
         return replace(base, task=replace(base.task, paired=splits.train.store.report.has_text_pairs)), splits
+
+    def learning_rates(self, config: Config, method: Method) -> dict[str, Any]:
+        """Raises an encoder's rates for several labels, since each is learnt from the few rows that have it."""
+        rates, train = super().learning_rates(config, method), config.train
+        if not self.task.multi_label or is_decoder(self.config) or config.adapter.type in ("head", "full"):
+            return rates
+        if train.learning_rate == "auto":
+            rates["train.learning_rate"] *= 2
+        if train.head_learning_rate == "auto":
+            rates["train.head_learning_rate"] = rates["train.learning_rate"] * (20 if self.task.pooled else 10)
+        return rates
 
     @property
     def input_kind(self) -> RowKind:
@@ -84,7 +96,8 @@ class TextClassifier(TextModel, Classifier):
     @property
     def usage(self) -> Usage:
         usage = Usage("text-classification", '"Your text"', "`AutoModelForSequenceClassification`")
-        return replace(usage, loader="sentence-transformers", advice=_POOLED_ADVICE) if self.pooling else usage
+        pooled = replace(usage, loader="sentence-transformers", advice=_POOLED_ADVICE)
+        return self.with_advice(pooled if self.pooling else usage)
 
     def saved_pooling(self, read: Callable[[str], Tensor]) -> Pooling | None:
         if not self.pooling:

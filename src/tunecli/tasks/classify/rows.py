@@ -1,15 +1,17 @@
-"""Rows of a text, or a pair of texts, with a label or a number."""
+"""Rows of a text, or a pair of texts, with a label, several labels or a number."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 from tunecli.data.layouts import names
-from tunecli.data.layouts.cells import Cells, as_label, as_text
+from tunecli.data.layouts.cells import Cells, as_label, as_list, as_text, is_empty
 from tunecli.data.layouts.layout import Layout
 from tunecli.data.row_kind import RowKind
 from tunecli.data.rows import BadRow, Document, Formatted, Label, Sample
@@ -19,21 +21,47 @@ if TYPE_CHECKING:
     from tunecli.data.dataset.store import ExampleSet
     from tunecli.data.tokenize.vocabulary import Passage
 
+LABEL_COLUMNS = (*names.CLASS, *names.CLASSES)
+SINGLE_LABEL = "this classifier gives one label a row, and several need a run with method.multi_label: true"
+_BROKEN_LIST = re.compile(r"""\s*\[(\s*['"]|[^\]]*,)""")
+
 
 def read_texts(cells: Cells) -> tuple[Sample, ...]:
     roles = ("text", "text_pair") if "text_pair" in cells.columns else ("text",)
     return tuple(Document(as_text(cells.need(role), cells.notes)) for role in roles)
 
 
-def read_class(cells: Cells) -> Label:
+def read_class(cells: Cells, *, parses_lists: bool = False) -> Label:
+    """Reads a row's only label. Runs from before `method.multi_label` took the text `['a']` for a label's name."""
     if "image" in cells.columns and cells.get("label") is None:
         raise BadRow(f"the picture {cells.get('image')} has no label; put it in its class's folder, or fill its cell")
-    label = cells.need("label")
-    if isinstance(label, list) and len(label) == 1:
-        (label,) = label
+    cell = cells.values[cells.columns["label"]]
+    listed = as_list(cell) if parses_lists or isinstance(cell, list) else None
+    if listed == []:
+        raise cells.fault("label", "is empty; [] means no label only to a run with method.multi_label: true")
+    if isinstance(cell, list) and len(cell) > 1:
+        raise cells.fault("label", f"must hold one label, and has {len(cell)}; {SINGLE_LABEL}")
+    label = listed[0] if listed and len(listed) == 1 else cells.need("label")
     if isinstance(label, list | dict):
         raise cells.fault("label", "must hold one label")
     return as_label(label, cells.notes)
+
+
+def read_classes(cells: Cells, separator: str | None) -> Label:
+    """Reads a row's labels from a list, a list that is written as text, or a text with the `separator`."""
+    cell = cells.values[cells.columns["label"]]
+    if (labels := as_list(cell)) is None:
+        if is_empty(cell) and not separator:
+            raise cells.fault("label", "is empty; write [] for a row without labels")
+        if isinstance(cell, str) and _BROKEN_LIST.match(cell):
+            raise cells.fault("label", f'holds {cell[:40]!r}, which is no valid list; write it as ["a", "b"]')
+        labels = cell.split(separator) if separator and isinstance(cell, str) else [cell]
+    if any(isinstance(label, list | dict) for label in labels):
+        raise cells.fault("label", 'must hold the names of labels, as in ["a", "b"]')
+    found = [as_label(label, cells.notes) for label in labels if not is_empty(label)]
+    if len(found) > len(set(found)) and set(found) <= {"0", "1", "true", "false"}:
+        raise cells.fault("label", "holds a flag for each label; list the names or numbers of those that apply")
+    return sorted(set(found))
 
 
 def read_number(cells: Cells) -> Label:
@@ -60,17 +88,29 @@ _TEXTS = (
 class Labels(RowKind):
     name = "labels"
     task = Task("classify")
-    layouts = tuple(layout.with_label(names.CLASS, read_class) for layout in _TEXTS)
+    layouts = tuple(layout.with_label(LABEL_COLUMNS, read_class) for layout in _TEXTS)
     needed_roles = ("text", "label")
     description = "a text and a label"
     role_aliases = {"prompt": "text", "completion": "label"}  # so that one data section serves sft and classify
     has_targets = False
     sample: tuple[str, str] | None = ("ticket-teams.jsonl", "each with its team")
 
+    def with_options(self, **options: Any) -> Self:
+        kind, read = super().with_options(**options), partial(read_class, parses_lists=True)
+        if options["multi_label"]:
+            read = partial(read_classes, separator=options["separator"])
+        kind.layouts = tuple(replace(layout, read_label=read) for layout in self.layouts)
+        return kind
+
     def render(self, encoder: Any, samples: Sequence[Any], notes: set[str]) -> list[Passage]:
         if len(samples) > 1 and not encoder.separates_pairs:
             notes.add("the tokenizer puts nothing between a pair's texts; end the first with a mark of your own")
         return [encoder.passage(*(sample.text for sample in samples))]
+
+    def describe_label(self, label: Any) -> str:
+        if isinstance(label, list):
+            return f"labels {', '.join(label)}" if label else "no label"
+        return super().describe_label(label)
 
     def label_counts(self, examples: ExampleSet) -> dict[str, int] | None:
         return None if self.task.regression else dict(Counter(examples.label_counts()).most_common())

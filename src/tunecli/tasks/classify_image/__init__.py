@@ -11,7 +11,7 @@ from tunecli.data.layouts import names
 from tunecli.data.layouts.layout import Layout
 from tunecli.data.row_kind import RowKind
 from tunecli.data.rows import Document, Sample
-from tunecli.tasks.classify.rows import Labels, read_class
+from tunecli.tasks.classify.rows import LABEL_COLUMNS, Labels, read_class
 from tunecli.tasks.registry import CHAT_KEYS, Task, TaskSpec
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _LAYOUT = Layout("image", read_picture, {"image": names.IMAGE})
 class LabelledPictures(Labels):
     name = "images"
     task = Task("classify-image")
-    layouts = (_LAYOUT.with_label(names.CLASS, read_class),)
+    layouts = (_LAYOUT.with_label(LABEL_COLUMNS, read_class),)
     needed_roles = ("image", "label")
     description = "a picture's path and a label"
     role_aliases = {}

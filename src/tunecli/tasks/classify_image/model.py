@@ -38,7 +38,6 @@ class ImageClassifier(Classifier):
     auto_class = transformers.AutoModelForImageClassification
     max_length = None
     input_kind = Pictures()
-    usage = Usage("image-classification", "picture.jpg", "`AutoModelForImageClassification`")
 
     @classmethod
     def open(cls, settings: ModelSettings, config: Any, task: Task, own_task: Task, trained_in: Path | None) -> Self:
@@ -58,11 +57,15 @@ class ImageClassifier(Classifier):
 
     def create_scorer(self, model: Any, dtype: torch.dtype) -> Scorer:
         scorer = _PictureScorer(model, dtype, self.tokenizer)
-        scorer.keeps_only_class = self.task.has_labels
+        scorer.keeps_only_class = self.has_one_label
         return scorer
 
     def render_input(self, encoder: PictureEncoder, prompt: Prompt, options: InferenceOptions) -> Passage:
         return encoder.passage(str(Path(str(prompt.input)).expanduser()))
+
+    @property
+    def usage(self) -> Usage:
+        return self.with_advice(Usage("image-classification", "picture.jpg", "`AutoModelForImageClassification`"))
 
     def sample_inputs(self, encoder: PictureEncoder, max_length: int) -> list[TokenSequence]:
         return list(map(_noise, range(3)))
