@@ -19,6 +19,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import tunecli
 from tests import oracle, tiny, tiny_tasks
+from tests.serving.test_server import post, serving
 from tests.stopping import assert_same_run, resume, stop_at
 from tests.tasks.test_classify import LABELS, QUICK, SGD, TEXTS, probabilities, start_adapter
 from tunecli.tasks.classify.thresholds import choose_thresholds
@@ -111,6 +112,14 @@ def test_predict_gives_the_labels_that_reach_the_stored_thresholds(run):
     (folder / "task.json").write_text(json.dumps(task_of(folder) | {"thresholds": [0.5]}))
     with pytest.raises(tunecli.UserError, match="is damaged"):
         tunecli.predict(folder, "green cat", quiet=True)
+
+
+def test_the_server_gives_what_predict_gives(run):
+    with serving(run["output"]) as client:
+        rows = post(client, "classify", {"model": Path(run["output"]).name, "input": TEXTS}).json()["data"]
+    assert [row["output"] for row in rows] == [
+        row["output"] for row in tunecli.predict(run["output"], TEXTS, quiet=True)
+    ]
 
 
 def test_other_files_score_whatever_their_rows_list(run, tmp_path):
