@@ -41,7 +41,10 @@ def print_result(command: Callable[[], Any], as_json: bool, show: Callable[[Cons
 def show_predictions(console: Console, rows: list[Result]) -> None:
     """Prints one answer alone, and several under their inputs."""
     for row in rows:
-        answer = "" if row["output"] is None else terminal.printable(str(row["output"]))
+        output = row["output"]
+        if isinstance(output, list) and row.get("probabilities"):  # several labels
+            output = ", ".join(output) or "no label"
+        answer = "" if output is None else terminal.printable(str(output))
         if row.get("probabilities"):
             answer += f" ({row['confidence']:.1%})"
         if len(rows) > 1:

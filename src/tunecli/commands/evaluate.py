@@ -111,12 +111,11 @@ def eval_options(
     answers, asked = answers.with_controls(top_k, top_p, seed, stop, json_schema), _find_metrics(metrics)
     data, general, judge = (None if path is None else os.path.expanduser(path) for path in (data, general, judge))  # noqa: PTH111
     methods = [target.method for target in targets]
-    generates = all(method is None or method.task.generates for method in methods)
     needs_answers = any(function is None and (name in _OF_ANSWERS or pass_at(name)) for name, function in asked.items())
     generate = generate or bool(judge)
     given = {"max-new-tokens": max_new_tokens, "temperature": temperature, "only-labels": only_labels}
     given |= {"seed": seed is not None, "stop": bool(answers.stop), "json-schema": json_schema is not None}
-    for name, value in (given | {"metric": generates and any(asked.values())}).items():
+    for name, value in given.items():
         if value and not (generate or needs_answers or any(method and method.reward_settings for method in methods)):
             raise UserError(f"--{name} is for generated answers. Add --generate.")
     named = _columns(columns)
@@ -125,14 +124,14 @@ def eval_options(
     )
 
 
-def check_metric(name: str, known: Sequence[str], task: Task) -> None:
+def check_metric(name: str, known: Sequence[str], task: Task, generates: bool) -> None:
     """Refuses a name that is no metric of any run's, for a sweep that has yet to train one."""
     names = [
         *known,
-        *(_OF_ANSWERS if task.generates else ["pearson", "spearman"] if task.regression else ["matthews_correlation"]),
+        *(_OF_ANSWERS if generates else ["pearson", "spearman"] if task.regression else ["matthews_correlation"]),
     ]
     for found, function in _find_metrics(name).items():
-        if not (function or found in names or (task.generates and pass_at(found))):
+        if not (function or found in names or (generates and pass_at(found))):
             raise UserError(f"--metric: there is no metric '{name}'. {suggest(name, names)}")
 
 

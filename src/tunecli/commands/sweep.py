@@ -56,7 +56,7 @@ def sweep(
         search.prepare(trials, common.train.seed, metric, may_hold_out=common.data.eval == "auto")
         if metric and metric != search.metric:
             plan = next(trial.plan for trial in search.trials if trial.plan)
-            check_metric(metric, plan.metrics, plan.method.task)
+            check_metric(metric, plan.metrics, plan.method.task, plan.generates)
         folder.mkdir(parents=True, exist_ok=True)
         files.write_text(folder / _RECORD, json.dumps({"asked": asked}, indent=2) + "\n")
         search.run()
@@ -85,7 +85,7 @@ def sweep(
 def _ranked_by(metric: str, trials: list[Any], quiet: bool) -> tuple[list[Any], str]:
     """Has `eval` compute a metric that training doesn't. Returns the trials, the best first, and its name."""
     by_path = {str(trial.folder.path): trial for trial in trials}
-    found = evaluate(by_path, metrics=[metric], generate=trials[0].plan.method.task.generates, quiet=quiet)
+    found = evaluate(by_path, metrics=[metric], generate=trials[0].plan.generates, quiet=quiet)
     name = found["decided_by"]
     places = found.get("ranking") or [{"run": next(iter(by_path)), "value": found["metrics"][name]["tuned"]}]
     for place in places:

@@ -245,7 +245,8 @@ class TrainSettings(Section):
     learning_rate: Auto | NonNegative = "auto"
     """The peak rate. `auto` depends on the method and the adapter type."""
     head_learning_rate: Auto | NonNegative = "auto"
-    """The peak rate of a classifier's head. `auto` is twice `learning_rate`, or ten times on a kept pooling."""
+    """A classifier's head's peak rate. `auto` is `learning_rate` times 2, or 10 on a kept pooling. With several labels
+    a row on an encoder, times 10 or 20."""
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     """A name, or a name with options such as `{name: sgd, momentum: 0.9}`."""
     schedule: Literal["constant", "linear", "cosine", "cosine-restarts", "step"] = "cosine"

@@ -62,16 +62,14 @@ def run_evaluation(
             raise UserError(f"No row of {options.data} fits all of these runs.")
         if lost := len(set.union(*places) - shared):
             runs[0].events.warn(f"{lost:,} of the rows don't fit every run, and are left out for all.")
-        drawn = limited(at_places(found[runs[0]], shared), options.limit, runs[0].trained.config.train.seed)
+        drawn = limited(at_places(found[runs[0]], shared), options.limit, runs[0].trained)
         found = {
             run: at_places(rows, set(row_places(drawn))) if len(runs) > 1 else drawn for run, rows in found.items()
         }
     for run, rows in found.items():
-        run.prepare(
-            limited(rows, options.limit, run.trained.config.train.seed) if why_no_ranking else rows, generate=generate
-        )
+        run.prepare(limited(rows, options.limit, run.trained) if why_no_ranking else rows, generate=generate)
     if len(runs) > 1 and not why_no_ranking and not (decided_by := _deciding_metric(runs)):
-        way = "Add --generate, or give them" if runs[0].trained.base.task.generates and not generate else "Give them"
+        way = "Add --generate, or give them" if runs[0].trained.generates and not generate else "Give them"
         why_no_ranking = f"These runs have no metric in common. {way} rows of one kind with --data."
     if why_no_ranking and needs_ranking:
         raise UserError(why_no_ranking)
@@ -120,7 +118,7 @@ def _read_rows(
 
 def _shared_metrics(runs: Sequence[RunEvaluation]) -> list[str]:
     """Lists the metrics that mean the same for all. A loss does only for one method, reference and set of tokens."""
-    tokens = {run.examples.column("trained").tobytes() for run in runs if run.trained.base.task.generates}
+    tokens = {run.examples.column("trained").tobytes() for run in runs if run.trained.generates}
     methods = {
         (run.settings.name, run.method.model_dump_json(), run.method.needs_reference and run.start_key) for run in runs
     }

@@ -47,7 +47,8 @@ _CHOICES = (  # a reply in the form that was asked for, a letter alone, or a sen
     r'"better"\s*:\s*"(A|B|(?i:tie))"',
     r"\A\W*(?:[Aa]nswer\W*)?(A|B|(?i:tie))\W*(?:\Z|\n)",
     r"\b(A|B)\W* is (?:\w+ly |the |much )?(?:better|best|correct|right|more )",
-    r"(?:better(?: answer| one)?(?: is)?|[Vv]erdict|[Ww]inner|prefer|choose|(?= a tie))\W*(?:a |[Aa]nswer )?(A|B|tie)\b(?! [a-z])",
+    r"(?:better(?: answer| one)?(?: is)?|[Vv]erdict|[Ww]inner|prefer|choose|(?= a tie))"
+    r"\W*(?:a |[Aa]nswer )?(A|B|tie)\b(?! [a-z])",
 )
 _FOR_SECOND = {"A": 0.0, "B": 1.0, "TIE": 0.5}
 _AT_ONCE, _SECONDS, _TRIES = 8, 300, 4

@@ -126,11 +126,12 @@ def at_places(rows: ExampleSet, places: Collection[Place]) -> ExampleSet:
     return rows.subset(np.flatnonzero([place in places for place in row_places(rows)]))
 
 
-def limited(rows: ExampleSet, limit: int | None, seed: int) -> ExampleSet:
+def limited(rows: ExampleSet, limit: int | None, trained: TrainedModel) -> ExampleSet:
     """Draws `limit` rows at random or, where prompts have several references, whole prompts with up to that many."""
     keys, prompts, sizes = np.unique(rows.column("prompt"), return_inverse=True, return_counts=True)
     has_references = len(keys) < 0.9 * len(rows) <= len(np.unique(rows.column("content")))
-    if limit is None or not (has_references and rows.store.kind.task.generates):
+    seed = trained.config.train.seed
+    if limit is None or not (has_references and trained.generates):
         return subsample(rows, limit, seed)
     order = np.random.default_rng(seed).permutation(len(keys))
     drawn = order[: max(1, int(np.searchsorted(sizes[order].cumsum(), limit, "right")))]

@@ -66,7 +66,7 @@ class RunEvaluation:
     def read(self, methods: Sequence[MethodSettings | None], columns: Sequence[Mapping[str, str]]) -> ExampleSet:
         """Reads the rows for the first of the `methods` that they fit, where None is the run's own."""
         config, data, errors = self.trained.config, self.options.data, []
-        for other in methods if data and self.trained.base.task.generates else [None]:
+        for other in methods if data and self.trained.generates else [None]:
             self.trained.config = config.with_values({"method": other or config.method})
             self.settings, self.method = self.trained.config.method, create_method(self.trained.config)
             for named in [self.options.columns] if self.options.columns or not data else [{}, *columns]:
@@ -81,7 +81,9 @@ class RunEvaluation:
 
     def prepare(self, examples: ExampleSet, *, generate: bool) -> None:
         trained, config, reader = self.trained, self.trained.config, self._reader
-        options = self.options = replace(self.options, generate=generate and trained.base.task.generates)
+        options = self.options = replace(self.options, generate=generate and trained.generates)
+        if trained.generates and any(options.metrics.values()) and not generate:
+            raise UserError("--metric is for generated answers. Add --generate.")
         if self.target.record and self.settings.name != self.target.config.method.name:
             self.events.say(f"{self.target.name} is measured on these rows as {self.settings.name} would be.")
         self._trained_rows = reader.count_trained(examples)
@@ -110,7 +112,7 @@ class RunEvaluation:
     def _find_metrics(self) -> None:
         """Lists the metrics by a trial on made-up outputs, and finds the one that decides."""
         options, base = self.options, self.trained.base
-        rows = first_rows(self.examples) if base.task.generates else self.examples
+        rows = first_rows(self.examples) if self.trained.generates else self.examples
         trial = ModelResults(trial_measurements(self.method, base, rows))
         trial.predictions = self.evaluator.trial_predictions(trial.measurements)
         self.method_metrics = [name for stat in method_stats(self.method, trial.measurements) for name in stat.names]
@@ -128,7 +130,7 @@ class RunEvaluation:
             if name not in self.directions:
                 hint = (
                     " Those of generated answers need --generate."
-                    if base.task.generates and not options.generate
+                    if self.trained.generates and not options.generate
                     else ""
                 )
                 advice = suggest(name, [*self.directions, *(FIELD_METRICS if option == "--metric" else ())])

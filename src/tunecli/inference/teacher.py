@@ -25,7 +25,7 @@ class TeacherModel:
         """Refuses a teacher that doesn't suit, before any weights are loaded."""
         name, place = settings.teacher, f"{config.where('method', 'teacher')}: method.teacher"
         trained = open_frozen(name, config, place)
-        if not trained.base.task.generates:
+        if not trained.generates:
             raise UserError(f"{place}: {name} is for {trained.base.task.name}. Name a model that generates text.")
         ours, theirs = (each.tokenizer.get_vocab().items() for each in (student, trained.base))
         if differing := ours ^ theirs:

@@ -71,6 +71,10 @@ class TrainedModel:
         is_slow_here = self.device.type == "cpu" and precision not in ("fp32", fastest)
         self.dtype: torch.dtype = DTYPES[fastest if precision == "auto" or is_slow_here else precision]
 
+    @property
+    def generates(self) -> bool:
+        return "generation" in self.base.features
+
     def require(self, **features: object) -> None:
         """Refuses each of `TaskModel.features` that is asked for, and that the task lacks."""
         for feature, is_asked in features.items():

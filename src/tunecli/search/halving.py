@@ -82,8 +82,8 @@ class Search:
         self.metric = next((name for name in usual if name in shared), "")
         if not (self.metric or (asked and asked not in first.metrics)):
             raise UserError(
-                f"{asked or first.deciding_metric} means something else in each of these trials. Choose by their answers, "
-                "as with --metric exact_match or --metric chrf."
+                f"{asked or first.deciding_metric} means something else in each of these trials. Choose by their "
+                "answers, as with --metric exact_match or --metric chrf."
             )
         self._prunes, self.metric = bool(self.metric), self.metric or first.deciding_metric
         self.direction = metric_direction(first.method, self.metric) or HIGHER

@@ -28,6 +28,7 @@ class TrialPlan:
     learning_rate: float
     model: str
     method: Method
+    generates: bool
     metrics: list[str]  # of its evaluations; none if it holds out no rows
     deciding_metric: str
     held_out_lines: bytes
@@ -57,6 +58,7 @@ def plan_trial(source: ConfigSource, overrides: list[str], events: Events) -> Tr
         float(train.learning_rate),
         config.model.name,
         method,
+        "generation" in plan.base.features,
         names,
         deciding,
         lines,

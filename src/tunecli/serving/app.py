@@ -78,7 +78,7 @@ def create_app(models: Models, api_key: str | None) -> FastAPI:
 
     @v1.post("/embeddings")
     async def embed(request: Request) -> Response:
-        body, results, envelope = await predict(request, "embeddings")
+        body, results, envelope = await predict(request, "/v1/embeddings")
         vectors = [result["output"] for result in results]
         if body.encoding_format == "base64":
             vectors = [base64.b64encode(np.array(vector, "<f4").tobytes()).decode() for vector in vectors]
@@ -87,7 +87,7 @@ def create_app(models: Models, api_key: str | None) -> FastAPI:
 
     @v1.post("/classify")
     async def classify(request: Request) -> Response:
-        _, results, envelope = await predict(request, "classify")
+        _, results, envelope = await predict(request, "/v1/classify")
         rows = (
             {key: dict(each.items()) if isinstance(each, Mapping) else each for key, each in row.items()}
             for row in results

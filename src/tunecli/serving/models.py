@@ -34,7 +34,7 @@ class Models:
         self.trained = {name: TrainedModel(target, shared) for name, target in targets.items()}
         self._completers: dict[str, Completer] = {}
         for number, (name, trained) in enumerate(self.trained.items()):
-            if "generation" in trained.base.features:
+            if trained.generates:
                 place = scratch / str(number)
                 self._completers[name] = trained.base.start_serving(
                     trained, MOST_TOKENS, 1 / len(targets), place, events
@@ -47,10 +47,9 @@ class Models:
         if name not in self.trained:
             message = f"There is no model '{name[:200]}'. This server has: {', '.join(self.trained)}."
             raise ApiError(404, message, "model_not_found", "model")
-        task = self.trained[name].base.task
-        own = "chat/completions" if task.generates else "classify" if task.has_head else "embeddings"
+        own = self.trained[name].base.route
         if route not in (None, own):
-            raise ApiError(400, f"The model '{name}' answers at /v1/{own}.", "model_not_supported", "model")
+            raise ApiError(400, f"The model '{name}' answers at {own}.", "model_not_supported", "model")
         return self.trained[name]
 
     @contextmanager
@@ -66,7 +65,7 @@ class Models:
     @asynccontextmanager
     async def generate(self, body: GenerationBody) -> AsyncIterator[Generation]:
         """Starts the answers, or raises what is wrong with the request. Leaving cancels those that aren't over."""
-        self.find(body.model, "chat/completions").require(pictures=getattr(body, "pictures", 0))
+        self.find(body.model, "/v1/chat/completions").require(pictures=getattr(body, "pictures", 0))
         completer, prompts, options = self._completers[body.model], body.prompts(), body.options()
         inbox, requests = asyncio.Queue[tuple[int, Reply] | ApiError](), list[Request]()
         loop = asyncio.get_running_loop()

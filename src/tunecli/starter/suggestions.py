@@ -48,9 +48,13 @@ def suggest_settings(data: str, model: str | None, method: str | None, output: P
     kind = row_kind_of(method)
     remarks: list[str] = []
     sources = resolve_files([data], pictures=kind.has_pictures)
-    found = [_detect_layout(read_first_rows(source, options, remarks.append), kind) for source in sources]
-    layouts = [layout for layout, _ in found]
+    samples = [read_first_rows(source, options, remarks.append) for source in sources]
     starter = Starter(model or kind.task.spec.default_model, method)
+    if "on_policy" in starter.options and not any(guess_columns(rows, kind) for rows in samples):
+        starter.options["on_policy"] = Setting(1, "the rows have no answers, so the student writes them all")
+        kind = find_row_kind("prompts")
+    found = [_detect_layout(rows, kind) for rows in samples]
+    layouts = [layout for layout, _ in found]
     if not model and any(layout.has_pictures for layout in layouts):
         starter.model, starter.max_image_size = _VISION_MODEL, _VISION_MODEL_TILE
         events.say(f"The rows have pictures, so the model is {starter.model}.")
@@ -84,7 +88,12 @@ def suggest_settings(data: str, model: str | None, method: str | None, output: P
 def _detect_layout(rows: list[Row], kind: RowKind) -> tuple[FileLayout, bool]:
     """Returns the rows' layout, and whether its columns are a guess."""
     try:
-        return recognise(rows, {}, kind), False
+        layout = recognise(rows, {}, kind)
+        if kind.keeps_columns and layout.unused and len(layout.columns) == 1:  # another column may be the answer
+            columns = guess_columns(rows, find_row_kind("answers"))
+            if set(columns) == {"prompt", "completion"}:
+                return recognise(rows, columns, kind), True
+        return layout, False
     except UnclearColumns as error:
         # Any two columns could be taken for a pair, so that guess counts only where `train` would offer it too.
         if not (columns := error.guess if kind.has_sides else guess_columns(rows, kind)):

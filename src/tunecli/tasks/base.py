@@ -170,6 +170,7 @@ class TaskModel(BaseModel):
     """A base model that was opened for a task. A task's folder has a subclass, which its `TaskSpec` names."""
 
     export_format: ClassVar[str | None] = None
+    route: ClassVar[str] = "/v1/classify"  # where a server answers for it
 
     # Opening
 

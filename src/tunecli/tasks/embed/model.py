@@ -32,6 +32,7 @@ _SCORES_AT_ONCE = 2**24
 @dataclass(frozen=True)
 class EmbeddingModel(TextModel):
     output_name = "sentence_embedding"
+    route = "/v1/embeddings"
     features = {"prompt_name"}
     usage = Usage("sentence-similarity", '"Your text"', "sentence-transformers")
 

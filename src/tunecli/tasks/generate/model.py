@@ -83,6 +83,7 @@ class CausalLM(TaskModel):
 
     suitable_models = "a causal language model"
     export_format = "gguf"
+    route = "/v1/chat/completions"
     peft_task_type = "CAUSAL_LM"
     default_method = MethodSettings()
     input_kind = PROMPTS
