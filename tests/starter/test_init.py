@@ -48,6 +48,22 @@ def test_a_table_of_texts_and_labels_gets_a_guess_that_trains(init):
     assert trains()
 
 
+@pytest.mark.parametrize(
+    ("row", "method", "options"),
+    [
+        ({"text": "why is the cat", "category": "pets"}, "grpo", {"rewards": ["exact_match"]}),
+        ({"prompt": "why is the cat", "tests": "assert it"}, "grpo", {"rewards": ["length"]}),
+        ({"prompt": "why is the cat", "completion": "so"}, "distill", {"on_policy": 0}),
+        ({"prompt": "why is the cat"}, "distill", {"on_policy": 1}),
+    ],
+)
+def test_a_sampling_method_uses_the_rows_answers_if_they_have_any(init, row, method, options):
+    rows = [{key: f"{value} {number}x" for key, value in row.items()} for number in range(9)]
+    config, _ = init(rows, "--method", method)
+    assert config["method"].items() >= options.items()
+    assert check("tune.yaml", quiet=True)["kept"] == 9
+
+
 def test_a_guess_is_a_warning_until_its_line_is_deleted(init):
     Path("table.tsv").write_text("".join(f"why is the cat {n}?\tc{n % 3}\n" for n in range(9)))
     config, _ = init("table.tsv")

@@ -20,13 +20,13 @@ _INTERVALS = " `tunecli eval RUN` adds intervals."
 _FILES = "`config.yaml` has every setting, and `metrics.jsonl` every step."
 
 
-def model_card(config: Config, record: RunRecord, usage: Usage) -> str:
+def model_card(config: Config, record: RunRecord, usage: Usage, has_thresholds: bool = False) -> str:
     name, base = Path(record.output).resolve().name, config.model.name
     blocks = [
         f"{_base_name(base)}, tuned with tunecli by {config.method.name} ({config.adapter.type}) on "
         f"{', '.join(_code(_data_name(source)) for source in config.data.train)}.",
         *_usage(config, record, usage),
-        *_evaluation(config, record),
+        *_evaluation(config, record, has_thresholds),
         *_training(config, record),
     ]
     return _page(name, _metadata(name, config, record, usage.pipeline_tag), blocks)
@@ -118,7 +118,7 @@ def _labels(labels: list[str] | None) -> list[str]:
     return [f"Its {len(labels):,} labels: {', '.join(map(_code, labels[:_LABELS_LISTED]))}{more}."]
 
 
-def _evaluation(config: Config, record: RunRecord) -> list[str]:
+def _evaluation(config: Config, record: RunRecord, has_thresholds: bool) -> list[str]:
     before, after = record.eval_before, record.eval_after
     if not (before and after):
         return ["## Evaluation", "No rows were held out, so this model is unmeasured."]
@@ -126,6 +126,7 @@ def _evaluation(config: Config, record: RunRecord) -> list[str]:
     chosen = (
         f" They also chose the weights, those of step {record.best_step:,}." if record.best_step is not None else ""
     )
+    chosen += " They chose the labels' thresholds, which flatters the figures." if has_thresholds else ""
     return [
         "## Evaluation",
         f"Measured on {_escape(_held_out(config)['name'])}.{chosen}{_INTERVALS}",

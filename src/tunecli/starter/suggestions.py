@@ -16,7 +16,7 @@ from tunecli.data.formats.file import ReadOptions
 from tunecli.data.formats.sources import resolve_files
 from tunecli.data.layouts.layout import FileLayout
 from tunecli.data.layouts.names import some_columns, spell_columns
-from tunecli.data.layouts.recognition import guess_columns, recognise
+from tunecli.data.layouts.recognition import guess_columns, possible_labels, recognise
 from tunecli.data.row_kind import RowKind
 from tunecli.data.rows import Row, RowsRefused, UnclearColumns
 from tunecli.errors import UserError
@@ -50,7 +50,7 @@ def suggest_settings(data: str, model: str | None, method: str | None, output: P
     sources = resolve_files([data], pictures=kind.has_pictures)
     samples = [read_first_rows(source, options, remarks.append) for source in sources]
     starter = Starter(model or kind.task.spec.default_model, method)
-    if "on_policy" in starter.options and not any(guess_columns(rows, kind) for rows in samples):
+    if "on_policy" in starter.options and all(_are_bare_prompts(rows, kind) for rows in samples):
         starter.options["on_policy"] = Setting(1, "the rows have no answers, so the student writes them all")
         kind = find_row_kind("prompts")
     found = [_detect_layout(rows, kind) for rows in samples]
@@ -85,15 +85,18 @@ def suggest_settings(data: str, model: str | None, method: str | None, output: P
     return starter
 
 
+def _are_bare_prompts(rows: list[Row], answers: RowKind) -> bool:
+    has_answers = FileLayout(rows, {}, answers).name or "completion" in guess_columns(rows, answers)
+    return not has_answers and bool(FileLayout(rows, {}, find_row_kind("prompts")).name)
+
+
 def _detect_layout(rows: list[Row], kind: RowKind) -> tuple[FileLayout, bool]:
     """Returns the rows' layout, and whether its columns are a guess."""
+    answers = find_row_kind("answers")
+    if kind.keeps_columns and possible_labels(FileLayout(rows, {}, answers)):  # rewards can compare with those
+        return recognise(rows, guess_columns(rows, answers), kind), True
     try:
-        layout = recognise(rows, {}, kind)
-        if kind.keeps_columns and layout.unused and len(layout.columns) == 1:  # another column may be the answer
-            columns = guess_columns(rows, find_row_kind("answers"))
-            if set(columns) == {"prompt", "completion"}:
-                return recognise(rows, columns, kind), True
-        return layout, False
+        return recognise(rows, {}, kind), False
     except UnclearColumns as error:
         # Any two columns could be taken for a pair, so that guess counts only where `train` would offer it too.
         if not (columns := error.guess if kind.has_sides else guess_columns(rows, kind)):

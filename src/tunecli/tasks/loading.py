@@ -54,7 +54,10 @@ def _resolve_task(asked: Task | None, own: Task, config: Any, trained_in: Path |
     """Adds to the task what the files know of it, such as its labels."""
     trained = _trained_task(trained_in, own, config) if trained_in else None
     if asked and trained and (asked.name, asked.regression) != (trained.name, trained.regression):
-        raise UserError(f"{trained_in} was trained to {_verb(trained)}, and this method is to {_verb(asked)}.")
+        raise UserError(
+            f"{trained_in} was trained to {_verb(trained)}, and this method is to {_verb(asked)}. To start from it, "
+            "merge it with `tunecli merge-adapter`, and name the result as the model."
+        )
     if asked and trained and trained.pooled and not asked.pooled:
         raise UserError(f"{trained_in} has its head on the base's pooling. Remove method.keep_pooling.")
     task = trained or asked or own

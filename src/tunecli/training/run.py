@@ -99,7 +99,7 @@ def _train_and_save(trainer: Trainer, folder: RunFolder, events: Events) -> None
     if processes.is_main:
         with folder.adding(record) as stage:
             save_model(model, base, stage)
-        folder.write_card(model_card(plan.config, record, base.usage), record)
+        folder.write_card(model_card(plan.config, record, base.usage, bool(base.task.thresholds)), record)
     record.status = "finished"
     events.emit(Save(record.steps, folder.path))
     if advice := base.usage.advice:
