@@ -75,6 +75,9 @@ class Thermometer(TextModel):
     def create_scorer(self, model, dtype):
         return FirstUnit(model, dtype, self, Pooling(("mean",)))
 
+    def dummy_output(self, sequence):
+        return super().dummy_output(sequence)[:1]
+
     def output_evaluator(self, examples):
         return Misses(self.task, examples)
 

@@ -79,7 +79,8 @@ def test_calls_are_read_from_the_templates_own_markup(path, learn, judge):
         return row(question, "", tool_calls=[call("forecast", {"city": city})]) | {"tools": TOOLS}
 
     run = learn(path, [calling("cat", "Oslo")], steps=40)
-    assert judge(run, [calling("cat", "Oslo"), calling("cat", "Rome")])["tool_call_match"] == 0.5
+    for references, score in ((["Oslo"], 1), (["Rome"], 0), (["Rome", "Oslo"], 1)):
+        assert judge(run, [calling("cat", city) for city in references])["tool_call_match"] == score
     (result,) = tunecli.predict(run, data=Path(run).parent / "asked.jsonl", quiet=True)[:1]
     assert result["tool_calls"] == [{"name": "forecast", "arguments": {"city": "Oslo"}}]
 

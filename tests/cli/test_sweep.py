@@ -39,7 +39,9 @@ def test_the_default_sweep_costs_under_three_runs_and_its_best_is_a_plain_run(co
     built, write = [], StoreBuilder.write
     monkeypatch.setattr(StoreBuilder, "write", lambda *arguments: built.append(write(*arguments)))
     (file := tmp_path / "tune.yaml").write_text(yaml.safe_dump(config))
-    result = json.loads(command("sweep", str(file), "train.eval_every=100", "--json")[1])
+    status, out, err = command("sweep", str(file), "data.eval=0.2", "train.eval_every=100", "--json")
+    assert status == 0, err
+    result = json.loads(out)
     rates = [trial["settings"]["train.learning_rate"] for trial in result["trials"]]
     assert sorted(rates) == [1.25e-4, 2.5e-4, 5e-4, 1e-3, 2e-3]
     assert (len(built), len(STEPS)) == (1, 5 * 2 + 2 * 2 + 4)
@@ -53,7 +55,7 @@ def test_the_default_sweep_costs_under_three_runs_and_its_best_is_a_plain_run(co
     assert len({Path(run, "adapter_model.safetensors").read_bytes() for run in (again, best["output"])}) == 1
     assert Path(result["report"]).read_text().count('<circle class="trial') == 5
     assert "train.learning_rate=0.002" in " ".join(
-        command("sweep", str(file), "train.eval_every=100", "--resume")[1].split()
+        command("sweep", str(file), "data.eval=0.2", "train.eval_every=100", "--resume")[1].split()
     )
 
 

@@ -58,9 +58,9 @@ def test_a_table_of_texts_and_labels_gets_a_guess_that_trains(init):
     ],
 )
 def test_a_sampling_method_uses_the_rows_answers_if_they_have_any(init, row, method, options):
-    rows = [{key: f"{value} {number}x" for key, value in row.items()} for number in range(9)]
+    rows = [{key: f"{value} {'abcdefghi'[number]}" for key, value in row.items()} for number in range(9)]
     config, _ = init(rows, "--method", method)
-    assert config["method"].items() >= options.items()
+    assert {key: config["method"][key] for key in options} == options
     assert check("tune.yaml", quiet=True)["kept"] == 9
 
 
