@@ -76,7 +76,7 @@ class Thermometer(TextModel):
         return FirstUnit(model, dtype, self, Pooling(("mean",)))
 
     def dummy_output(self, sequence):
-        return super().dummy_output(sequence)[:1]
+        return torch.ones(1)
 
     def output_evaluator(self, examples):
         return Misses(self.task, examples)

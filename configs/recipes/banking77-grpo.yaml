@@ -3,7 +3,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 method:
   name: grpo
-  rewards: [exact_match, {name: "label_rewards:is_label", run: runs/banking77-short, weight: 0.5}]
+  rewards: [exact_match, {name: "recipe_rewards:is_label", run: runs/banking77-short, weight: 0.5}]
   max_new_tokens: 16
 adapter:
   from: runs/banking77-short

@@ -177,6 +177,9 @@ class Flaky(Tracker):
         if step == 2:
             raise ConnectionError("the server has gone")
 
+    def log_samples(self, step, samples):
+        self.seen.append(samples)
+
     def close(self, summary):
         self.seen.append(summary["status"])
 

@@ -110,9 +110,6 @@ class TextModel(SequenceModel):
     def peft_task_type(self) -> str:
         return "FEATURE_EXTRACTION"
 
-    def dummy_output(self, sequence: TokenSequence) -> Tensor:
-        return torch.ones(self.text_config.hidden_size)
-
     @property
     def max_length(self) -> int | None:
         limits = super().max_length, self.tokenizer.model_max_length, self.pooling.max_length if self.pooling else None

@@ -7,10 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tunecli.config.schema import Config, ModelSettings
 from tunecli.data.dataset.splits import Splits
 from tunecli.data.dataset.store import ExampleSet
+from tunecli.data.examples import TokenSequence
 from tunecli.errors import UserError
 from tunecli.evaluation.intervals import mean_of
 from tunecli.events import Events
@@ -47,6 +49,9 @@ class EmbeddingModel(TextModel):
                 "With train.batch_size 1 and no negatives, an anchor has no wrong choice. Set it to 32 or more."
             )
         return super().fit_data(config, method, splits, resumed, events)
+
+    def dummy_output(self, sequence: TokenSequence) -> Tensor:
+        return torch.ones(self.text_config.hidden_size)
 
     def output_evaluator(self, examples: ExampleSet) -> Evaluator:
         return RetrievalEvaluator(self.task, examples)

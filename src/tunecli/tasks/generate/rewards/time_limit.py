@@ -44,6 +44,7 @@ def call_within(seconds: float, work: Callable[[], Any]) -> Any:
 
 def _call_in_thread(seconds: float, work: Callable[[], Any]) -> Any:
     future = Future[Any]()
+    future.set_running_or_notify_cancel()  # so that work which ends late can still leave its result
 
     def run() -> None:
         try:
