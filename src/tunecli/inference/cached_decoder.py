@@ -97,16 +97,19 @@ class CachedDecoder:
         self._native = self._native or NativeBlocks(
             ops, fused, self._head, narrows=len(rows) <= FEW_ROWS and _has_room(scorer)
         )
-        logits = self._logits(inputs, step, wanted, self._native.blocks)
-        if scorer.decodes_natively is None:  # the first pass is the probe: its twin writes the same slots again
-            step.rewind()
-            expected = self._logits(inputs, step, wanted, {})
+        if scorer.decodes_natively is None:  # the first pass is the probe
+            passes = []
+            for blocks in (self._native.blocks, {}):
+                passes.append(self._logits(inputs, step, wanted, blocks))
+                step.rewind()
+            logits, expected = passes
             error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
             scorer.decodes_natively = bool(error < (0.1 if scorer.is_rounded else 1e-4))
             if not scorer.decodes_natively:
                 self._events.say("Native decoding is off, and slower code runs instead: its result differs.")
                 return expected
-        return logits
+        # Also after the probe, so that the cache has the same bits in a resumed run as in one that never stopped.
+        return self._logits(inputs, step, wanted, self._native.blocks)
 
     def _inputs(self, rows: list[CachedRow], ids: Indices, owners: Indices, positions: Indices) -> dict[str, Tensor]:
         both = self._scorer.tensor(np.stack([ids, positions + np.array([row.offset for row in rows])[owners]]))
