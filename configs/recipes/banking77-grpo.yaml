@@ -3,7 +3,9 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 method:
   name: grpo
-  rewards: [exact_match, {name: "recipe_rewards:is_label", run: runs/banking77-short, weight: 0.5}]
+  rewards: [exact_match, {name: "recipe_rewards:is_label", run: runs/banking77-short, weight: 0.2}]
+  generations: 12
+  scale_rewards: false
   max_new_tokens: 16
 adapter:
   from: runs/banking77-short
@@ -12,6 +14,6 @@ data:
   columns: {prompt: text, completion: category}
   eval: 0.03
 train:
-  max_steps: 50
-  batch_size: 16
+  max_steps: 40
+  batch_size: 12
   learning_rate: 2e-4

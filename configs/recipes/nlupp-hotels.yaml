@@ -1,6 +1,6 @@
 # NLU++'s hotels domain (labelled by PolyAI; Casanueva et al., 2022; CC BY 4.0), with any number of intents a row.
 # Its folds are joined in one file, with the columns `text` and `intents`. See docs/results.md.
-#   tunecli train configs/recipes/nlupp-hotels.yaml data=PATH/nlupp-hotels.jsonl
+#   tunecli sweep configs/recipes/nlupp-hotels.yaml data=PATH/nlupp-hotels.jsonl --metric micro_f1
 model: sentence-transformers/all-MiniLM-L6-v2
 method: classify
 data:

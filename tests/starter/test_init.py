@@ -92,7 +92,8 @@ ASK, YES, NO = ({"role": role, "content": text} for role, text in (("user", "why
     ],
 )
 def test_pairs_under_other_names_mean_dpo(init, row, method):
-    assert init([row])[0]["method"] == method
+    init([row])
+    assert load_config("tune.yaml").method.name == method
     trained = [sequence["trained"] for sequence in check("tune.yaml", quiet=True)["examples"][0]["sequences"]]
     assert trained == [["yes<|im_end|>"], ["no<|im_end|>"]][: 2 if method == "dpo" else 1]
 
@@ -108,8 +109,9 @@ def test_banking77(init):
     ("options", "method"), [((), "dpo"), (("--method", "orpo"), "orpo"), (("--method", "sft"), "sft")]
 )
 def test_pairs_mean_dpo_unless_a_method_is_given(init, options, method):
-    config, _ = init(tiny.pair_rows(4), *options)
-    assert config["method"] == method
+    init(tiny.pair_rows(4), *options)
+    config = load_config("tune.yaml")
+    assert (config.method.name, config.train.learning_rate) == (method, "auto" if method == "sft" else 5e-4)
     assert trains()
 
 
@@ -200,7 +202,7 @@ def test_the_free_memory_decides_the_adapter_and_then_the_length(init, tmp_path,
 
 def test_a_model_that_is_out_of_reach_still_gets_a_config(init):
     config, err = init(tiny.pair_rows(4), model="nobody/nothing")
-    assert (config["model"], config["method"]) == ("nobody/nothing", "dpo")
+    assert (config["model"], config["method"]) == ("nobody/nothing", {"name": "dpo", "sft_weight": 5})
     assert "without looking at lengths or memory" in err
 
 

@@ -26,6 +26,7 @@ class Setting:
 
 _TEACHERS = {"HuggingFaceTB/SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 _OPTIONS = {
+    "dpo": {"sft_weight": Setting(5, "also trains on the chosen answers; 0 is plain DPO, which needs a lower rate")},
     "grpo": {
         "rewards": Setting(["length"], "replace this by built-in ones, your own MODULE:FUNCTION or {model: RUN}"),
         "generations": Setting(8, "answers to each prompt"),
@@ -33,7 +34,8 @@ _OPTIONS = {
     },
     "distill": {"on_policy": Setting(0, "the share of rows whose answer the student writes itself")},
 }
-_RATES: dict[str, float] = {}  # that did best in docs/results.md, where `auto` means another
+# These did best in docs/results.md, where `auto` means another.
+_RATES = dict.fromkeys(("dpo", "orpo"), Setting(5e-4, "did best on a 135M model; auto is lower, and safer"))
 _SAMPLE_FORMAT = (
     'Answer with a ticket in JSON and nothing else, such as {"team": "billing", "priority": "low"}. '
     "The teams are account, billing, bug, feature and shipping."
@@ -110,7 +112,7 @@ def write_config(output: Path, starter: Starter) -> None:
         "train": {
             "epochs": starter.epochs,
             "batch_size": Setting(*row_kind_of(starter.method).batch_size),
-            "learning_rate": Setting(_RATES.get(starter.method, "auto")),
+            "learning_rate": _RATES.get(starter.method, Setting("auto")),
         },
     }
     name = shlex.quote(str(output))
