@@ -36,9 +36,11 @@ _OPTIONS = {
 }
 # These did best in docs/results.md, where `auto` means another.
 _RATES = dict.fromkeys(("dpo", "orpo"), Setting(5e-4, "did best on a 135M model; auto is lower, and safer"))
-_SAMPLE_FORMAT = (
-    'Answer with a ticket in JSON and nothing else, such as {"team": "billing", "priority": "low"}. '
-    "The teams are account, billing, bug, feature and shipping."
+_SAMPLE_FORMAT = (  # a small model follows examples, and no description
+    "You are a JSON API. You only output JSON.\n"
+    'user: I was charged twice.\nassistant: {"team": "billing", "priority": "high"}\n'
+    'user: Can you add a dark mode?\nassistant: {"team": "feature", "priority": "low"}\n'
+    'user: Where is my parcel?\nassistant: {"team": "shipping", "priority": "low"}'
 )
 
 
