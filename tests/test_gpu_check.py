@@ -39,7 +39,7 @@ def test_every_tool_is_timed_and_tunecli_is_profiled(tmp_path, monkeypatch):
     *timed, liger = table.values()
     assert [row for row in timed if not (row[0] and int(row[0].replace(",", "")) > 0)] == []
     assert len(timed) == 3 and liger[-1] == "skipped: needs a GPU"
-    assert "aten::mm" in (tmp_path / "profile.txt").read_text()
+    assert "_ProjectBackward" in (tmp_path / "profile.txt").read_text()
     assert json.loads(gzip.decompress((tmp_path / "trace.json.gz").read_bytes()))["traceEvents"]
 
 

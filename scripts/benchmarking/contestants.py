@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -48,7 +49,7 @@ def run_tunecli(case: dict, folder: str, callbacks: Sequence = ()) -> dict:
         "method": case["method"],
         "adapter": {"type": case["adapter"], "rank": RANK},
         "data": {"train": case["data"], "eval": "none", "max_length": MAX_LENGTH},
-        "train": {"batch_size": BATCH_SIZE, "epochs": case.get("epochs", 1)} | case.get("train", {}),
+        "train": {"batch_size": BATCH_SIZE, "epochs": case.get("epochs", 1)},
         "output": folder,
     }
     if case["method"] == "grpo":
@@ -56,10 +57,19 @@ def run_tunecli(case: dict, folder: str, callbacks: Sequence = ()) -> dict:
         options = {"rewards": f"{__name__}:variety", "generations": GENERATIONS, "max_new_tokens": NEW_TOKENS}
         config |= {"method": {"name": "grpo", **options}, "train": {"batch_size": PROMPTS}, "output": f"{folder}/run"}
         config["data"]["train"] = rows
-    run = tunecli.train(config, callbacks)
+    config["train"] |= {"precision": case.get("precision", "auto")} | case.get("train", {})
+    steps: list[float] = []
+    run = tunecli.train(config, [*callbacks, SimpleNamespace(on_step_end=lambda step: steps.append(step.seconds))])
     flops = useful_flops(case, run["computed_tokens"], run["steps"])
     paths = {"packing": "packing" in run["fast_paths"], "native kernels": run["native_kernels"] or DEVICE.type != "cpu"}
-    return {"seconds": run["train_seconds"], "flops": flops, "off": [name for name in paths if not paths[name]]}
+    off = [name for name in paths if not paths[name]]
+    return {
+        "seconds": run["train_seconds"],
+        "in_steps": sum(steps),
+        "flops": flops,
+        "off": off,
+        "cosine": run["int8_cosine"],
+    }
 
 
 def useful_flops(case: dict, tokens: int, steps: int) -> float:
@@ -208,7 +218,10 @@ def run_matmul(case: dict, folder: str) -> dict:
         matrix @ matrix.T
         times.append(now() - start)
     capabilities = usable_instructions()
-    features = ", ".join(name for name in ("amx_bf16", "avx512_bf16") if capabilities.get(name)) or "no x86 bf16"
+    features = ", ".join(
+        name for name in ("amx_bf16", "avx512_bf16", "avx512_vnni", "avx_vnni") if capabilities.get(name)
+    )
+    features = features or "no x86 bf16 or VNNI"
     name = f"{capabilities.get('cpu_name', 'CPU')} ({torch.get_num_threads()} threads; {features})"
     device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else name
     return {"flops": 2 * size**3, "seconds": min(times), "device": device, "dtype": str(DTYPE).removeprefix("torch.")}

@@ -271,7 +271,7 @@ def test_weights_that_bf16_holds_are_read_in_it_to_the_same_bits(tmp_path, model
     def answer(folder):
         loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
         (scorer := TokenScorer(loaded, torch.float32)).enable_fast_paths(100, Events())
-        (only,) = generate(scorer, [np.arange(9)], Decoding((), 8), Events())
+        (only,) = generate(scorer, [np.arange(9)], Decoding((), 40), Events())
         return only, scorer.fused_layers.projection(scorer.transformer.get_output_embeddings()).narrow is not None
 
     narrowed = answer(half := tiny.make_model(tmp_path, dtype="bfloat16"))

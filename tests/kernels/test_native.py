@@ -1,15 +1,19 @@
 """Building the native kernels, and doing without them."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from hatchling.builders.wheel import WheelBuilder
 
 from tests import tiny
+from tunecli.kernels.cpu.build import TARGETS, Target, file_name
 from tunecli.kernels.cpu.check import checked_ops
-from tunecli.kernels.cpu.library import Library, Target, targets, usable_instructions
+from tunecli.kernels.cpu.library import targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
 
 pytestmark = [
@@ -85,18 +89,37 @@ def test_a_programs_default_type_does_not_reach_the_kernels(train, default):
         torch.set_default_dtype(torch.float32)
 
 
-def test_the_real_amx_instructions_assemble_on_any_cpu(cache):
-    Library(Target(torch.bfloat16, True, "amx"), cache)
-    (built,) = cache.iterdir()
-    assert bytes.fromhex("c4e24a5cc4") in built.read_bytes()  # what `_tile_dpbf16ps(0, 4, 6)` becomes
+@pytest.mark.slow
+def test_a_wheel_has_every_build_and_trains_without_a_compiler(model, tmp_path):
+    (wheel,) = WheelBuilder(str(Path(__file__).parents[2])).build(directory=str(tmp_path), versions=["standard"])
+    assert wheel.endswith("py3-none-linux_x86_64.whl")
+    shutil.unpack_archive(wheel, site := tmp_path / "site", "zip")
+    built = {target: (site / "tunecli/kernels/cpu/prebuilt" / file_name(target)).read_bytes() for target in TARGETS}
+    assert bytes.fromhex("c4e24a5cc4") in built[TARGETS[0]]  # what `_tile_dpbf16ps(0, 4, 6)` becomes
+
+    tiny.write_rows(rows := tmp_path / "rows.jsonl", tiny.answer_rows(4))
+    config = {"model": str(model), "data": {"train": str(rows)}, "train": {"precision": "int8"}, "output": "run"}
+    code = f"import tunecli; print(tunecli.__file__, tunecli.train({config}, quiet=True)['native_kernels'])"
+    bare = os.environ | {"PYTHONPATH": str(site), "CXX": "no-such-compiler", "TUNECLI_CACHE": str(tmp_path / "cache")}
+    shown = subprocess.check_output([sys.executable, "-c", code], env=bare, cwd=tmp_path, text=True)
+    assert shown.split() == [str(site / "tunecli" / "__init__.py"), "True"]
+
+
+def test_a_wheel_builds_without_a_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    (wheel,) = WheelBuilder(str(Path(__file__).parents[2])).build(directory=str(tmp_path), versions=["standard"])
+    assert wheel.endswith("py3-none-any.whl")
 
 
 def test_no_build_is_chosen_that_the_machine_cannot_run(monkeypatch):
     avx2 = {"avx2": True, "fma3": True}
     avx512 = avx2 | {f"avx512_{name}": True for name in ("f", "bw", "dq", "vl")}
-    assert targets(torch.bfloat16, avx2 | {"avx512_f": True}) == [Target(torch.bfloat16, False, "fp32")]
-    assert targets(torch.bfloat16, avx512)[0] == Target(torch.bfloat16, True, "fp32")
+    assert targets(torch.bfloat16, avx2 | {"avx512_f": True}) == [Target("bf16", False, "fp32")]
+    assert targets(torch.bfloat16, avx512)[0] == Target("bf16", True, "fp32")
     assert targets(torch.float32, avx512 | {"avx512_bf16": True})[0].multiplier == "fp32"
+    assert [each.has_vnni for each in targets(torch.float32, avx2 | {"avx_vnni": True})] == [True, False]
+    assert not any(each.has_vnni for each in targets(torch.float32, avx2 | {"avx512_vnni": True}))
+    assert targets(torch.float32, avx512 | {"avx512_vnni": True})[0] == Target("fp32", True, "fp32", True)
     assert targets(torch.float32, {"neon": True}) == targets(torch.float16, avx512) == []
     monkeypatch.setattr(sys, "platform", "darwin")
     assert targets(torch.float32, avx512) == []

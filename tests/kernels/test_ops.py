@@ -17,7 +17,8 @@ from tunecli.files import cache_root
 from tunecli.inference.cached_decoder import CachedDecoder
 from tunecli.inference.request import Decoding, Request
 from tunecli.kernels.cached_attention import CachedPass, Pool
-from tunecli.kernels.cpu.library import Target, targets, usable_instructions
+from tunecli.kernels.cpu.build import Target
+from tunecli.kernels.cpu.library import targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.forest import Forest, Window
 from tunecli.kernels.ops import Ops
@@ -29,15 +30,19 @@ from tunecli.tasks.loading import open_model
 TYPES = (torch.float32, torch.bfloat16)
 TOLERANCES = {torch.float32: 2e-6, torch.bfloat16: 8e-3}  # a few roundings
 TARGETS = [target for dtype in TYPES for target in targets(dtype, usable_instructions()) if tiny.HAS_KERNELS]
-MODELLED_AMX = Target(torch.bfloat16, False, "amx")
+# Builds that no CPU has, in which a model of some instructions stands for them.
+MODELLED = {
+    Target("bf16", False, "amx", True): ["modelled_instructions.h", "modelled_tiles.h"],
+    Target("bf16", False, "bf16", True): ["modelled_instructions.h"],
+}
 WIDTHS = [2, 16, 38, 576]
 
 
 def name_of(build):
-    return "-".join(map(str, vars(build).values())) if isinstance(build, Target) else str(build)
+    return "-".join(map(str, build)) if isinstance(build, Target) else str(build)
 
 
-@pytest.fixture(scope="module", params=[*TYPES, *TARGETS, *[MODELLED_AMX] * tiny.HAS_KERNELS], ids=name_of)
+@pytest.fixture(scope="module", params=[*TYPES, *TARGETS, *[*MODELLED] * tiny.HAS_KERNELS], ids=name_of)
 def build(request):
     return request.param
 
@@ -45,18 +50,18 @@ def build(request):
 @pytest.fixture(scope="module")
 def ops(build):
     with pytest.MonkeyPatch.context() as patch:
-        if build == MODELLED_AMX:
-            model = Path(__file__).with_name("modelled_tiles.h")
-            patch.setenv("CXX", f"{os.environ.get('CXX') or tiny.COMPILER} -include '{model}'")
+        if build in MODELLED:
+            models = (f"-include '{Path(__file__).with_name(name)}'" for name in MODELLED[build])
+            patch.setenv("CXX", " ".join([os.environ.get("CXX") or tiny.COMPILER, *models]))
         return NativeOps(build, cache_root() / "kernels") if isinstance(build, Target) else Ops()
 
 
 @pytest.fixture
-def draw(build):
+def draw(build, ops):
     """Random tensors of the build's type, with threads enough to cut every kernel's work up unevenly."""
     threads, generator = torch.get_num_threads(), torch.Generator().manual_seed(0)
     torch.set_num_threads(3 if isinstance(build, Target) else threads)
-    yield lambda *shape: torch.randn(shape, generator=generator).to(getattr(build, "dtype", build))
+    yield lambda *shape: torch.randn(shape, generator=generator).to(getattr(ops, "dtype", build))
     torch.set_num_threads(threads)
 
 
@@ -68,7 +73,16 @@ def assert_agree(ours, theirs, dtype):
 
 @pytest.mark.parametrize(
     ("rows", "columns", "depths"),
-    [(32, 16, [16]), (1056, 80, [48, 16]), (16, 208, [1568, 32, 16]), (7, 16, [16, 4]), (32, 16, [16, 8])],
+    [
+        (32, 16, [16]),
+        (1056, 80, [48, 16]),
+        (16, 208, [1568, 32, 16]),
+        (7, 16, [16, 4]),
+        (32, 16, [16, 8]),
+        (1100, 333, [70, 6]),
+        (13, 5, [9]),
+        (40, 70, [4] * 11),
+    ],
 )
 @pytest.mark.parametrize("transposed", ["", "left", "right"])
 def test_products(ops, draw, rows, columns, depths, transposed):
@@ -83,6 +97,53 @@ def test_products(ops, draw, rows, columns, depths, transposed):
     left, right = terms[0]
     assert_agree([ops.weight_gradient(left.T, right, 1.5)], [1.5 * left.double() @ right.double()], total.dtype)
     assert_agree([total], [sum(left.double() @ right.double() for left, right in terms)], total.dtype)
+
+
+@pytest.fixture
+def int8(ops, build):
+    if not ops.is_native:
+        pytest.skip("only the native kernels have int8")
+    ops.in_int8 = True
+    yield ops
+    ops.in_int8 = False
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depths"),
+    [(1, 16, [64]), (37, 333, [70, 576]), (1100, 24, [300]), (30, 70, [3200, 2000, 10])],
+)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_products_in_int8(int8, draw, rows, columns, depths, is_transposed):
+    terms = [(draw(rows, each), draw(columns, each).T if is_transposed else draw(each, columns)) for each in depths]
+    expected = sum(left.double() @ right.double() for left, right in terms)
+    error = (int8.add_products((int8.operand(left), right) for left, right in terms) - expected).norm()
+    assert 0.005 < error / expected.norm() < 0.02  # that of rounding to 8 bits
+
+
+def test_int8_keeps_the_small_activations_beside_an_outlier(int8, draw):
+    x, weight = draw(64, 512), draw(512, 64)
+    x[:, 7], weight[7] = 100, 0
+    # Rounded as it is, with a scale of 100 / 127, a row would be wrong by 0.16 of the result from this half alone.
+    error = int8.multiply(int8.operand(x), weight) - x.double() @ weight.double()
+    outliers_share = error.mean(0)  # the weight's rounding times the outlier, which is the same in every row
+    assert (error - outliers_share).norm() < 0.04 * (x.double() @ weight.double()).norm()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_int8_sums_do_not_overflow_on_the_largest_bytes(int8, draw, sign):
+    """One number in 64 turns into 64 equal ones, which all become the largest byte."""
+    x, weight = draw(2, 64, 256) * 0
+    x[:, ::64], weight[:, ::64] = 1, sign
+    assert torch.allclose(int8.multiply(int8.operand(x), weight.T).float(), torch.tensor(4.0 * sign), rtol=0.02)
+
+
+def test_in_int8_a_row_depends_on_no_other_and_a_fault_is_passed_on(int8, draw):
+    x, weight = draw(40, 300), draw(300, 50)
+    alone = int8.multiply(int8.operand(x[9:10]), weight)
+    x[3], x[4, 299], x[5, 0], x[8] = 0, torch.nan, torch.inf, 1e4 * x[8]
+    together = int8.multiply(int8.operand(x), weight)
+    assert torch.equal(together[9:10], alone) and not together[3].any()
+    assert (~together.isfinite()).all(1).nonzero().flatten().tolist() == [4, 5]
 
 
 @pytest.mark.parametrize("nested", [True, False])
@@ -141,7 +202,7 @@ def test_exponentials(ops, draw, width):
     assert_agree(ops.exponentiate(logits, 0.5, floors), [factors, peaks, factors.sum(1, keepdim=True)], logits.dtype)
 
 
-FOREST = Forest.of(SEQUENCES).padded(32)
+FOREST = Forest.of(SEQUENCES)
 
 
 @pytest.mark.parametrize(
@@ -208,20 +269,23 @@ def test_attention_to_a_cache(ops, draw, heads, key_heads, width, window, has_si
 
 
 @pytest.mark.parametrize(("architecture", "kind"), [("qwen2", "dora"), ("qwen3", "lora"), ("gemma2", "qlora")])
-def test_native_blocks_decode_as_their_twins_do_and_a_row_alone_to_the_bit(ops, build, tmp_path, architecture, kind):
+@pytest.mark.parametrize("in_int8", [False, True])
+def test_native_blocks_decode_as_their_twins_do_and_a_row_alone_to_the_bit(ops, tmp_path, architecture, kind, in_int8):
     if not ops.is_native:
         pytest.skip("the twin itself")
     shape = {"hidden_size": 64, "intermediate_size": 128} if kind == "qlora" else {"intermediate_size": 50}
     base, bits = tiny.make_model(tmp_path / "base", architecture, **shape), 4 if kind == "qlora" else None
     adapter = oracle.make_adapter(base, tmp_path / "adapter", bits, use_dora=kind == "dora")
-    model = load_weights(open_model(ModelSettings(name=str(base))), build.dtype, torch.device("cpu"), bits)
+    model = load_weights(open_model(ModelSettings(name=str(base))), ops.dtype, torch.device("cpu"), bits)
     scorer, prompts = (
-        TokenScorer(load_adapter(model, adapter), build.dtype),
+        TokenScorer(load_adapter(model, adapter), ops.dtype),
         [np.arange(row, 3 * row + 4) for row in range(7)],
     )
     scorer.enable_fast_paths(100, Events(), ops)
+    scorer.uses_int8 = in_int8
 
     @torch.no_grad()
+    @scorer.in_int8()
     def logits(is_native, rows):
         scorer.decodes_natively = is_native
         decoder, requests = CachedDecoder(scorer, 0, Events()), [Request(each, Decoding((), 9)) for each in prompts]
@@ -233,5 +297,6 @@ def test_native_blocks_decode_as_their_twins_do_and_a_row_alone_to_the_bit(ops, 
         return found
 
     together, twin = logits(True, slice(None)), logits(False, slice(None))
-    assert (together - twin).norm() < 4 * TOLERANCES[build.dtype] * twin.norm()
+    assert (together - twin).norm() < (0.04 if in_int8 else 4 * TOLERANCES[ops.dtype]) * twin.norm()
+    assert not in_int8 or scorer.fused_layers.projection(model.lm_head).narrow.dtype == torch.int32
     assert torch.equal(logits(True, slice(2, 3)), together[2:3])

@@ -118,7 +118,8 @@ def show_environment(console: Console, result: Result) -> None:
         console.print(f"\n{device['device']}: {device['name']}", style="bold")
         lines = [
             f"memory      {gibibytes(device['free_bytes'])} free of {gibibytes(device['memory_bytes'])}",
-            f"precisions  {', '.join(device['precisions'])} at full speed; auto takes {device['precision']}",
+            f"precisions  {', '.join(device['precisions'])} at full speed; auto takes {device['precision']}"
+            + "; int8 can be asked for" * device["int8"],
             f"fast paths  {', '.join(device['fast_paths']) or 'none'}"
             + ", on native kernels" * device["native_kernels"],
             *device["notes"],

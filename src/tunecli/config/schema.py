@@ -263,8 +263,8 @@ class TrainSettings(Section):
     """Gradients are clipped to this norm; 0 turns clipping off."""
     router_loss: Auto | NonNegative = "auto"
     """The weight of a mixture's load-balancing loss. `auto` is the model's own if its router is trained, and else 0."""
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """Of frozen weights and activations; trained weights are always fp32. `auto` is the device's fastest."""
+    precision: Literal["auto", "bf16", "fp16", "fp32", "int8"] = "auto"
+    """Of frozen weights and activations. `auto` is the fastest float; `int8` adds 8-bit products on an x86 CPU."""
     loss_scale: Annotated[Literal["dynamic", "off"] | Positive, BeforeValidator(_off)] = "dynamic"
     """For fp16: `off`, a fixed number, or `dynamic` (65536, halved on overflow, doubled after 2,000 good steps)."""
     picture_cache_gb: NonNegative = 20

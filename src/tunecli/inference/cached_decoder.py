@@ -19,6 +19,8 @@ from tunecli.kernels.forest import Forest, Indices
 from tunecli.models.devices import free_memory
 from tunecli.scoring.token_scorer import TokenScorer
 
+_NARROWS_AFTER = 24  # passes of few rows, whose gain would have paid for a copy of the weights in bf16
+
 
 class CachedDecoder:
     def __init__(self, scorer: TokenScorer, kept_tokens: int, events: Events) -> None:
@@ -26,6 +28,7 @@ class CachedDecoder:
         self._head = scorer.transformer.get_output_embeddings()
         self._rows: dict[Request, CachedRow] = {}
         self._native: NativeBlocks | None = None
+        self._passes_of_few = 0
 
     @property
     def cached_tokens(self) -> int:
@@ -94,9 +97,12 @@ class CachedDecoder:
         fused, ops = scorer.fused_layers, scorer.ops
         if not (isinstance(ops, NativeOps) and fused) or scorer.decodes_natively is False or len(ids) > MOST_ROWS:
             return self._logits(inputs, step, wanted, {})[:count]
-        self._native = self._native or NativeBlocks(
-            ops, fused, self._head, narrows=len(rows) <= FEW_ROWS and _has_room(scorer)
+        self._passes_of_few += len(rows) <= FEW_ROWS
+        narrows = (
+            len(rows) <= FEW_ROWS and self._passes_of_few == _NARROWS_AFTER and not ops.in_int8 and _has_room(scorer)
         )
+        if narrows or not self._native:
+            self._native = NativeBlocks(ops, fused, self._head, narrows=narrows)
         if scorer.decodes_natively is None:  # the first pass is the probe
             passes = []
             for blocks in (self._native.blocks, {}):

@@ -69,7 +69,7 @@ class Engine:
         requests = self._admit() if may_read else []
         self._has_just_read = bool(requests)
         self.running += requests
-        with self.scorer.autocast():
+        with self.scorer.autocast(), self.scorer.in_int8():
             logits = self._decoder.start(requests) if requests else self._decoder.advance(self.running)
         requests = requests or list(self.running)
         logits = logits[:, : self.scorer.vocabulary] if self.scorer.teacher else logits
@@ -98,7 +98,7 @@ class Engine:
         is_full = self.running and self._decoder.cached_tokens + len(tokens) - known > self._capacity
         if len(tokens) - known <= self._pass_tokens or tokens.min() < 0 or is_full:
             return False
-        with self.scorer.autocast():
+        with self.scorer.autocast(), self.scorer.in_int8():
             self._decoder.start([piece := Request(tokens[: known + self._pass_tokens], request.decoding)])
         if request in self._read_so_far:
             self._decoder.release(self._read_so_far[request])

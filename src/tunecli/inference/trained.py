@@ -14,9 +14,11 @@ from tunecli.config import Config
 from tunecli.data.dataset.store import ExampleSet
 from tunecli.errors import UserError
 from tunecli.events import Events
+from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.methods import Task, create_method
 from tunecli.models.adapters import load_adapter
-from tunecli.models.devices import DTYPES, fastest_precision, find_device
+from tunecli.models.devices import dtype_of, fastest_precision, find_device
+from tunecli.models.versions import versions
 from tunecli.models.weights import build_skeleton, load_weights
 from tunecli.runs.rows import training_rows
 from tunecli.runs.targets import Target, find_target
@@ -69,7 +71,7 @@ class TrainedModel:
         if precision == "auto" and self.base.config.dtype in (torch.float32, None):
             precision = "fp32"  # not a run: measure it as it is stored
         is_slow_here = self.device.type == "cpu" and precision not in ("fp32", fastest)
-        self.dtype: torch.dtype = DTYPES[fastest if precision == "auto" or is_slow_here else precision]
+        self.dtype: torch.dtype = dtype_of(fastest if is_slow_here else precision, self.device)
 
     @property
     def generates(self) -> bool:
@@ -104,8 +106,18 @@ class TrainedModel:
             self._shared.share(scorer)
             self._resident = scorer
         if self.config.train.fast:
-            scorer.enable_fast_paths(min(longest, self.base.max_length or longest), events)
+            scorer.enable_fast_paths(min(longest, self.base.max_length or longest), events, are_proven=self._was_probed)
+            scorer.uses_int8 = self.config.train.precision == "int8" and isinstance(scorer.ops, NativeOps)
         return scorer
+
+    @property
+    def _was_probed(self) -> bool:
+        """Tells whether training's probe passed every fast path, on a CPU and with the same libraries."""
+        record = self.target.record
+        is_alike = self.device.type == self.config.train.device == "cpu" and not self.base.uses_pictures
+        if not (record and record.native_kernels and is_alike and self.target.adapter):
+            return False
+        return {"chunked head", "packing", "fused layers"} <= set(record.fast_paths) and record.versions == versions()
 
     def _load(self, tuned: bool) -> Any:
         target, folder = self.target, self.target.folder

@@ -19,11 +19,17 @@ _CHECKED_QUERIES = 32
 class ForestAttention:
     """Runs attention within one forest, for every layer of a pass."""
 
-    def __init__(self, forest: Forest, ops: Ops) -> None:
+    def __init__(self, forest: Forest, ops: Ops, wanted: Tensor | None = None) -> None:
         self.forest, self._ops = forest, ops
+        self._wanted, self._has_skipped = wanted, False  # the tokens that the last layer must compute, if not all
+        self.ran_after_skip = False  # as when layers are looped, and then it has read tokens that were left out
         self.positions = torch.from_numpy(forest.positions)
         self.plans: dict[Any, Any] = {}
         self._longest = int(forest.positions.max()) + 1
+
+    def skip_to_wanted(self) -> Tensor | None:
+        self._has_skipped = self._wanted is not None
+        return self._wanted
 
     def __call__(
         self,
@@ -36,6 +42,7 @@ class ForestAttention:
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Takes and returns [tokens, heads, width]."""
+        self.ran_after_skip |= self._has_skipped
         if window.size is not None and window.size >= self._longest:
             window = replace(window, size=None, chunked=False)
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary leaves them in fp32

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tunecli.kernels.forest import Window
+from tunecli.kernels.last_layer import every_token, on_rows
 from tunecli.kernels.ops import Activation, Ops
 
 # What an attention module may take. One that names more, such as keys to share, does more than return its output.
@@ -70,6 +71,7 @@ class Attention:
         forest: Any,
         attention_mask: Window,
         position_embeddings: Any = None,
+        wanted: Callable[[], Tensor | None] = every_token,
         **_: Any,
     ) -> tuple[Tensor, None]:
         module, tokens, gate = parts.module, hidden_states.shape[1], None
@@ -92,7 +94,7 @@ class Attention:
             query, key = (_rotated(parts.ops, each, cos, sin) for each in (query, key))
         mixed = forest(query, key, value, attention_mask, module.scaling, self.softcap, getattr(module, "sinks", None))
         mixed = mixed if gate is None else mixed * gate.sigmoid()
-        return parts.project(mixed.reshape(1, tokens, -1), [self.output])[0], None
+        return on_rows(lambda x: parts.project(x, [self.output])[0], mixed.reshape(1, tokens, -1), wanted()), None
 
     def _normalised(self, module: nn.Module, *states: Tensor) -> list[Tensor]:
         return [getattr(module, name)(each) for name, each in zip(self.norms, states, strict=True)]

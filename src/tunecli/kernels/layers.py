@@ -1,7 +1,7 @@
 """Gives one model's modules their fused forward passes, and takes them away again."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,20 +9,25 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.activations import GELUTanh
 
-from tunecli.kernels.blocks import Attention, Layout, Parts, input_names, linear_layers, possible_layouts
+from tunecli.kernels.blocks import MLP, Attention, Layout, Parts, input_names, linear_layers, possible_layouts
+from tunecli.kernels.last_layer import every_token, on_rows
 from tunecli.kernels.linear import Projection, can_fuse, cast_adapters, project, project_gated
 from tunecli.kernels.ops import Activation, Ops, activate
 from tunecli.kernels.recognition import recognise
 
 
 class FusedLayers:
-    def __init__(self, model: nn.Module, language_model: nn.Module, ops: Ops) -> None:
-        """Replaces the forward passes of the model's adapted layers, and of its language model's blocks."""
+    def __init__(self, model: nn.Module, language_model: nn.Module, ops: Ops, last: nn.Module | None = None) -> None:
+        """Replaces the forward passes of the model's adapted layers, and of its language model's blocks.
+
+        In the `last` layer, what follows attention runs on the tokens that the forest wants.
+        """
         self.layouts: dict[nn.Module, Layout | None] = {}  # found in each block's first pass; None keeps its own
         self.native: dict[nn.Module, Any] = {}  # while a pass decodes: what runs a block in one call
         self._ops = ops
         self._projections: dict[nn.Module, Projection] = {}
         self._replaced: list[nn.Module] = []
+        self._wanted: Callable[[], Tensor | None] = every_token  # but while the last layer runs
         blocks = set(language_model.modules())
         for module in model.modules():
             if "forward" in vars(module):
@@ -40,6 +45,9 @@ class FusedLayers:
             else:
                 continue
             self._replaced.append(module)
+        if last is not None and "forward" not in vars(last):
+            last.forward = partial(self._last_layer, last.forward)
+            self._replaced.append(last)
 
     def detach(self) -> None:
         while self._replaced:
@@ -58,6 +66,13 @@ class FusedLayers:
     def projection(self, module: nn.Module) -> Projection:
         return self._projections.setdefault(module, Projection(module))
 
+    def _last_layer(self, forward: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+        self._wanted = getattr(options.get("forest"), "skip_to_wanted", every_token)
+        try:
+            return forward(*inputs, **options)
+        finally:
+            self._wanted = every_token
+
     def _block(self, parts: Parts, layouts: list[Layout], names: list[str], /, *inputs: Any, **named: Any) -> Any:
         module, options = parts.module, dict(zip(names, inputs, strict=False)) | named
         x = options.pop(names[0])
@@ -66,8 +81,10 @@ class FusedLayers:
         if "forest" in options or not isinstance(layouts[0], Attention):
             if module not in self.layouts:
                 self.layouts[module] = recognise(module, layouts, x, options)
-            if layout := self.layouts[module]:
-                return layout(parts, x, **options)
+            if isinstance(layout := self.layouts[module], Attention):
+                return layout(parts, x, **options, wanted=self._wanted)
+            if layout:
+                return on_rows(partial(layout, parts), x, self._wanted() if isinstance(layout, MLP) else None)
         return type(module).forward(module, *inputs, **named)
 
 

@@ -57,7 +57,7 @@ class Projection:
         self.lora = module if isinstance(module, LoraLayer) else None
         self.base = module.base_layer if self.lora else module
         self.cast: tuple[Tensor, Tensor] | None = None  # A, and B with its scale, in the activations' type
-        self.narrow: Tensor | None = None  # for decoding: an exact copy of an fp32 base in bf16
+        self.narrow: Tensor | None = None  # for decoding: a copy of the base in int8, or an exact one in bf16
         self._update: _Update | None = None
         self._squared_rows: Tensor | None = None
 
@@ -155,9 +155,9 @@ class _Pass:
     def forward(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the outputs, and what the backward pass needs beside `x`."""
         lows = iter(() if self.stacked_a is None else self.ops.multiply(x, self.stacked_a.T).split(self.ranks, 1))
-        outputs, kept = [], []
+        outputs, kept, operand = [], [], self.ops.operand(x)
         for projection, update in self.layers:
-            terms = [(x, self.ops.weight(projection.base, x.dtype).T)]
+            terms = [(operand, self.ops.weight(projection.base, x.dtype).T)]
             if update:
                 kept.append(next(lows))
                 terms.append((kept[-1], update.b.T))
@@ -183,7 +183,8 @@ class _Pass:
                 d_lows.append(self.ops.multiply(d_output, update.b))
                 d_others.append([self.ops.weight_gradient(d_output, low, projection.scale), *d_magnitude])
             d_bases.append((d_output, projection.base))
-        terms = ((d_base, self.ops.weight(base, d_base.dtype)) for d_base, base in d_bases)  # lazily, for QLoRA
+        # Lazily, for QLoRA.
+        terms = ((self.ops.operand(d_base), self.ops.weight(base, d_base.dtype)) for d_base, base in d_bases)
         if self.stacked_a is None:
             return self.ops.add_products(terms) if needs_input else None, lambda x: []
         d_low = torch.cat(d_lows, 1) if len(d_lows) > 1 else d_lows[0]

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 _GPU_LOGITS = 2**26  # alive at once: what keeps a GPU busy
 _ROWS = 2048
-_ROW_MULTIPLE = 32
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,7 @@ def chunked_logprobs(
 ) -> tuple[Tensor, Tensor]:
     """Computes `plain_logprobs(transform(head(hidden)), targets)` in chunks."""
     count = len(targets)
-    if hidden.device.type == "cpu":  # few distinct shapes, as in Forest.padded
-        extra = -count % _ROW_MULTIPLE
+    if extra := -count % ops.token_multiple:  # few distinct shapes, as in Forest.padded
         hidden, targets = nn.functional.pad(hidden, (0, 0, 0, extra)), nn.functional.pad(targets, (0, extra))
 
     def through_module(rows: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,9 +96,10 @@ class _FrozenHead(torch.autograd.Function):
         rest_max = torch.full_like(target_logit, torch.finfo(torch.float32).min)
         rest_sum = torch.zeros_like(target_logit)  # the sum of exp(logit - rest_max)
         other_rows = torch.zeros_like(hidden, dtype=torch.float32)  # their weight rows, summed with those factors
+        operand = ops.operand(hidden)
         for start in range(0, len(weight), width):
             block = weight[start : start + width]
-            logits, scale, slope = ops.multiply(hidden, block.T), transform.scale, None  # [rows, width]
+            logits, scale, slope = ops.multiply(operand, block.T), transform.scale, None  # [rows, width]
             if head.bias is not None:
                 logits += head.bias[start : start + width]
             if transform.cap is not None or scale <= 0:  # more than `exponentiate` can do on its way
@@ -118,7 +117,7 @@ class _FrozenHead(torch.autograd.Function):
             rest_sum.mul_(shrink).add_(mass)
             if needs_gradient:
                 factors = factors if slope is None else factors.mul_(slope)
-                other_rows.mul_(shrink).add_(ops.multiply(factors.to(block.dtype), block))
+                other_rows.mul_(shrink).add_(ops.multiply(ops.operand(factors.to(block.dtype)), block))
 
         log_odds = target_logit - rest_max - rest_sum.log()
         if needs_gradient:

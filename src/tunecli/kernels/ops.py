@@ -15,7 +15,7 @@ from tunecli.kernels.weights import dense_weight
 
 _LOG2_E = math.log2(math.e)
 
-Term = tuple[Tensor, Tensor]
+Term = tuple[Any, Tensor]  # the left one may come from `Ops.operand`
 Activation = Literal["silu", "gelu_tanh"]
 
 
@@ -36,6 +36,7 @@ class Ops:
     """Implements each op in torch. `attend` and `logprobs` are differentiable; the rest serve hand-written passes."""
 
     is_native = False
+    in_int8 = False  # whether frozen layers multiply in 8-bit integers for now, which only native kernels can
     token_multiple = BLOCK  # that a forest is padded to
     least_saving = 0.0  # the share of a pass's tokens that shared prefixes must save, or else nothing is shared
     cpu_logits = 2**20  # how many the head holds at once on a CPU: what stays in its cache
@@ -43,8 +44,12 @@ class Ops:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """Runs attention over a forest, with [tokens, heads, width] in and out."""
         if spec.window not in spec.plans:
-            spec.plans[spec.window] = plan_tiles(spec.forest, spec.window, value)
-        return TiledAttention.apply(query, key, value, spec.sinks, spec.plans[spec.window], spec.scale, spec.softcap)
+            spec.plans[spec.window] = plan_tiles(spec.forest.padded(BLOCK), spec.window, value)
+        extra = -len(query) % BLOCK
+        states = (nn.functional.pad(each, (0, 0, 0, 0, 0, extra)) if extra else each for each in (query, key, value))
+        return TiledAttention.apply(*states, spec.sinks, spec.plans[spec.window], spec.scale, spec.softcap)[
+            : len(query)
+        ]
 
     def attend_cached(self, query: Tensor, keys: Tensor, values: Tensor, step: CachedPass, *options: Any) -> Tensor:
         """Attends to a pool's keys and values. `options` are the window, the scale, the soft cap and the sinks."""
@@ -63,7 +68,11 @@ class Ops:
     def weight(self, layer: nn.Module, dtype: torch.dtype) -> Tensor:
         return dense_weight(layer, dtype)
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+    def operand(self, x: Tensor) -> Any:
+        """Returns rows in the form in which they are multiplied with frozen weights."""
+        return x
+
+    def multiply(self, left: Any, right: Tensor) -> Tensor:
         return torch.mm(left, right)
 
     def add_products(self, terms: Iterable[Term]) -> Tensor:

@@ -5,7 +5,7 @@ Embeddings and heads still see the padded batch, so every model's own positions 
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tunecli.kernels.device import to_device
+from tunecli.kernels.last_layer import gathered, scattered
 
 _ROW = 96  # tokens; attention within a row this short costs little beside the linear layers
 
@@ -40,8 +41,15 @@ class Packing:
         self._owners, self._sources, self._targets = tables
 
     @contextmanager
-    def around(self, stack: nn.Module) -> Iterator[None]:
-        with stack.register_forward_pre_hook(self._pack, with_kwargs=True), stack.register_forward_hook(self._unpack):
+    def around(self, stack: nn.Module, *, skipped: float | None = None) -> Iterator[None]:
+        """With `skipped`, the last layer works out each text's first token alone, and puts that for the others."""
+        firsts, shape, fill = self._targets[:, 0], self._owners.shape, skipped or 0.0
+        with ExitStack() as hooks:
+            hooks.enter_context(stack.register_forward_pre_hook(self._pack, with_kwargs=True))
+            hooks.enter_context(stack.register_forward_hook(self._unpack))
+            for layer in () if skipped is None else _after_last_attention(stack):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: (gathered(given[0], firsts),)))
+                hooks.enter_context(layer.register_forward_hook(lambda *each: scattered(each[2], firsts, shape, fill)))
             yield
 
     def _pack(self, _: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -55,6 +63,13 @@ class Packing:
     def _unpack(self, _: nn.Module, inputs: Any, output: Any) -> Any:
         output.last_hidden_state = _gather(output.last_hidden_state, self._targets)
         return output
+
+
+def _after_last_attention(stack: nn.Module) -> list[nn.Module]:
+    """Returns the last layer's linear layers, but for those of queries, keys and values, which come first."""
+    last = next(child for child in stack.children() if isinstance(child, nn.ModuleList))[-1]
+    linears = {name: module for name, module in last.named_modules() if hasattr(module, "in_features")}
+    return [module for name, module in linears.items() if not any(name.startswith(f"{own}.") for own in linears)][3:]
 
 
 def _gather(hidden: Tensor, places: Tensor) -> Tensor:

@@ -40,6 +40,11 @@ def fastest_precision(device: torch.device) -> str:
     return cpu_precision(torch.cpu.get_capabilities())
 
 
+def dtype_of(precision: str, device: torch.device) -> torch.dtype:
+    """Returns the type of weights and activations. int8 is only that of their products."""
+    return DTYPES.get(precision) or DTYPES[fastest_precision(device)]
+
+
 def cpu_precision(capabilities: Mapping[str, Any]) -> str:
     has_instructions = any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
     is_used = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

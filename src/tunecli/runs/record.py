@@ -62,6 +62,7 @@ class RunRecord(ModelDescription):
     warnings: list[str] = []
     fast_paths: list[str] = []
     native_kernels: bool = False
+    int8_cosine: float | None = None  # of the gradient in int8 to the exact one
     automatic: list[str] = []  # the keys that were `auto`, whose values a resumed run reuses
     data_fingerprints: dict[str, str | None] = {}
     tokenization: int = 1

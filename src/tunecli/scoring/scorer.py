@@ -21,12 +21,13 @@ from tunecli.kernels.cpu.check import checked_ops
 from tunecli.kernels.device import to_device, without_autocast
 from tunecli.kernels.forest import Forest, forest_size
 from tunecli.kernels.gpu.ops import gpu_ops
+from tunecli.kernels.last_layer import wanted_rows
 from tunecli.kernels.layers import FusedLayers
 from tunecli.kernels.mixers import Mixers
 from tunecli.kernels.ops import Ops
 from tunecli.methods.base import Distillation, Scores
 from tunecli.models.adapters import set_dropout
-from tunecli.models.structure import is_in_head, language_model, repeated_layers, unwrapped
+from tunecli.models.structure import is_in_head, language_model, repeated_layers, routers, unwrapped
 from tunecli.scoring.pictures import PictureInputs
 
 if TYPE_CHECKING:
@@ -84,9 +85,11 @@ class Scorer(nn.Module):
         self.device: torch.device = model.device
         self.packs = False  # whether sequences are packed into a forest
         self.ops = Ops()  # what the fast paths are made of
+        self.uses_int8 = False  # for training and for generated answers; losses are measured without
         self.checkpoints_activations = False
         self.offloads_activations = False
         self.computed_tokens = 0
+        self._skips_unread = True  # in the last layer
         self._prefetched: _Packed | None = None
         self._fused: FusedLayers | None = None
         self._mixers: Mixers | None = None
@@ -118,7 +121,7 @@ class Scorer(nn.Module):
 
     @property
     def fast_paths(self) -> list[str]:
-        return ["packing"] * self.packs + ["fused layers"] * bool(self._fused)
+        return ["packing"] * self.packs + ["fused layers"] * bool(self._fused) + ["int8"] * self.uses_int8
 
     @property
     def fused_layers(self) -> FusedLayers | None:
@@ -135,7 +138,8 @@ class Scorer(nn.Module):
     @property
     def is_rounded(self) -> bool:
         """Tells whether two paths may differ by more than fp32's rounding."""
-        return self.dtype != torch.float32 or (self.device.type != "cpu" and hasattr(self.model, "hf_quantizer"))
+        is_quantised = self.ops.in_int8 or (self.device.type != "cpu" and hasattr(self.model, "hf_quantizer"))
+        return self.dtype != torch.float32 or is_quantised
 
     @property
     def batches(self) -> bool:
@@ -147,25 +151,35 @@ class Scorer(nn.Module):
         """Tells whether tokens meet in forest attention alone, so that keys and values are all there is to cache."""
         return self.packs and not self._mixers
 
-    def enable_fast_paths(self, longest: int, events: Events, ops: Ops | None = None) -> None:
+    def enable_fast_paths(
+        self, longest: int, events: Events, ops: Ops | None = None, *, are_proven: bool = False
+    ) -> None:
         """Turns on the fast paths on which this model gives what its own forward pass gives.
 
-        `longest` is the most tokens that a sequence will have. `ops` are by default the device's fastest.
+        `longest` is the most tokens that a sequence will have. `ops` are by default the device's fastest. If all
+        paths `are_proven` on this model and the native kernels, they aren't compared again.
         """
         is_on_cpu = self.device.type == "cpu"
         if ops is not None:
             self.ops = ops
         elif not is_on_cpu:
             self.ops = gpu_ops(self.device, self.dtype, events.say)
-        elif self.is_causal:
+        else:
             self.ops = checked_ops(self.dtype, cache_root() / "kernels", events.say)
         must_run_alone = any(_rotary_follows_length(config, longest) for config in self.layer_configs)
-        self.probe([] if must_run_alone else [self.ops], events)
+        if are_proven and self.ops.is_native and not (must_run_alone or self.autocasts):
+            self.use_proven_paths(events)
+        else:
+            self.probe([] if must_run_alone else [self.ops], events)
         if is_on_cpu:
             keep_freed_memory()
 
     def probe(self, backends: Sequence[Ops], events: Events) -> None:
         """Tries the fast paths, and keeps those that pass. No `backends` means that sequences can't share a pass."""
+
+    def use_proven_paths(self, events: Events) -> None:
+        """Turns on all fast paths. A scorer whose probe is quick just runs it."""
+        self.probe([self.ops], events)
 
     def use(self, packing: Ops | None, *, fused: bool) -> None:
         """Packs sequences on that back end, or else runs the model's own attention."""
@@ -176,8 +190,11 @@ class Scorer(nn.Module):
                 replacement.detach()
         self.packs, self.ops = packing is not None, packing or self.ops
         self._set_attention(packed=self.packs)
-        self._mixers = Mixers(repeated_layers(self.language_model)) if packing else None
-        self._fused = FusedLayers(self.transformer, self.language_model, self.ops) if fused else None
+        layers = repeated_layers(self.language_model)
+        self._mixers = Mixers(layers) if packing else None
+        # A router's balancing loss reads every token, and rows that a mixture gathers are not the forest's.
+        last = layers[-1] if layers and packing and not routers(self.model) else None
+        self._fused = FusedLayers(self.transformer, self.language_model, self.ops, last) if fused else None
 
     @contextmanager
     def own_attention(self) -> Iterator[None]:
@@ -187,6 +204,15 @@ class Scorer(nn.Module):
             yield
         finally:
             self._set_attention(packed=self.packs)
+
+    @contextmanager
+    def in_int8(self) -> Iterator[None]:
+        """Has frozen layers multiply in 8-bit integers, if this scorer uses them."""
+        before, self.ops.in_int8 = self.ops.in_int8, self.uses_int8
+        try:
+            yield
+        finally:
+            self.ops.in_int8 = before
 
     @contextmanager
     def replacing_blocks(self, blocks: dict[nn.Module, Any]) -> Iterator[None]:
@@ -254,8 +280,13 @@ class Scorer(nn.Module):
         inputs = packed.inputs | self._picture_inputs(forest)
         if not self._mixers:  # which would apply it
             inputs["attention_mask"] = placeholder_mask(inputs["input_ids"])
-        hidden = self.run_backbone(**inputs, forest=ForestAttention(forest, self.ops))
         nodes = np.concatenate([path[where] for path, where in zip(forest.paths, positions, strict=True)])
+        wanted = wanted_rows(nodes, len(forest), self.ops.token_multiple) if self._skips_unread else None
+        attention = ForestAttention(forest, self.ops, None if wanted is None else self.tensor(wanted))
+        hidden = self.run_backbone(**inputs, forest=attention)
+        if attention.ran_after_skip:
+            self._skips_unread, self.computed_tokens = False, self.computed_tokens - packed.tokens
+            return self.hidden_states(sequences, positions)
         return hidden.index_select(0, self.tensor(nodes))
 
     def prefetch(self, sequences: Sequence[TokenSequence]) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +19,7 @@ from tunecli.models.base import BaseModel
 from tunecli.models.pooling import Pooling
 from tunecli.scoring.scorer import Scorer
 
-Batching = Literal["single", "batched", "packed"]
+Batching = Literal["single", "batched", "packed", "packed for first tokens"]
 
 
 class SequenceScorer(Scorer):
@@ -28,7 +28,7 @@ class SequenceScorer(Scorer):
 
     @property
     def fast_paths(self) -> list[str]:
-        return {"single": [], "batched": ["batching"], "packed": ["packing"]}[self.batching] + super().fast_paths
+        return {"single": [], "batched": ["batching"]}.get(self.batching, ["packing"]) + super().fast_paths
 
     @property
     def batches(self) -> bool:
@@ -115,13 +115,20 @@ class TextScorer(SequenceScorer):
         assert self._pooling
         return self._pooling(hidden, pooled)
 
-    def run(self, sequences: Sequence[InputSequence]) -> Tensor:
+    def run(self, sequences: Sequence[InputSequence], skipped: float = 0.0) -> Tensor:
         if self.packs:
             return self._run_forest(sequences)
         lengths, stack = list(map(len, sequences)), layer_stack(self.transformer.base_model)
         inputs = self.padded_inputs(sequences, segments=any(each.second for each in sequences))
         self.computed_tokens += sum(lengths)
-        with Packing(lengths, self.device).around(stack) if stack and self.batching == "packed" else nullcontext():
+        # Checkpointing would run the last layer again without the hooks.
+        firsts_only = self.batching == "packed for first tokens" and not self.checkpoints_activations
+        firsts_only = firsts_only and all(each.trained[0] for each in sequences)  # or pooling starts after a prompt
+        with ExitStack() as packing:
+            if stack and self.batching.startswith("packed"):
+                packing.enter_context(
+                    Packing(lengths, self.device).around(stack, skipped=skipped if firsts_only else None)
+                )
             return self.run_padded(inputs, self._padded([each.trained for each in sequences]))
 
     def _run_forest(self, sequences: Sequence[InputSequence]) -> Tensor:
@@ -141,6 +148,8 @@ class TextScorer(SequenceScorer):
 
     def candidates(self, backends: Sequence[Ops]) -> Iterator[tuple[Batching, Ops | None]]:
         if layer_stack(self.transformer.base_model):
+            if not self._pooling or self._pooling.modes == ("cls",):  # the probe tells whether a head reads more
+                yield "packed for first tokens", None
             yield "packed", None
         elif self.is_causal:
             yield from (("single", ops) for ops in backends)
@@ -153,6 +162,10 @@ class TextScorer(SequenceScorer):
 
     @torch.enable_grad()
     def run_trial(self, trial: list[InputSequence]) -> list[Tensor]:
+        if self.batching == "packed for first tokens":
+            with torch.no_grad(), self.autocast():
+                if self.run(trial, skipped=torch.nan).isnan().any():
+                    raise ValueError("it reads more than each text's first token")
         seen: list[Tensor] = []
 
         def track(_: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

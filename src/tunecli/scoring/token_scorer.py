@@ -106,6 +106,10 @@ class TokenScorer(Scorer):
             return self.model(**inputs, use_cache=False, logits_to_keep=positions).logits[0]
         return self.model(**inputs, use_cache=False).logits[0, positions]
 
+    def use_proven_paths(self, events: Events) -> None:
+        self.transform = _observe_plain_pass(self, self.filler.truncated(1))[1]
+        self.use(self.ops, fused=True)
+
     def probe(self, backends: Sequence[Ops], events: Events) -> None:
         trial = _trial_sequences(self.transformer.config.get_text_config().vocab_size, self.pictures)
         try:

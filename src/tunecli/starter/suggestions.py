@@ -32,6 +32,7 @@ from tunecli.tasks.detection import method_for_data, method_for_model
 from tunecli.tasks.loading import open_model
 from tunecli.tasks.registry import find_row_kind
 from tunecli.terminal import gibibytes, plural
+from tunecli.training.int8 import int8_target
 from tunecli.training.memory import Footprint
 
 _USUAL_LENGTH: int = DataSettings.model_fields["max_length"].default
@@ -39,6 +40,7 @@ _LONGEST, _SHORTEST = 8192, 256  # the range in which data.max_length is chosen
 _VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _VISION_MODEL_TILE = 512  # pixels; at its own size, it cuts even a small picture into 17 tiles
 _ROWS_READ, _LABEL_TOKENS, _WORKING_TOKENS = 500, 16, 255  # a number needs room to be worked out
+_LONG_RUN = 1e12  # tokens times weights: about half a minute an epoch on a laptop
 _MAX_SKIPPED = 0.25  # more bad rows than this are a wrong setting, not stray faults
 
 
@@ -213,6 +215,14 @@ def _fit_machine(starter: Starter, config: Config, base: TaskModel, splits: Spli
     device = find_device("auto")
     free, dtype = free_memory(device), DTYPES[fastest_precision(device)]
     skeleton = add_adapter(build_skeleton(base), config.adapter, base.peft_task_type)
+    tokens = int(splits.train.column("tokens").sum())
+    if (
+        (target := int8_target(device))
+        and target.multiplier != "amx"
+        and tokens * skeleton.num_parameters() > _LONG_RUN
+    ):
+        starter.precision = Setting("auto", "exact; int8 is faster on this CPU, with a slightly rounded gradient")
+        events.say("On this CPU, train.precision: int8 would train faster, with a slightly rounded gradient.")
     lora, qlora = (
         Footprint.of(skeleton, base, adapter, dtype, fast=True).tokens_that_fit(free, checkpointing=True)
         for adapter in (AdapterSettings(type="lora"), AdapterSettings(type="qlora"))

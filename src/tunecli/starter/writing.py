@@ -54,6 +54,7 @@ class Starter:
     adapter: Setting = Setting("lora", "qlora needs the least memory; also dora, qdora and full")
     epochs: Setting = Setting(3)
     max_image_size: int | None = None
+    precision: Setting | None = None
     options: dict[str, Setting] = field(init=False)  # the method's
 
     def __post_init__(self) -> None:
@@ -115,6 +116,7 @@ def write_config(output: Path, starter: Starter) -> None:
             "epochs": starter.epochs,
             "batch_size": Setting(*row_kind_of(starter.method).batch_size),
             "learning_rate": _RATES.get(starter.method, Setting("auto")),
+            **({"precision": starter.precision} if starter.precision else {}),
         },
     }
     name = shlex.quote(str(output))

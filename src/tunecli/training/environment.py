@@ -1,9 +1,6 @@
 """`env`: describes this machine's devices, fast paths and library versions."""
 
 import platform
-from functools import cache
-from importlib.metadata import distributions
-from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,17 +14,11 @@ from tunecli.errors import first_line
 from tunecli.events import Events
 from tunecli.models.adapters import add_adapter
 from tunecli.models.devices import DTYPES, device_kinds, fastest_precision, free_memory
+from tunecli.models.versions import versions
 from tunecli.scoring.token_scorer import TokenScorer
+from tunecli.training.int8 import int8_target
 
-_LIBRARIES = ("tunecli", "torch", "transformers", "peft", "bitsandbytes", "accelerate", "tokenizers", "datasets")
 _TRIAL_SHAPE = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
-
-
-@cache
-def versions() -> dict[str, str]:
-    libraries = {name: found.version for name in _LIBRARIES for found in islice(distributions(name=name), 1)}
-    libraries["torch"] = str(torch.__version__)  # with its build, which the metadata of a wheel from PyPI leaves out
-    return {"python": platform.python_version(), **libraries}
 
 
 def describe_environment() -> dict[str, Any]:
@@ -54,6 +45,7 @@ def _describe(device: torch.device) -> dict[str, Any]:
         "free_bytes": free_memory(device),
         "precision": fastest,
         "precisions": list(dict.fromkeys([fastest, *([] if device.type == "cpu" else ["fp16"]), "fp32"])),
+        "int8": int8_target(device) is not None,
         **_try_fast_paths(device, DTYPES[fastest]),
     }
 

@@ -78,7 +78,8 @@ class Trainer:
         steps, record = self.steps, self.record
         self._between_steps()
         if record.steps == 0:
-            self._precompute()
+            with self.state.batcher.scorer.in_int8():
+                self._precompute()
         while not self._is_over:
             epoch = steps.epoch_of(record.steps + 1)
             self.events.emit(EpochStart(epoch))
@@ -95,7 +96,8 @@ class Trainer:
     def _step(self, step: int, epoch: int) -> None:
         record, settings, start = self.record, self.config.train, time.perf_counter()
         factor = lr_multiplier(step, self.steps.total_steps, settings)
-        result = train_step(self.state, step, factor, self.events)
+        with self.state.batcher.scorer.in_int8():
+            result = train_step(self.state, step, factor, self.events)
         seconds = time.perf_counter() - start
 
         record.steps = step

@@ -22,7 +22,7 @@ from tunecli.events import Events
 from tunecli.inference.teacher import TeacherModel
 from tunecli.methods import CoupledMethod, Method, method_settings
 from tunecli.models.adapters import add_adapter, add_adapter_like, saved_reach
-from tunecli.models.devices import DTYPES, fastest_precision, find_device, free_memory
+from tunecli.models.devices import dtype_of, fastest_precision, find_device, free_memory
 from tunecli.models.experts import check_experts
 from tunecli.models.quantisation import check_stored_quantisation, stored_bits
 from tunecli.models.structure import is_within, other_parts, projectors, towers, unwrapped
@@ -35,6 +35,7 @@ from tunecli.scoring.router_loss import router_loss_weight
 from tunecli.tasks.base import Rewards, TaskModel
 from tunecli.tasks.loading import open_model
 from tunecli.tasks.registry import find_row_kind
+from tunecli.training.int8 import check_int8
 from tunecli.training.memory import Footprint, MemoryPlan, picture_share, plan_memory
 from tunecli.training.optimizers import trained_parameters
 from tunecli.training.resume import PreviousRun, resolved_before
@@ -58,7 +59,7 @@ class RunPlan:
 
     @property
     def dtype(self) -> torch.dtype:
-        return DTYPES[self.config.train.precision]
+        return dtype_of(self.config.train.precision, self.device)
 
 
 def plan_run(
@@ -78,6 +79,8 @@ def plan_run(
     found = find_device(train.device)
     device = processes.own_device(found)
     _check_sharding(config, processes, events)
+    if train.precision == "int8":
+        check_int8(config, device, events)
 
     base = open_model(config.model, start, method.task)
     base.check_supported()
@@ -115,11 +118,12 @@ def plan_run(
         raise UserError("The processes have read different data. Give every machine the same files.")
 
     precision = fastest_precision(device) if train.precision == "auto" else train.precision
+    dtype = dtype_of(precision, device)
     if train.loss_scale != "dynamic" and precision != "fp16":
         place = config.where("train", "loss_scale")
         raise UserError(f"{place}: train.loss_scale is for fp16, and the precision is {precision}. Remove it.")
     pictures = picture_share(splits.train) if base.uses_pictures else 0
-    footprint = Footprint.of(skeleton, base, config.adapter, DTYPES[precision], fast=train.fast, pictures=pictures)
+    footprint = Footprint.of(skeleton, base, config.adapter, dtype, fast=train.fast, pictures=pictures)
     if train.activation_checkpointing == "offload" and device.type != "cuda":
         place = config.where("train", "activation_checkpointing")
         raise UserError(
@@ -129,8 +133,9 @@ def plan_run(
     free = host if device.type == "cpu" else min(processes.gather(free_memory(device)))
     host_bytes = host if device.type == "cuda" else 0
     others = [teacher.trained] if teacher else rewards.models if rewards else []
-    other_bytes = sum(each.weight_bytes(DTYPES[precision]) for each in others)
+    other_bytes = sum(each.weight_bytes(dtype) for each in others)
     other_bytes += 4 * footprint.trained_weights * (method.frozen_model == "start" and device.type == "cpu")
+    other_bytes += footprint.frozen_weights * (precision == "int8" and method.collects)  # the copy that sampling reads
     footprint = replace(
         footprint, shards=processes.size if train.shard else 1, host_bytes=host_bytes, other_bytes=other_bytes
     )

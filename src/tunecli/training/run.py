@@ -26,6 +26,7 @@ from tunecli.methods import Method
 from tunecli.models.adapters import add_adapter, load_adapter
 from tunecli.models.saving import save_model
 from tunecli.models.structure import is_in_head
+from tunecli.models.versions import versions
 from tunecli.models.weights import load_weights
 from tunecli.runs.folder import RunFolder
 from tunecli.runs.record import TOKENIZATION, RunRecord, weights_fingerprints
@@ -34,7 +35,7 @@ from tunecli.scoring.batcher import MicroBatcher
 from tunecli.scoring.frozen_models import create_frozen_model
 from tunecli.terminal import gibibytes
 from tunecli.training.checkpoints import MOST_ON_DISK, CheckpointManager
-from tunecli.training.environment import versions
+from tunecli.training.int8 import enable_int8
 from tunecli.training.loop import Trainer
 from tunecli.training.optimizers import LossScale, create_optimizer
 from tunecli.training.plan import RunPlan, plan_run
@@ -182,6 +183,8 @@ def build_trainer(plan: RunPlan, method: Method, record: RunRecord, processes: P
         scorer.enable_fast_paths(most if method.collects else min(longest, most), events)
     if plan.memory.checkpointing:
         scorer.checkpoint_activations(offload=plan.memory.checkpointing == "offload")
+    if settings.precision == "int8":
+        record.int8_cosine = enable_int8(scorer, plan.steps.batch(1), config, events)
     scorer.temperature = method.score_temperature
     if plan.teacher:
         scorer.teacher = plan.teacher.load(plan.device, plan.dtype, config.data.max_length, events)

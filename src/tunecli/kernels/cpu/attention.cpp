@@ -7,19 +7,22 @@
 constexpr Size MOST_WIDTH = 256;
 constexpr Size ROOM = BLOCK * MOST_WIDTH;
 
-// `tunecli.kernels.cpu.attention` has the same fields. Tokens and width are multiples of BLOCK.
+// `tunecli.kernels.cpu.attention` has the same fields. The width is a multiple of BLOCK, and `tokens` is
+// `present` rounded up to one, with lone tokens that the states lack.
 struct Attention {
-    Size tokens, heads, key_heads, width;
+    Size tokens, present, heads, key_heads, width;
     float scale, softcap;                        // 0 for no cap
     const int32_t *positions, *horizons;         // [tokens]; a query sees the positions from its horizon on
     const int32_t *visible_from, *subtree_ends;  // [tokens]; a key is seen by the queries between the two
-    const Number *query, *key, *value;           // [tokens, heads or key heads, width]
+    const Number *query, *key, *value;           // [present, heads or key heads, width]
     Operand* packed;                             // room for three times the keys
 };
 
 // BLOCK tokens of one head, as a source for packing.
-static auto block_of(const Number* states, Size heads, Size width, Size head, Size first) {
-    return [=](Size token, Size column) { return load(states + ((first + token) * heads + head) * width + column); };
+static auto block_of(const Attention& a, const Number* states, Size heads, Size head, Size first) {
+    const Number* start = states + (first * heads + head) * a.width;
+    Size stride = heads * a.width, present = a.present - first;
+    return [=](Size token, Size column) { return token < present ? load(start + token * stride + column) : Floats{}; };
 }
 
 // [BLOCK, width] to an operand of [width, BLOCK].
@@ -40,7 +43,7 @@ static void put_queries(const Attention& a, Number* states, Size head, Size firs
                         const float* factors) {
     SCRATCH float upright[ROOM];
     transpose(upright, sums, a.width, BLOCK, BLOCK);
-    for (Size token = 0; token < BLOCK; token++)
+    for (Size token = 0; token < smaller(a.present - first, BLOCK); token++)
         for (Size column = 0; column < a.width; column += LANES)
             store(states + ((first + token) * a.heads + head) * a.width + column,
                   load(upright + token * a.width + column) * factors[token]);
@@ -58,8 +61,8 @@ static PackedBlock packed_block(const Attention& a, Size key_head, Size first) {
 static void pack_keys_and_values(const Attention& a, bool is_backward) {
     in_parallel(a.tokens / BLOCK * a.key_heads, [&](Size task) {
         Size head = task % a.key_heads, first = task / a.key_heads * BLOCK;
-        auto keys = block_of(a.key, a.key_heads, a.width, head, first);
-        auto values = block_of(a.value, a.key_heads, a.width, head, first);
+        auto keys = block_of(a, a.key, a.key_heads, head, first);
+        auto values = block_of(a, a.value, a.key_heads, head, first);
         PackedBlock block = packed_block(a, head, first);
         pack_left(block.key, BLOCK, a.width, keys);
         if (is_backward) {
@@ -83,7 +86,7 @@ template <class Body> INLINE void for_each_block_of_scores(const Attention& a, S
     [[maybe_unused]] Tiles tiles;  // for every `multiply`, here and in the body
     SCRATCH Operand queries[ROOM];
     ALIGNED float scores[BLOCK * BLOCK];
-    pack_right_transposed(queries, a.width, block_of(a.query, a.heads, a.width, head, first));
+    pack_right_transposed(queries, a.width, block_of(a, a.query, a.heads, head, first));
     Ints indices[BLOCK / LANES], horizons[BLOCK / LANES];
     int32_t lowest_horizon = INT32_MAX;
     for (Size query = 0; query < BLOCK; query++) {
@@ -163,9 +166,9 @@ static void attend_block_backward(const Attention& a, Size head, Size first, con
                                   float* d_value) {
     SCRATCH Operand queries[ROOM], d_outputs[ROOM], transposed_d_outputs[ROOM], operand[BLOCK * BLOCK];
     SCRATCH float d_queries[ROOM], d_scores[BLOCK * BLOCK], mean_d_weights[BLOCK], scales[BLOCK];
-    auto own_output = block_of(output, a.heads, a.width, head, first);
-    auto own_d_output = block_of(d_output, a.heads, a.width, head, first);
-    pack_right(queries, BLOCK, a.width, block_of(a.query, a.heads, a.width, head, first));
+    auto own_output = block_of(a, output, a.heads, head, first);
+    auto own_d_output = block_of(a, d_output, a.heads, head, first);
+    pack_right(queries, BLOCK, a.width, block_of(a, a.query, a.heads, head, first));
     pack_right(d_outputs, BLOCK, a.width, own_d_output);
     pack_right_transposed(transposed_d_outputs, a.width, own_d_output);
     memset(d_queries, 0, a.width * BLOCK * sizeof(float));
@@ -210,7 +213,7 @@ extern "C" void attend_backward(const Attention& a, const Number* output, const 
             attend_block_backward(a, task / shares * group + turn % group, turn / group * BLOCK, output, log_masses,
                                   d_output, d_query, own, own + size);
     });
-    for_each_row(a.tokens * a.key_heads, a.width, [&](Size row) {
+    for_each_row(a.present * a.key_heads, a.width, [&](Size row) {
         const float* own = sums + row % a.key_heads * shares * 2 * size + row / a.key_heads * a.width;
         for (Size column = 0; column < a.width; column += LANES) {
             Floats key = {}, value = {};

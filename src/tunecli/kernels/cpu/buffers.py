@@ -9,6 +9,7 @@ import mmap
 import platform
 import weakref
 from collections import defaultdict
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ class Buffers:
             return torch.empty(shape, dtype=dtype)
         free = self._free[width * dtype.itemsize]
         try:
-            buffer = free.pop() if free else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            buffer = free.pop() if free else _mapped(size)
             if len(buffer) < size:
                 buffer.resize(size)
         except OSError:  # out of memory, which torch reports in the way that a step's retry knows
@@ -41,6 +42,13 @@ class Buffers:
         lent = memoryview(buffer)[:size]
         weakref.finalize(lent, free.append, buffer).atexit = False
         return torch.frombuffer(lent, dtype=dtype).view(shape).detach()  # not a view, which may not change in place
+
+
+def _mapped(size: int) -> mmap.mmap:
+    buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without huge pages, which spare the first step most of its faults
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer
 
 
 def keep_freed_memory() -> None:
@@ -52,4 +60,10 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
         libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
-        libc.malloc_trim(0)  # what loading and probing left behind
+    return_freed_memory()  # what loading and probing left behind
+
+
+def return_freed_memory() -> None:
+    """Gives the heap's holes back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

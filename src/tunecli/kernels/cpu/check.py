@@ -1,6 +1,7 @@
 """Hands out the native kernels once they have agreed with torch: they come from whichever compiler is at hand."""
 
 from collections.abc import Callable
+from itertools import chain, repeat
 from pathlib import Path
 from typing import get_args
 
@@ -10,11 +11,13 @@ from torch import Tensor
 
 from tunecli.kernels.attention import ForestAttention
 from tunecli.kernels.cached_attention import CachedPass, Pool
-from tunecli.kernels.cpu.library import Unavailable, targets, usable_instructions
+from tunecli.kernels.cpu.build import Unavailable
+from tunecli.kernels.cpu.library import targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.forest import Forest, Window
 from tunecli.kernels.ops import Activation, Ops
-from tunecli.kernels.tiled_attention import BLOCK
+
+_INT8_TOLERANCE = 2e-2  # rounding to 8 bits gives 1e-2
 
 
 def checked_ops(dtype: torch.dtype, cache: Path, say: Callable[[str], None]) -> Ops:
@@ -34,8 +37,9 @@ def checked_ops(dtype: torch.dtype, cache: Path, say: Callable[[str], None]) -> 
 
 def _checked(ops: NativeOps, cache: Path) -> NativeOps:
     dtype, tolerance = ops.dtype, 1e-5 if ops.dtype == torch.float32 else 2e-2
-    for ours, theirs in zip(_trial(ops, dtype, dtype), _trial(Ops(), dtype, torch.float32), strict=True):
-        if not (ours.float() - theirs).norm() < tolerance * theirs.norm():
+    trials = zip(_trial(ops, dtype, dtype), _trial(Ops(), dtype, torch.float32), strict=True)
+    for (ours, theirs), limit in zip(trials, chain([_INT8_TOLERANCE], repeat(tolerance)), strict=False):
+        if not (ours.float() - theirs).norm() < limit * theirs.norm():
             raise Unavailable(f"their results differ from torch's. Delete {cache}, and name another compiler in CXX")
     return ops
 
@@ -43,7 +47,8 @@ def _checked(ops: NativeOps, cache: Path) -> NativeOps:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _trial(ops: Ops, rounding: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
-    forest = Forest.of([np.arange(40), np.r_[:20, 50:70]]).padded(BLOCK)
+    """Returns a result of each kernel. The first is in int8."""
+    forest = Forest.of([np.arange(40), np.r_[:20, 50:74]])
     drawn = torch.randn(4, len(forest), 2, 40, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
     a, b, c, d = drawn.to(rounding).to(dtype)
     weight, angles = c[0, 0], (c[:, :1].contiguous(), d[:, :1].contiguous())
@@ -54,7 +59,10 @@ def _trial(ops: Ops, rounding: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
     pool, table = Pool(), np.arange(len(forest)).reshape(2, -1)
     pool.size = len(forest)
     step = CachedPass(pool, ops, table, table.ravel() // table.shape[1], table.ravel() % table.shape[1], a.device)
+    ops.in_int8 = True
+    operand, ops.in_int8 = ops.operand(a.flatten(1)), False
     return [
+        ops.add_products([(operand, b.flatten(1).T), (operand, d.view(-1, len(b)))]),
         step(a, b, c, Window(20), 0.2, 3.0, weight[:2]),
         ops.add_products([(a.flatten(1), b.flatten(1).T), (c.flatten(1)[:, :64], d.view(-1, 64)[:64])]),
         normalized,

@@ -3,7 +3,7 @@
 // A row's sums are taken in the same order whatever other rows there are, so its bits don't depend on them.
 #include <stdlib.h>
 
-#include "matmul.h"
+#include "products.h"
 #include "rows.h"
 
 // The structs are as in decoding.py. A linear layer has `weight` or else `packed`, and an adapter if it has a rank.
@@ -13,6 +13,7 @@ struct Linear {
     const uint8_t* packed;
     const float *levels, *scales;
     const uint16_t* narrow;  // `weight` again, if bf16 holds it exactly: half as much to read
+    const Words* quantised;  // in int8, which is then read instead
 };
 
 struct Norm {
@@ -59,21 +60,6 @@ INLINE float total_of(Floats values) {
     return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
-// A piece of a row, as the multiplier takes it.
-#ifdef MULTIPLIER_BF16
-constexpr Size PIECE = 2 * LANES;
-INLINE Floats piece(const Number* from, Size count) {
-    Floats pairs = {};
-    memcpy(&pairs, from, count * sizeof *from);
-    return pairs;
-}
-INLINE Floats multiply_add(Floats sum, Floats left, Floats right) { return add_product(sum, (Words)left, (Words)right); }
-#else
-constexpr Size PIECE = LANES;
-template <class Stored> INLINE Floats piece(const Stored* from, Size count) { return load(from, count); }
-INLINE Floats multiply_add(Floats sum, Floats left, Floats right) { return sum + left * right; }
-#endif
-
 constexpr Size TILE_ROWS = 4, TILE_COLUMNS = LANES == 16 ? 4 : 3, TASK_COLUMNS = 24;  // a tile's sums fit the registers
 
 // Adds the products of ROWS rows of `left` with the tile's rows of a weight. Meanwhile it fetches from `next` on,
@@ -87,7 +73,7 @@ INLINE void add_dots(Floats (&sums)[ROWS][TILE_COLUMNS], const Number* left, Siz
         UNROLLED for (Size row = 0; row < ROWS; row++) {
             Floats own = piece(left + row * stride + at, count);
             UNROLLED for (Size column = 0; column < TILE_COLUMNS; column++)
-                sums[row][column] = multiply_add(sums[row][column], own, right[column]);
+                sums[row][column] = add_product(sums[row][column], (Words)own, (Words)right[column]);
         }
     };
     Size at = 0;
@@ -107,6 +93,11 @@ struct Rows {
     Number* output;
     Size stride;
 };
+
+INLINE Floats finished(const Linear& layer, Floats totals, Size first, Size count) {
+    if (layer.gain) totals += totals * load(layer.gain + first, count);
+    return layer.bias ? totals + load(layer.bias + first, count) : totals;
+}
 
 template <Size ROWS, class Stored>
 static void fill_tile(const Linear& layer, const Rows& rows, Size top, Size first, const Stored* weight) {
@@ -128,12 +119,8 @@ static void fill_tile(const Linear& layer, const Rows& rows, Size top, Size firs
         Floats totals = {};
         UNROLLED for (Size column = 0; column < TILE_COLUMNS; column++) totals[column] = total_of(sums[row][column]);
         Number* to = rows.output + (top + row) * rows.stride + first;
-        auto finish = [&](Size count) __attribute__((always_inline)) {
-            if (layer.gain) totals += totals * load(layer.gain + first, count);
-            if (layer.bias) totals += load(layer.bias + first, count);
-            store(to, totals, count);
-        };
-        width == TILE_COLUMNS ? finish(TILE_COLUMNS) : finish(width);
+        if (width == TILE_COLUMNS) store(to, finished(layer, totals, first, TILE_COLUMNS), TILE_COLUMNS);
+        else store(to, finished(layer, totals, first, width), width);
     }
 }
 
@@ -158,18 +145,39 @@ static void fill_columns(const Linear& layer, const Rows& rows, Size first) {
     fill_tiles(layer, rows, first, last, expanded.data);
 }
 
-INLINE Size tasks_of(const Linear& layer) { return (layer.outputs + TASK_COLUMNS - 1) / TASK_COLUMNS; }
-
-// Writes the outputs of up to three layers side by side.
-static void multiply_layers(Size count, const Linear* layers, Rows rows) {
+// Writes the outputs of up to three layers side by side, by fill(layer, its rows, first column) for each `width`.
+template <class Fill> void in_pieces_of_columns(Size count, const Linear* layers, Rows rows, Size width, Fill fill) {
     Size tasks = 0;
-    for (Size index = 0; index < count; index++) tasks += tasks_of(layers[index]);
+    for (Size index = 0; index < count; index++) tasks += pieces(layers[index].outputs, width);
     in_parallel(tasks, [=](Size task) {
         const Linear* layer = layers;
         Rows own = rows;
-        for (; task >= tasks_of(*layer); layer++)
-            task -= tasks_of(*layer), own.output += layer->outputs, own.lows += layer->rank;
-        fill_columns(*layer, own, task * TASK_COLUMNS);
+        for (; task >= pieces(layer->outputs, width); layer++)
+            task -= pieces(layer->outputs, width), own.output += layer->outputs, own.lows += layer->rank;
+        fill(*layer, own, task * width);
+    });
+}
+
+static void multiply_layers(Size count, const Linear* layers, Rows rows) {
+    in_pieces_of_columns(count, layers, rows, TASK_COLUMNS, fill_columns);
+}
+
+// The same on the int8 kernels of training.
+static void multiply_quantised_layers(Size count, const Linear* layers, Rows rows) {
+    const Matrix x{rows.x, layers->inputs, rows.count, layers->inputs, true};
+    Numbers room(pieces(rows.count, PANEL) * 2 * vectors_of(x.depth) * sizeof(Words) / sizeof(Number));
+    const Words* left = (const Words*)room.data;
+    quantise_matrix(&x, false, (Words*)room.data);
+    in_pieces_of_columns(count, layers, rows, STRIP, [=](const Linear& layer, const Rows& own, Size first) {
+        Term terms[] = {{nullptr, 0, {nullptr, layer.inputs, layer.outputs}, left, layer.quantised},
+                        {own.lows, own.low_stride, {layer.up, layer.rank, layer.outputs, layer.rank, true}}};
+        Size width = smaller(layer.outputs - first, STRIP);
+        fill_patch(own.output, own.stride, layer.rank ? 2 : 1, terms, {0, own.count, first, width}, layer.outputs);
+        for (Size row = 0; row < own.count && (layer.gain || layer.bias); row++)
+            along(width, [&](Size at, Size lanes) {
+                Number* to = own.output + row * own.stride + first + at;
+                store(to, finished(layer, load(to, lanes), first + at, lanes), lanes);
+            });
     });
 }
 
@@ -182,7 +190,8 @@ static void project(Size count, const Linear* layers, Size rows, const Number* x
     }
     Numbers lows(rows * ranks);
     multiply_layers(count, downs, {rows, x, nullptr, 0, lows.data, ranks});
-    multiply_layers(count, layers, {rows, x, lows.data, ranks, output, outputs});
+    auto multiply = layers->quantised ? multiply_quantised_layers : multiply_layers;
+    multiply(count, layers, {rows, x, lows.data, ranks, output, outputs});
 }
 
 extern "C" void decode_linear(const Linear* layer, Size rows, const Number* x, Number* output) {
@@ -219,7 +228,7 @@ extern "C" void decode_mlp(const Mlp* mlp, Size rows, const Number* x, Number* o
 // One head of one token, with a running softmax over runs of keys.
 static void attend_head(const Heads& heads, const Cached& step, Size token, Size head, const Number* query,
                         const Number* keys, const Number* values, Number* output) {
-    constexpr Size RUN = 64, WIDEST = 512, TOGETHER = 8;  // sums that don't wait for each other
+    constexpr Size RUN = 64, WIDEST = 512, AT_ONCE = 8;  // sums that don't wait for each other
     const Size width = heads.width, stride = heads.key_heads * width, end = step.positions[token] + 1;
     const Size offset = head / (heads.heads / heads.key_heads) * width;
     const bool is_first = head % (heads.heads / heads.key_heads) == 0;  // of those that share these keys
@@ -233,16 +242,16 @@ static void attend_head(const Heads& heads, const Cached& step, Size token, Size
         Size starts[RUN];  // of each key, and of its value
         for (Size place = 0; place < RUN; place++)
             starts[place] = slots[first + (place < count ? place : 0)] * stride + offset;
-        for (Size place = 0; place < count; place += TOGETHER) {
-            Floats products[TOGETHER] = {};
+        for (Size place = 0; place < count; place += AT_ONCE) {
+            Floats products[AT_ONCE] = {};
             along(width, [&](Size at, Size lanes) {
                 Floats own = load(query + at, lanes);
-                UNROLLED for (Size next = 0; next < TOGETHER; next++) {
+                UNROLLED for (Size next = 0; next < AT_ONCE; next++) {
                     if (is_first) __builtin_prefetch(values + starts[place + next] + at);
                     products[next] += own * load(keys + starts[place + next] + at, lanes);
                 }
             });
-            UNROLLED for (Size next = 0; next < TOGETHER; next++)
+            UNROLLED for (Size next = 0; next < AT_ONCE; next++)
                 scores[place + next] = total_of(products[next]) * heads.scale;
         }
         for (Size place = 0; place < count; place++) {

@@ -13,20 +13,21 @@ from torch import Tensor, nn
 from tunecli.kernels.blocks import MLP, Attention, Norm
 from tunecli.kernels.cpu.cached_attention import MOST_WIDTH, Heads, cached_of, fields
 from tunecli.kernels.cpu.ops import NativeOps, is_usual_4bit
+from tunecli.kernels.cpu.products import quantise
 from tunecli.kernels.layers import FusedLayers
 from tunecli.kernels.linear import Projection, can_fuse
 from tunecli.kernels.weights import block_scales
 
 MOST_ROWS = 128  # more would leave the cache, and torch's matmuls are as fast by then
 FEW_ROWS = 4  # whose speed is that of reading the weights
-_NARROW = WeakValueDictionary[int, Tensor]()  # by address, so that models which share a weight share its copy
+_NARROW = WeakValueDictionary[tuple[int, bool], Tensor]()  # by address and `in_int8`, for models that share a weight
 
 Block = Callable[[Tensor, dict[str, Any]], Any]  # returns None for an input that it can't take
 
 
 class _Linear(Structure):
     _fields_ = fields(c_int64, "inputs outputs rank") + fields(
-        c_void_p, "weight bias down up gain packed levels scales narrow"
+        c_void_p, "weight bias down up gain packed levels scales narrow quantised"
     )
 
 
@@ -49,14 +50,19 @@ class _Unsuited(Exception):
     """A block that stays with its layout's own code, such as one with 8-bit or sharded weights."""
 
 
-def _narrow_copy(weight: Tensor) -> Tensor | None:
-    if (copy := _NARROW.get(weight.data_ptr())) is not None:
+def _narrow_copy(ops: NativeOps, layer: Any) -> Tensor | None:
+    weight = layer.weight.data
+    if (copy := _NARROW.get(key := (weight.data_ptr(), ops.in_int8))) is not None:
         return copy
-    if not weight.is_contiguous() or any(
-        map(Tensor.any, (each.view(torch.int16)[:, ::2] for each in (weight[:1], weight)))
-    ):
-        return None  # the lower half of some number is in use
-    return _NARROW.setdefault(weight.data_ptr(), weight.bfloat16())
+    if ops.in_int8:
+        copy = quantise(ops.library, ops.weight(layer, ops.dtype).T, _empty, is_right=True)
+    elif weight.is_contiguous() and not any(each.view(torch.int16)[:, ::2].any() for each in (weight[:1], weight)):
+        copy = weight.bfloat16()  # the lower half of no number is in use
+    return None if copy is None else _NARROW.setdefault(key, copy)
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, _: int) -> Tensor:
+    return torch.empty(shape, dtype=dtype)
 
 
 class NativeBlocks:
@@ -91,7 +97,11 @@ class NativeBlocks:
 
     def _linear(self, projection: Projection) -> _Linear:
         base, address = projection.base, self._address
-        if is_usual_4bit(base, self._ops.dtype):
+        if self._ops.in_int8 and isinstance(base, nn.Linear):
+            if projection.narrow is None:
+                projection.narrow = _narrow_copy(self._ops, base)
+            linear = _Linear(quantised=address(projection.narrow, torch.int32))
+        elif is_usual_4bit(base, self._ops.dtype):
             state = base.weight.quant_state
             linear = _Linear(
                 packed=address(base.weight, torch.uint8), scales=address(block_scales(state), torch.float32)
@@ -100,12 +110,14 @@ class NativeBlocks:
         elif type(base) is nn.Linear:
             linear = _Linear(weight=address(base.weight))
             if self._narrows and projection.narrow is None:
-                projection.narrow = _narrow_copy(base.weight.data)
+                projection.narrow = _narrow_copy(self._ops, base)
             linear.narrow = address(projection.narrow, torch.bfloat16)
         else:
             raise _Unsuited
         linear.inputs, linear.outputs, linear.bias = base.in_features, base.out_features, address(base.bias)
         if update := projection.update(self._ops, self._ops.dtype):
+            if linear.quantised and len(update.a) % 2 and self._ops.library.target.multiplier != "fp32":
+                raise _Unsuited  # which multiplies pairs
             linear.rank, linear.down, linear.up = len(update.a), address(update.a), address(update.b)
             linear.gain = address(update.gain)
         return linear

@@ -1,43 +1,18 @@
-"""Builds the kernels for this CPU's instructions, caches the library, and calls into it."""
+"""Chooses the kernels' build for this CPU's instructions, loads it, and calls into it."""
 
-import contextlib
 import ctypes
-import hashlib
-import os
-import shlex
-import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_SOURCES = Path(__file__).parent
-_OPTIONS = ["-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
-_DIGEST_BYTES = hashlib.sha256().digest_size
-_AVX512 = ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
+from tunecli.kernels.cpu.build import AVX512, PREBUILT, TARGETS, Target, Unavailable, build, file_name, is_whole
 
-
-@dataclass(frozen=True)
-class Target:
-    dtype: torch.dtype
-    has_avx512: bool
-    multiplier: Literal["fp32", "bf16", "amx"]  # the last two are for bf16 tensors
-
-    @property
-    def options(self) -> list[str]:
-        return [
-            "-mavx2",
-            "-mfma",
-            *(f"-m{name.replace('_', '')}" for name in _AVX512 if self.has_avx512),
-            f"-DNUMBERS_{'BF16' if self.dtype == torch.bfloat16 else 'FP32'}",
-            f"-DMULTIPLIER_{self.multiplier.upper()}",
-        ]
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def usable_instructions() -> dict[str, Any]:
@@ -49,32 +24,30 @@ def usable_instructions() -> dict[str, Any]:
 def targets(dtype: torch.dtype, capabilities: Mapping[str, Any]) -> list[Target]:
     """Returns the targets that suit this CPU, the fastest first."""
     has = capabilities.get
-    if sys.platform != "linux" or dtype not in (torch.float32, torch.bfloat16) or not (has("avx2") and has("fma3")):
+    if sys.platform != "linux" or not (has("avx2") and has("fma3")):
         return []
-    found = []
-    if all(map(has, _AVX512)):
-        # Linux lets a process use AMX only once it has asked, which `_init_amx` does.
-        if dtype == torch.bfloat16 and has("amx_bf16") and torch.cpu._init_amx():
-            found.append(Target(dtype, True, "amx"))
-        elif dtype == torch.bfloat16 and has("avx512_bf16"):  # not beside AMX, where oneDNN's products are faster
-            found.append(Target(dtype, True, "bf16"))
-        found.append(Target(dtype, True, "fp32"))
-    return [*found, Target(dtype, False, "fp32")]
 
+    def suits(target: Target) -> bool:
+        needs = [*AVX512 * target.has_avx512, *["avx512_vnni" if target.has_avx512 else "avx_vnni"] * target.has_vnni]
+        needs += {"fp32": [], "bf16": ["avx512_bf16"], "amx": ["avx512_bf16", "amx_bf16"]}[target.multiplier]
+        return _DTYPES[target.numbers] == dtype and all(map(has, needs))
 
-class Unavailable(Exception):
-    pass
+    found = list(filter(suits, TARGETS))
+    if found and found[0].multiplier == "amx":
+        # Linux lets a process use AMX only once it has asked. Beside it, oneDNN's products beat our bf16 ones.
+        del found[1 if torch.cpu._init_amx() else 0]
+    return found
 
 
 class Library:
     def __init__(self, target: Target, cache: Path) -> None:
-        self.target = target
+        self.target, self.dtype = target, _DTYPES[target.numbers]
         try:
-            self._library = _load(target.options, cache)
+            self._library = _load(target, cache)
         except OSError:  # a cache that is read-only, or from which nothing may be run
             try:
                 with tempfile.TemporaryDirectory() as folder:
-                    self._library = _load(target.options, Path(folder))
+                    self._library = _load(target, Path(folder))
             except OSError as error:
                 raise Unavailable(str(error)) from error
         try:
@@ -107,39 +80,6 @@ def _as_c(argument: Tensor | float | bytes | ctypes.Structure) -> Any:
     return argument if isinstance(argument, bytes) else ctypes.byref(argument)
 
 
-def _load(options: list[str], cache: Path) -> ctypes.CDLL:
-    sources = sorted(path for path in _SOURCES.iterdir() if path.suffix in (".cpp", ".h"))
-    key = hashlib.sha256(repr([_OPTIONS, options, [path.read_bytes() for path in sources]]).encode()).hexdigest()
-    built = cache / f"{key[:24]}.so"
-    if not _is_whole(built):
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as folder:  # so that processes which race each get a whole file
-            fresh = Path(folder) / built.name
-            _compile([path for path in sources if path.suffix == ".cpp"], options, fresh)
-            code = fresh.read_bytes()
-            fresh.write_bytes(code + hashlib.sha256(code).digest())
-            fresh.replace(built)
-    return ctypes.CDLL(str(built))
-
-
-def _is_whole(built: Path) -> bool:
-    """Checks the digest at a library's end, since loading a truncated one kills the process."""
-    with contextlib.suppress(FileNotFoundError):
-        content = built.read_bytes()
-        return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
-    return False
-
-
-def _compile(sources: list[Path], options: list[str], output: Path) -> None:
-    compiler = shlex.split(os.environ.get("CXX", "")) or [name for name in ("g++", "clang++") if shutil.which(name)][:1]
-    if not compiler:
-        raise Unavailable("there is no C++ compiler. Install g++ or clang++")
-    if not shutil.which(compiler[0]):
-        raise Unavailable(f"CXX names {compiler[0]}, which isn't installed. Correct or unset it")
-    as_one = "".join(f'#include "{path.name}"\n' for path in sources)
-    command = [*compiler, *_OPTIONS, *options, "-I", str(_SOURCES), "-x", "c++", "-", "-o", str(output)]
-    done = subprocess.run(command, input=as_one, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        errors = (line for line in done.stderr.splitlines() if "error" in line.lower())
-        reason = next(errors, f"status {done.returncode}")
-        raise Unavailable(f"{compiler[0]} failed ({reason}). Name another compiler in CXX")
+def _load(target: Target, cache: Path) -> ctypes.CDLL:
+    prebuilt = PREBUILT / file_name(target)
+    return ctypes.CDLL(str(prebuilt if is_whole(prebuilt) else build(target, cache)))

@@ -3,6 +3,8 @@
 // A bf16 multiplier takes two numbers times two others and adds both to a float. A left operand is then row-major as
 // usual, and a right one has its rows interleaved in pairs. The fp32 multiplier's operands are plain.
 #pragma once
+#include <utility>
+
 #include "vectors.h"
 
 constexpr Size BLOCK = 32;
@@ -16,6 +18,15 @@ using Operand = uint16_t;
 constexpr Size PAIR = 2;
 INLINE Words interleaved(const Floats* rows) { return rounded(rows[0]) >> 16 | (rounded(rows[1]) & 0xffff0000); }
 #endif
+
+// A piece of a row, as the multiplier takes it.
+constexpr Size PIECE = PAIR * LANES;
+template <class Stored> INLINE Floats piece(const Stored* from, Size count) {
+    if (PAIR == 1) return load(from, count);
+    Floats pairs = {};
+    memcpy(&pairs, from, count * sizeof *from);
+    return pairs;
+}
 
 // Writes `vector_at(row, column)`, which holds LANES columns, as a left operand.
 template <class Source> INLINE void pack_left(Operand* to, Size rows, Size columns, Source vector_at) {
@@ -35,17 +46,64 @@ template <class Source> INLINE void pack_right(Operand* to, Size rows, Size colu
         }
 }
 
+// Lanes from LANES on are the second vector's.
+template <int... FROM> INLINE Floats shuffled(Floats a, Floats b) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, FROM...);
+#else
+    return __builtin_shuffle(a, b, Ints{FROM...});
+#endif
+}
+
+// Swaps the two off-diagonal parts, of SIDE by SIDE, in each part of twice that, and goes on with half the side.
+template <int SIDE, int... LANE> INLINE void transpose_parts(Floats* rows, std::integer_sequence<int, LANE...> lanes) {
+    UNROLLED for (Size row = 0; row < LANES; row++)
+        if (!(row & SIDE)) {
+            Floats a = rows[row], b = rows[row + SIDE];
+            rows[row] = shuffled<(LANE & SIDE ? LANES + LANE - SIDE : LANE)...>(a, b);
+            rows[row + SIDE] = shuffled<(LANE & SIDE ? LANES + LANE : LANE + SIDE)...>(a, b);
+        }
+    if constexpr (SIDE > 1) transpose_parts<SIDE / 2>(rows, lanes);
+}
+
+INLINE void transpose_square(Floats* rows) { transpose_parts<LANES / 2>(rows, std::make_integer_sequence<int, LANES>{}); }
+
 // Of 32-bit words. So it also turns a left operand into the right operand of its transpose, and back.
 static void transpose(void* to, const void* from, Size rows, Size columns, Size stride) {
-    using Four = uint32_t __attribute__((vector_size(16), aligned(4), may_alias));
-    for (Size row = 0; row < rows; row += 4)
-        for (Size column = 0; column < columns; column += 4) {
-            Four in[4];
-            UNROLLED for (Size i = 0; i < 4; i++)
-                in[i] = *(const Four*)((const uint32_t*)from + (row + i) * stride + column);
-            UNROLLED for (Size i = 0; i < 4; i++)
-                *(Four*)((uint32_t*)to + (column + i) * rows + row) = Four{in[0][i], in[1][i], in[2][i], in[3][i]};
+    for (Size row = 0; row < rows; row += LANES)
+        for (Size column = 0; column < columns; column += LANES) {
+            Floats square[LANES];
+            UNROLLED for (Size i = 0; i < LANES; i++) square[i] = load((const float*)from + (row + i) * stride + column);
+            transpose_square(square);
+            UNROLLED for (Size i = 0; i < LANES; i++) store((float*)to + (column + i) * rows + row, square[i]);
         }
+}
+
+INLINE Floats add_product(Floats sum, Words left, Words right) {
+    if constexpr (PAIR == 2) return add_pair_products(sum, left, right);
+    else return sum + (Floats)left * (Floats)right;
+}
+
+constexpr Size HEIGHT = LANES / 2;  // two vectors of sums for each of these rows fill half the registers
+
+// result[ROWS, VECTORS * LANES] += left[ROWS, depth] right[depth, VECTORS * LANES], or = without ADD.
+template <bool ADD, Size ROWS, Size VECTORS>
+INLINE void multiply_tile(float* result, Size result_stride, const Operand* left, Size left_stride,
+                          const Operand* right, Size right_stride, Size depth) {
+    Floats sums[ROWS * VECTORS];
+    auto place = [=](Size i) { return result + i / VECTORS * result_stride + i % VECTORS * LANES; };
+    UNROLLED for (Size i = 0; i < ROWS * VECTORS; i++) sums[i] = ADD ? load(place(i)) : Floats{};
+    _Pragma("GCC unroll 4") for (Size step = 0; step < depth; step += PAIR) {
+        Words rights[VECTORS];
+        UNROLLED for (Size i = 0; i < VECTORS; i++)
+            memcpy(rights + i, right + step * right_stride + i * LANES * PAIR, 4 * LANES);
+        UNROLLED for (Size i = 0; i < ROWS * VECTORS; i++) {
+            uint32_t word;
+            memcpy(&word, left + i / VECTORS * left_stride + step, sizeof word);
+            sums[i] = add_product(sums[i], word + Words{}, rights[i % VECTORS]);
+        }
+    }
+    UNROLLED for (Size i = 0; i < ROWS * VECTORS; i++) store(place(i), sums[i]);
 }
 
 #ifdef MULTIPLIER_AMX
@@ -81,45 +139,14 @@ static void multiply(float* result, const Operand* left, const Operand* right, S
 #else
 struct Tiles {};
 
-INLINE Floats add_product(Floats sum, Words left, Words right) {
-#ifdef MULTIPLIER_BF16
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));  // its header takes longer to compile than we do
-    return sum;
-#else
-    return sum + (Floats)left * (Floats)right;
-#endif
-}
-
-constexpr Size HEIGHT = LANES / 2;  // two vectors of sums for each of these rows fill half the registers
-
-// result[HEIGHT, VECTORS * LANES] += left[HEIGHT, depth] right[depth, VECTORS * LANES], or = without ADD.
-template <bool ADD, Size VECTORS>
-INLINE void multiply_tile(float* result, Size result_stride, const Operand* left, Size left_stride,
-                          const Operand* right, Size right_stride, Size depth) {
-    Floats sums[HEIGHT * VECTORS];
-    auto place = [=](Size i) { return result + i / VECTORS * result_stride + i % VECTORS * LANES; };
-    UNROLLED for (Size i = 0; i < HEIGHT * VECTORS; i++) sums[i] = ADD ? load(place(i)) : Floats{};
-    for (Size step = 0; step < depth; step += PAIR) {
-        Words rights[VECTORS];
-        UNROLLED for (Size i = 0; i < VECTORS; i++)
-            memcpy(rights + i, right + step * right_stride + i * LANES * PAIR, 4 * LANES);
-        UNROLLED for (Size i = 0; i < HEIGHT * VECTORS; i++) {
-            uint32_t word;
-            memcpy(&word, left + i / VECTORS * left_stride + step, sizeof word);
-            sums[i] = add_product(sums[i], word + Words{}, rights[i % VECTORS]);
-        }
-    }
-    UNROLLED for (Size i = 0; i < HEIGHT * VECTORS; i++) store(place(i), sums[i]);
-}
-
 // result[rows, columns] += left[rows, depth] right[depth, columns], or = without ADD.
 template <bool ADD>
 __attribute__((noinline)) static void multiply(float* result, const Operand* left, const Operand* right, Size rows,
                                                Size depth, Size columns) {
     for (Size row = 0; row < rows; row += HEIGHT)
         for (Size column = 0; column < columns; column += 2 * LANES)
-            multiply_tile<ADD, 2>(result + row * columns + column, columns, left + row * depth, depth,
-                                  right + column * PAIR, columns, depth);
+            multiply_tile<ADD, HEIGHT, 2>(result + row * columns + column, columns, left + row * depth, depth,
+                                          right + column * PAIR, columns, depth);
 }
 
 #endif

@@ -1,8 +1,7 @@
 """`Ops` on the native kernels. Tensors of another type than the library's go to torch."""
 
 import math
-import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,16 @@ from torch import Tensor
 
 from tunecli.kernels.cached_attention import CachedPass
 from tunecli.kernels.cpu import cached_attention as cached
+from tunecli.kernels.cpu import products
 from tunecli.kernels.cpu.attention import MOST_WIDTH, NativeAttention, tree_of
 from tunecli.kernels.cpu.buffers import Buffers
-from tunecli.kernels.cpu.library import Library, Target, address
+from tunecli.kernels.cpu.build import Target
+from tunecli.kernels.cpu.library import Library, address
 from tunecli.kernels.ops import Activation, AttentionSpec, Ops, Term
 from tunecli.kernels.weights import bitsandbytes_class, block_scales
 
 _QUANTISED_BLOCK = 64  # as in rows.h
-_SIDE_MULTIPLE, _TERM = 16, struct.Struct("PPqqq")  # as in products.cpp
+_FEWEST_ROWS = 8  # for which packing the right matrix pays
 
 
 class NativeOps(Ops):
@@ -26,9 +27,11 @@ class NativeOps(Ops):
     cpu_logits = 2**22  # they stay in their own type and are swept once, so a block can be larger
 
     def __init__(self, target: Target, cache: Path) -> None:
-        self.dtype = target.dtype
         self.library = Library(target, cache)
+        self.dtype = self.library.dtype
         self._buffers = Buffers()
+        if self.dtype == torch.float32:  # only in bf16 does torch generate code for each new size
+            self.token_multiple = 1
 
     def _takes(self, *tensors: Tensor) -> bool:
         return all(tensor.dtype == self.dtype and tensor.is_contiguous() for tensor in tensors)
@@ -51,24 +54,38 @@ class NativeOps(Ops):
         self.library.call("expand_4bit", len(scales), layer.weight, state.code.float(), scales, weight)
         return weight
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        if self.library.target.multiplier != "bf16" or not _is_native_term(left, right):
+    def operand(self, x: Tensor) -> Any:
+        if not (self.in_int8 and x.dtype == self.dtype and x.numel()):
+            return x
+        return products.Quantised(products.quantise(self.library, x.T, self._buffers.empty, is_right=False), x)
+
+    def multiply(self, left: Any, right: Tensor) -> Tensor:
+        if not self._multiplies(left, right):
             return super().multiply(left, right)
-        return _native_products(self.library, [(left, right)], left.new_empty(len(left), right.shape[1]))
+        rows = products.original(left).shape[0]
+        return products.add_products(self.library, [(left, right)], right.new_empty(rows, right.shape[1]))
 
     def add_products(self, terms: Iterable[Term]) -> Tensor:
-        if self.library.target.multiplier != "bf16":
-            return super().add_products(terms)
         ours: list[Term] = []
-        others: list[Term] = []  # such as an adapter's, at a rank of 8
+        others: list[Term] = []
         for term in terms:
-            (ours if _is_native_term(*term) else others).append(term)
+            (ours if self._multiplies(*term) else others).append(term)
         if not ours:
             return super().add_products(others)
-        total = _native_products(self.library, ours, self.activations(ours[0][0], ours[0][1].shape[1]))
+        left, right = ours[0]
+        total = self.activations(products.original(left), right.shape[1])
+        products.add_products(self.library, ours, total)
         for left, right in others:
             total.addmm_(left, right)
         return total
+
+    def _multiplies(self, left: Any, right: Tensor) -> bool:
+        """torch is slow with an adapter's narrow matrices, and in bf16 generates code for each new size of a forest."""
+        if isinstance(left, products.Quantised):
+            return True
+        (rows, depth), multiplier = left.shape, self.library.target.multiplier
+        is_suited = multiplier == "fp32" or (multiplier == "bf16" and depth % 2 == 0)
+        return is_suited and left.dtype == right.dtype == self.dtype and rows >= _FEWEST_ROWS and right.numel() > 0
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
         if not (self._takes(x, weight) and weight.shape == x.shape[-1:]):
@@ -150,24 +167,3 @@ def is_usual_4bit(layer: Any, dtype: torch.dtype) -> bool:
         return False
     state = layer.weight.quant_state
     return state.dtype == dtype and state.blocksize == _QUANTISED_BLOCK and not state.shape[1] % _QUANTISED_BLOCK
-
-
-def _is_native_term(left: Tensor, right: Tensor) -> bool:
-    return (
-        left.dtype == right.dtype == torch.bfloat16
-        and not any(side % _SIDE_MULTIPLE or not side for side in (*left.shape, *right.shape))
-        and (right.is_contiguous() or right.T.is_contiguous())
-    )
-
-
-def _native_products(library: Library, terms: Sequence[Term], output: Tensor) -> Tensor:
-    """oneDNN multiplies as fast, but generates and keeps code for each new shape, and a forest's size is often new."""
-    rows, columns = output.shape
-    lefts = [left if left.stride(1) == 1 else left.contiguous() for left, _ in terms]
-    table = b""
-    for left, (_, right) in zip(lefts, terms, strict=True):
-        height, depth = left.shape
-        assert (height, *right.shape) == (rows, depth, columns)
-        table += _TERM.pack(left.data_ptr(), right.data_ptr(), depth, left.stride(0), not right.is_contiguous())
-    library.call("add_products", rows, columns, torch.get_num_threads(), len(terms), table, output)
-    return output

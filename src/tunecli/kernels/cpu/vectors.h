@@ -17,18 +17,26 @@ using Number = uint16_t;  // the upper half of a float
 using Number = float;
 #endif
 
+#ifndef TUNECLI_LANES  // the tests define it, to run the code for AVX-512 on any CPU
 #ifdef __AVX512F__
-constexpr Size LANES = 16;
+#define TUNECLI_LANES 16
 #else
-constexpr Size LANES = 8;
+#define TUNECLI_LANES 8
 #endif
+#endif
+constexpr Size LANES = TUNECLI_LANES;
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 using HalfWords = uint16_t __attribute__((vector_size(2 * LANES)));
 
+#include "instructions.h"
+
 constexpr float LOG2_E = 1.4426950408889634f;
+
+INLINE Size smaller(Size a, Size b) { return a < b ? a : b; }
+INLINE Size pieces(Size whole, Size piece) { return (whole + piece - 1) / piece; }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
@@ -52,13 +60,7 @@ INLINE Floats load(const float* from, Size count = LANES) {
 INLINE Floats load(const uint16_t* from, Size count = LANES) {
     HalfWords halves = {};
     memcpy(&halves, from, count * sizeof *from);
-#ifdef __clang__
-    return (Floats)(__builtin_convertvector(halves, Words) << 16);
-#else  // for which gcc takes four instructions
-    Words words;
-    asm("vpmovzxwd %1, %0" : "=v"(words) : "vm"(halves));
-    return (Floats)(words << 16);
-#endif
+    return (Floats)(widened(halves) << 16);
 }
 
 INLINE void store(float* to, Floats values, Size count = LANES) { memcpy(to, &values, count * sizeof *to); }

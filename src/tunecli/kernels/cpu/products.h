@@ -1,0 +1,159 @@
+// A sum of matrix products, such as x Wᵀ + (x Aᵀ) Bᵀ, in one pass over the output.
+//
+// A task takes a band of rows and a strip of columns. It packs its own part of each right matrix into the cache, so no
+// weight has a second copy, and reads the left ones where they lie.
+#pragma once
+#include "int8.h"
+#include "threads.h"
+
+constexpr Size STRIP = 64, MOST_ROWS = 1056;
+constexpr Size PACKED = 864 * STRIP / LANES;  // vectors of right matrices, which stay in the second-level cache
+constexpr Size MOST_DEPTH = 768 * PAIR, MOST_PARTS = 12;      // of one matrix among them, as it is and in int8
+constexpr Size PANEL = 2 * LANES, TALL = LANES == 8 ? 6 : 8;  // a tile, whose sums fit the registers
+constexpr Size TOGETHER = LANES == 8 ? 12 : 8;                // rows: a multiple of TALL and of HEIGHT
+
+// In int8, the left operand is quantised already, and the right one may be. `products.py` has the same fields.
+struct Term {
+    const Number* left;
+    Size left_stride;
+    Matrix right;
+    const Words *quantised_left, *quantised_right;
+};
+
+// Some rows and up to STRIP columns of the output.
+struct Patch {
+    Size top, height, first, width;
+};
+
+// A run of a term's depth, with its right matrix packed for one patch.
+struct Run {
+    const Term* term;
+    Size start, depth;
+    Floats* packed;
+};
+
+extern "C" void quantise_matrix(const Matrix* matrix, Size is_right, Words* output);
+
+// The part of a whole quantised matrix that has this column, from `start` in the depth on.
+INLINE const Quantised* part_of(const Words* matrix, Size depth, Size column, Size start) {
+    return (const Quantised*)(matrix + column / LANES * vectors_of(depth) + vectors_of(start));
+}
+
+INLINE Size packed_vectors(const Run& run) {
+    if (run.term->quantised_right) return 0;
+    return STRIP / LANES * (run.term->quantised_left ? vectors_of(run.depth) : pieces(run.depth, PIECE) * LANES);
+}
+
+static void pack_panels(const Run& run, Patch patch) {
+    const Matrix& right = run.term->right;
+    Size steps = pieces(run.depth, PIECE), vectors = pieces(patch.width, LANES);
+    for (Size outer = 0; outer < (right.is_transposed ? vectors : steps); outer++)  // in the order of memory
+        for (Size inner = 0; inner < (right.is_transposed ? steps : vectors); inner++) {
+            Size step = right.is_transposed ? inner : outer, vector = right.is_transposed ? outer : inner;
+            Floats square[LANES], *to = run.packed + (vector / 2 * steps + step) * PANEL + vector % 2;
+            read_square<true>(square, right, run.start + step * PIECE, patch.first + vector * LANES);
+            UNROLLED for (Size row = 0; row < LANES; row++) to[2 * row] = square[row];
+        }
+}
+
+static void quantise_panels(const Run& run, Patch patch) {
+    for (Size start = 0; start < run.depth; start += SCALED)
+        for (Size at = 0; at < pieces(patch.width, PANEL) * PANEL; at += LANES) {
+            auto* part = const_cast<Quantised*>(part_of((const Words*)run.packed, run.depth, at, start));
+            quantise<true>(*part, run.term->right, run.start + start, patch.first + at);
+        }
+}
+
+// `sums` is [TOGETHER, STRIP], and the patch no higher.
+static void add_run(float* sums, const Run& run, Patch patch) {
+    SCRATCH Operand copied[TALL * MOST_DEPTH];
+    for (Size row = 0; row < patch.height; row += TALL) {
+        Size stride = run.term->left_stride;
+        const Number* own = run.term->left + (patch.top + row) * stride + run.start;
+        const Operand* left = (const Operand*)own;
+        if (sizeof(Number) != sizeof(Operand) || row + TALL > patch.height) {
+            for (Size line = 0; line < smaller(patch.height - row, TALL); line++)
+                along(run.depth, [&](Size at, Size count) {
+                    store(copied + line * MOST_DEPTH + at, load(own + line * stride + at, count), count);
+                });
+            left = copied, stride = MOST_DEPTH;
+        }
+        for (Size at = 0; at < patch.width; at += PANEL) {
+            const Operand* right = (const Operand*)run.packed + at * pieces(run.depth, PIECE) * PIECE;
+            float* tile = sums + row * STRIP + at;
+            if (patch.width - at > LANES) multiply_tile<true, TALL, 2>(tile, STRIP, left, stride, right, PANEL, run.depth);
+            else multiply_tile<true, TALL, 1>(tile, STRIP, left, stride, right, PANEL, run.depth);
+        }
+    }
+}
+
+static void add_quantised_run(float* sums, const Run& run, Patch patch) {
+    const Term& term = *run.term;
+    auto right = [&](Size at, Size start) {
+        if (!term.quantised_right) return part_of((const Words*)run.packed, run.depth, at, start);
+        return part_of(term.quantised_right, term.right.depth, patch.first + at, run.start + start);
+    };
+    for (Size start = 0; start < run.depth; start += SCALED)
+        for (Size at = 0, depth = smaller(run.depth - start, SCALED); at < patch.width; at += PANEL) {
+            const Quantised &first = *right(at, start), &second = *right(at + LANES, start);
+            for (Size row = patch.top; row < patch.top + patch.height; row += HEIGHT) {
+                const Quantised& left = *part_of(term.quantised_left, term.right.depth, row, run.start + start);
+                float* tile = sums + (row - patch.top) * STRIP + at;
+                if (patch.height > 1) add_quantised_tile<HEIGHT>(tile, STRIP, left, row % LANES, first, second, depth);
+                else add_quantised_tile<1>(tile, STRIP, left, row % LANES, first, second, depth);
+            }
+        }
+}
+
+// Asks for a share of the strip of a right matrix that will be packed later, so that memory is read meanwhile.
+INLINE void prefetch_share(const Matrix& right, Size first, Size share, Size shares) {
+    Size width = smaller(right.columns - first, STRIP), rows = right.is_transposed ? width : right.depth;
+    Size bytes = (right.is_transposed ? right.depth : width) * sizeof(Number), lines = pieces(bytes, 64);
+    const Number* start = right.data + first * (right.is_transposed ? right.stride : 1);
+    Size from = rows * lines * share / shares, row = from / lines, line = from % lines;
+    for (Size count = rows * lines * (share + 1) / shares - from; count > 0; count--) {
+        __builtin_prefetch((const char*)(start + row * right.stride) + 64 * line, 0, 1);
+        if (++line == lines) line = 0, row++;
+    }
+}
+
+// `next` is the first column of a patch that is still to come.
+static void fill_patch(Number* output, Size stride, Size count, const Term* terms, Patch patch, Size next) {
+    SCRATCH float kept[MOST_ROWS * STRIP];
+    SCRATCH Floats packed[PACKED];
+    for (Size index = 0, start = 0; index < count;) {
+        const bool is_first = !index && !start;
+        Run runs[8], *end = runs;
+        for (Floats* free = packed; index < count && end < runs + 8; end++) {
+            const Term& term = terms[index];
+            Size most = term.quantised_left ? MOST_PARTS * SCALED : MOST_DEPTH;
+            *end = {&term, start, smaller(term.right.depth - start, most), free};
+            if ((free += packed_vectors(*end)) > packed + PACKED) break;
+            if (!term.quantised_right) (term.quantised_left ? quantise_panels : pack_panels)(*end, patch);
+            if ((start += most) >= term.right.depth) index++, start = 0;
+        }
+        const bool is_last = index == count;
+        for (Size row = 0; row < patch.height; row += TOGETHER) {
+            Patch rows{patch.top + row, smaller(patch.height - row, TOGETHER), patch.first, patch.width};
+            float* sums = is_first && is_last ? kept : kept + row * STRIP;
+            Number* to = output + rows.top * stride + rows.first;
+            if (is_first) memset(sums, 0, TOGETHER * STRIP * sizeof(float));
+            for (Size line = 0; is_last && line < rows.height; line++)
+                for (Size at = 0; at < STRIP; at += 64 / sizeof(Number)) __builtin_prefetch(to + line * stride + at, 1);
+            for (const Run* run = runs; run < end; run++) {
+                // As peft does, which rounds a layer's output before it adds the adapter's.
+                for (Size at = 0; sizeof(Number) == 2 && run->term != terms && !run->start && at < TOGETHER * STRIP; at += LANES)
+                    store(sums + at, (Floats)(rounded(load(sums + at)) & 0xffff0000));
+                if (Matrix right = run->term->right; next < right.columns && patch.height > 4 * TOGETHER) {
+                    right.data += run->start * (right.is_transposed ? 1 : right.stride), right.depth = run->depth;
+                    prefetch_share(right, next, row / TOGETHER, pieces(patch.height, TOGETHER));
+                }
+                (run->term->quantised_left ? add_quantised_run : add_run)(sums, *run, rows);
+            }
+            for (Size line = 0; is_last && line < rows.height; line++)
+                along(rows.width, [&](Size at, Size lanes) {
+                    store(to + line * stride + at, load(sums + line * STRIP + at), lanes);
+                });
+        }
+    }
+}

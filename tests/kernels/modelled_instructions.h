@@ -1,0 +1,24 @@
+// AVX-512's bf16 and VNNI instructions in plain C++, as Intel's manual defines them, for CPUs that lack them.
+#define TUNECLI_INSTRUCTIONS_H
+#define TUNECLI_LANES 16
+#include <stdint.h>
+
+using ModelledFloats = float __attribute__((vector_size(64)));
+using ModelledInts = int32_t __attribute__((vector_size(64)));
+using ModelledWords = uint32_t __attribute__((vector_size(64)));
+using ModelledHalves = uint16_t __attribute__((vector_size(32)));
+#define MODELLED __attribute__((noinline)) static
+
+MODELLED ModelledWords widened(ModelledHalves halves) { return __builtin_convertvector(halves, ModelledWords); }
+
+MODELLED ModelledFloats add_pair_products(ModelledFloats sum, ModelledWords left, ModelledWords right) {
+    sum += (ModelledFloats)(left & 0xffff0000) * (ModelledFloats)(right & 0xffff0000);
+    return sum + (ModelledFloats)(left << 16) * (ModelledFloats)(right << 16);
+}
+
+MODELLED ModelledInts add_byte_products(ModelledInts sum, const ModelledWords* left, const ModelledWords* right) {
+    for (int word = 0; word < 2; word++)
+        for (int shift = 0; shift < 32; shift += 8)
+            sum += (ModelledInts)(left[word] >> shift & 255) * ((ModelledInts)(right[word] << (24 - shift)) >> 24);
+    return sum;
+}
