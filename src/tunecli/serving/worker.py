@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from tunecli.errors import first_line
 from tunecli.events import Events
 from tunecli.inference.request import Request
+from tunecli.kernels.cpu.buffers import return_freed_memory
 from tunecli.serving.protocol import ApiError
 from tunecli.tasks.base import Completer
 
@@ -47,6 +48,8 @@ class Worker(threading.Thread):
                 del item  # which holds a whole request
             for completer in (each for each in self._completers if not each.engine.is_idle):
                 self._step(completer)
+                if completer.engine.is_idle:  # or the holes that passes of varying size leave would add up
+                    return_freed_memory()
 
     def _step(self, completer: Completer) -> None:
         try:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -71,12 +72,12 @@ class ChatCompleter(Completer):
             content = response.message["content"].removeprefix(response.output.removesuffix(response.answer))
             return Reply(response.reasoning, content if is_over else "", response.calls * is_over, *state)
 
-        def on_token(request: Request) -> None:
+        def on_token(number: int, request: Request) -> None:  # it names no request, which would make a cycle
             if streams or request.is_over:
-                on_reply(first + requests.index(request), reply(request))
+                on_reply(number, reply(request))
 
-        requests = [Request(tokens, decoding, first + number, on_token) for number in range(options.samples)]
-        return requests
+        numbers = range(first, first + options.samples)
+        return [Request(tokens, decoding, number, partial(on_token, number)) for number in numbers]
 
     def _tokens(self, prompt: Prompt | str | Sequence[int], responder: Responder) -> Tokens:
         encoder, base = self._trained.encoder, self._trained.model.base
