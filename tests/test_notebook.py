@@ -49,7 +49,7 @@ def test_the_cells_run(data, model, tmp_path, monkeypatch):
 
     assert installed == ["./tunecli (1).zip"]
     for archive, folder in zip(downloaded, ("adapter", "whole"), strict=True):
-        shutil.unpack_archive(archive, folder, **({"filter": "data"} if archive.endswith(".tar") else {}))
+        shutil.unpack_archive(archive, folder)
     tuned = oracle.load_tuned(model, "adapter").merge_and_unload().state_dict()
     merged = AutoModelForCausalLM.from_pretrained("whole").state_dict()
     assert oracle.update_error(oracle.load_base(model).state_dict(), tuned, merged) < 1e-2

@@ -119,7 +119,11 @@ def _arguments(batch: Batch) -> dict[str, Any]:
 
     rollouts = batch.rollouts
     columns = {name: [each.columns[name] for each in rollouts] for name in rollouts[0].columns}
-    answers = [each.row.prompt for each in rollouts], list(map(_completion, rollouts)), [each.ids for each in rollouts]
+    answers: tuple[list[Any], ...] = (
+        [each.row.prompt for each in rollouts],
+        list(map(_completion, rollouts)),
+        [each.ids for each in rollouts],
+    )
     arguments = {
         name: [*map(copy.deepcopy, each)]
         for name, each in (columns | dict(zip(_ANSWERS, answers, strict=True))).items()
