@@ -1,3 +1,3 @@
-from tunecli.cli import main
+from tunecli.cli import program
 
-main()
+program()

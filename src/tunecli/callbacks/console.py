@@ -15,6 +15,7 @@ from rich.table import Column
 
 from tunecli import terminal
 from tunecli.events import Callback, EpochEnd, Evaluation, Events, Notice, Progress, RunEnd, RunStart, StepEnd
+from tunecli.imports import import_libraries
 from tunecli.terminal import duration, gibibytes, plural, quiet_libraries
 
 _SECONDS_BETWEEN_LINES = 10
@@ -177,6 +178,7 @@ def reporting(quiet: bool, listeners: Sequence[object] = ()) -> Iterator[Events]
     screen = ConsoleReporter()
     try:
         with quiet_libraries():
+            import_libraries()
             yield Events(listeners if quiet else [screen, *listeners])
     finally:
         screen.close()

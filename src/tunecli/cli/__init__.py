@@ -9,6 +9,7 @@ from tunecli.cli.app import app
 from tunecli.cli.habits import check_habits
 from tunecli.distributed import launch
 from tunecli.errors import Interrupted, TunecliError, first_line
+from tunecli.imports import skip_teardown
 
 
 def _resume_command(arguments: list[str]) -> str:
@@ -40,3 +41,13 @@ def main() -> None:
         message = str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}\n--debug shows where."
         terminal.console(stderr=True).print(f"Error: {terminal.printable(message)}", style="red")
         sys.exit(error.exit_status if isinstance(error, TunecliError) else 1)
+
+
+def program() -> None:
+    """Runs `main` as all that this process does."""
+    try:
+        main()
+    except SystemExit as end:
+        if not end.code and sys.argv[1:2] == ["predict"]:  # which is often short, and run many times
+            skip_teardown()
+        raise

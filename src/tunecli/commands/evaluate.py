@@ -7,9 +7,11 @@ from typing import Any
 from tunecli.callbacks import import_dotted
 from tunecli.callbacks.console import reporting
 from tunecli.commands import PathLike
+from tunecli.data.dataset.early_faults import check_readable
 from tunecli.errors import TunecliError, UserError, suggest
 from tunecli.inference.options import EvalOptions, InferenceOptions, OwnMetric, Schema, pass_at
 from tunecli.methods import Task
+from tunecli.runs.rows import legacy_data_settings
 from tunecli.runs.targets import Target, find_target
 from tunecli.tables import check_table, write_table
 
@@ -119,6 +121,8 @@ def eval_options(
         if value and not (generate or needs_answers or any(method and method.reward_settings for method in methods)):
             raise UserError(f"--{name} is for generated answers. Add --generate.")
     named = _columns(columns)
+    for source in (data, general):
+        check_readable(source, legacy_data_settings(targets[0].config.data, targets[0].record))
     return EvalOptions(
         data, limit, general, generate, answers, asked, decide_by, samples, named, judge, judge_model, needs_answers
     )

@@ -4,6 +4,8 @@ from pathlib import Path
 from tunecli import files, terminal
 from tunecli.callbacks.console import reporting
 from tunecli.commands import PathLike
+from tunecli.data.dataset.early_faults import first_unreadable_row
+from tunecli.data.formats.file import ReadOptions
 from tunecli.errors import UserError
 from tunecli.methods import find_method
 from tunecli.runs.folder import RunFolder
@@ -44,6 +46,7 @@ def init(
         if not quiet:
             terminal.write(listing)
         return
+    first_unreadable_row(source, ReadOptions())  # for the faults of the whole file; stray rows are skipped
     with reporting(quiet) as events:
         from tunecli.starter.suggestions import suggest_settings
 

@@ -7,7 +7,9 @@ from typing import Any, ParamSpec
 from tunecli.callbacks.console import reporting
 from tunecli.commands import PathLike
 from tunecli.errors import UserError
+from tunecli.inference.inputs import check_inputs, joined, read_inputs, text_inputs
 from tunecli.inference.options import InferenceOptions, Schema, picture_paths
+from tunecli.runs.rows import legacy_data_settings
 from tunecli.runs.targets import find_target
 from tunecli.tables import EXCEL_CELL_LIMIT, check_table, write_table
 from tunecli.terminal import plural
@@ -71,10 +73,9 @@ def predict_compactly(
     if table:
         target.check_output(table, source)
         check_table(table, overwrite)
+    check_inputs(source, column, target.config.data)
     with reporting(quiet) as events:
-        from tunecli.inference.inputs import joined, read_inputs, text_inputs
         from tunecli.inference.trained import TrainedModel
-        from tunecli.runs.rows import legacy_data_settings
 
         trained = TrainedModel(target)
         trained.require(prompt_name=prompt_name, top_labels=top_labels, generation=options.needs_generation)

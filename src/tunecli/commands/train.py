@@ -4,6 +4,7 @@ from typing import Any
 
 from tunecli.callbacks import check_hooks, create_callbacks
 from tunecli.callbacks.console import reporting
+from tunecli.commands.check import check_data
 from tunecli.config import Config, ConfigSource, load_config
 from tunecli.distributed import launch
 from tunecli.errors import UserError
@@ -38,6 +39,8 @@ def train(
         listeners = [*create_callbacks(settings), *own]
         RunFolder(settings.output).check_free(resume or overwrite)
     _refuse_overwriting_inputs(settings, method)
+    if not resume:  # which may read its rows as an earlier release did
+        check_data(settings, method)
     with reporting(quiet or not is_main, listeners) as events:
         from tunecli.training.run import run_training
 

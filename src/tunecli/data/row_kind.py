@@ -14,6 +14,7 @@ from tunecli.data.rows import Record, Row, UnclearColumns, UnusableRow
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from tunecli.config.schema import DataSettings
     from tunecli.data.dataset.splits import Splits
     from tunecli.data.dataset.store import ExampleSet
     from tunecli.data.layouts.layout import FileLayout, Layout
@@ -48,6 +49,14 @@ class RowKind:
         kind = copy.copy(self)
         kind.options = options
         return kind
+
+    @property
+    def has_open_options(self) -> bool:
+        return False
+
+    def settled_by(self, data: DataSettings) -> RowKind:
+        """Returns the kind with its open options as the training rows decide them."""
+        return self
 
     @property
     def roles(self) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from tunecli.config.schema import DataSettings
+from tunecli.data.dataset.early_faults import first_unreadable_row
 from tunecli.data.formats import first_rows, read_rows
 from tunecli.data.formats.file import ReadOptions
 from tunecli.data.formats.sources import resolve_files
@@ -66,8 +67,7 @@ def about_pictures(text: str, images: Sequence[str]) -> str:
 
 
 def read_inputs(source: str, column: str | None, settings: DataSettings, kind: RowKind, events: Events) -> list[Input]:
-    options = replace(ReadOptions.of(settings, is_run_data=False), keep_all=True)
-    options = replace(options, names=(column,)) if column else options
+    options = _read_options(column, settings)
     pictures = {role: name for role, name in settings.columns.items() if kind.role_aliases.get(role, role) == "images"}
     columns = {"prompt": column, **(pictures if kind.takes_pictures else {})} if column else settings.columns
     inputs: list[Input] = []
@@ -94,10 +94,25 @@ def read_inputs(source: str, column: str | None, settings: DataSettings, kind: R
     return checked(inputs, events)
 
 
+def check_inputs(source: str | None, column: str | None, settings: DataSettings) -> None:
+    """Raises the faults of a file that can be found without the model."""
+    if problem := first_unreadable_row(source, _read_options(column, settings)):
+        raise _refusal(problem)
+
+
+def _read_options(column: str | None, settings: DataSettings) -> ReadOptions:
+    options = replace(ReadOptions.of(settings, is_run_data=False), keep_all=True)
+    return replace(options, names=(column,)) if column else options
+
+
+def _refusal(problem: Problem) -> UserError:
+    return UserError(f"{problem}. Mend or remove the row.")  # it couldn't be kept in the output
+
+
 def _whole_rows(file: str, options: ReadOptions, events: Events) -> Iterator[Row]:
     for row in read_rows(file, options, events.warn):
-        if isinstance(row, Problem):  # it couldn't be kept in the output
-            raise UserError(f"{row}. Mend or remove the row.")
+        if isinstance(row, Problem):
+            raise _refusal(row)
         yield row
 
 

@@ -38,9 +38,10 @@ class _CrossEntropy(Method):
 
     @property
     def row_kind(self) -> str | RowKind:
-        if self.multi_label == "auto":  # until training resolves it, and in the runs of releases without this key
+        # Until training resolves it, and in the runs of releases without this key.
+        if self.multi_label == "auto" and not self.separator:
             return self.rows
-        return find_row_kind(self.rows).with_options(multi_label=self.multi_label, separator=self.separator)
+        return find_row_kind(self.rows).with_options(multi_label=bool(self.multi_label), separator=self.separator)
 
     def counts(self, example: Example) -> dict[str, int]:
         return {"examples": 1, "known": example.label is not None}

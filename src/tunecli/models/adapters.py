@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunecli.config.schema import AdapterSettings
 from tunecli.errors import UserError, first_line, nearest
+from tunecli.imports import without_unused_bitsandbytes
 from tunecli.kernels.linear import ADAPTER
 from tunecli.kernels.weights import dense_weight, is_frozen_linear
 from tunecli.models.added_tokens import check_continued_rows, check_head_bias, rows_to_train
@@ -48,7 +49,8 @@ def add_adapter(model: Any, settings: AdapterSettings, task_type: str | None, re
     config = lora_config(model, settings, task_type)
     vars(config).update(copy.deepcopy(reach))
     try:
-        adapted = get_peft_model(model, config)
+        with without_unused_bitsandbytes():
+            adapted = get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise UserError(f"adapter.targets can't be adapted: {first_line(error)}") from error
     check_head_bias(adapted)
@@ -80,7 +82,7 @@ def saved_reach(skeleton: Any, folder: Path) -> dict[str, Any]:
 
 def add_adapter_like(skeleton: Any, folder: Path) -> Any:
     """Returns the weightless model with an adapter of a saved one's shape."""
-    with explain_mismatch(skeleton, folder):
+    with explain_mismatch(skeleton, folder), without_unused_bitsandbytes():
         config = read_adapter(skeleton, folder).config
         config.init_lora_weights, config.inference_mode = True, False
         adapted = get_peft_model(skeleton, config)
@@ -94,7 +96,7 @@ def load_adapter(model: Any, folder: Path, *, dropout: float | None = None) -> A
         saved = read_adapter(model, folder)
         if dropout is not None:
             saved.config.lora_dropout = dropout
-        with _refusing_unmatched_keys(model, saved.config):
+        with _refusing_unmatched_keys(model, saved.config), without_unused_bitsandbytes():
             adapted = PeftModel.from_pretrained(
                 model,
                 str(folder),

@@ -13,12 +13,10 @@ from typing import Any
 import numpy as np
 
 from tunecli.config.schema import DataSettings
-from tunecli.data.dataset.store import DataReport, StoreWriter
+from tunecli.data.dataset.store import StoreWriter
+from tunecli.data.dataset.walk import ERRORS_SHOWN, RowWalk
 from tunecli.data.examples import Tokens, TokenSequence
-from tunecli.data.formats import first_rows, read_rows
-from tunecli.data.formats.file import ReadOptions
 from tunecli.data.layouts.layout import FileLayout
-from tunecli.data.layouts.recognition import recognise
 from tunecli.data.row_kind import RowEncoder, RowKind
 from tunecli.data.rows import BadRow, Correction, Document, Label, Problem, Row, RowsRefused, UnusableRow
 from tunecli.data.tokenize.vocabulary import Passage
@@ -26,7 +24,6 @@ from tunecli.errors import UserError
 from tunecli.events import Events, Progress
 
 _BATCH, _BATCH_CHARACTERS = 512, 2**21  # a tokenizer needs about a hundred bytes for each character
-_ERRORS_SHOWN = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,21 +36,17 @@ class _Rendered:
     details: dict[str, Any]
 
 
-class StoreBuilder:
+class StoreBuilder(RowWalk[_Rendered]):
     """Makes one pass over some sources. `is_run_data` says that the settings were written for them."""
+
+    kind: RowKind
 
     def __init__(
         self, encoder: RowEncoder, settings: DataSettings, kind: RowKind, events: Events, *, is_run_data: bool = True
     ) -> None:
+        super().__init__(settings, kind, is_run_data=is_run_data)
         self.encoder = encoder
-        self.settings = settings
-        self.kind = kind
         self.events = events
-        self.report = DataReport(settings.max_length)
-        self.options = ReadOptions.of(settings, is_run_data=is_run_data)
-        self.warnings: list[str] = []  # the guesses that reading took
-        self._errors: list[Problem] = []
-        self._has_bad_rows = False
         self._stop_ids: set[int] = set()
 
     def write(self, sources: Sequence[str], folder: Path) -> None:
@@ -62,9 +55,9 @@ class StoreBuilder:
             for source in sources:
                 self._write_source(source, writer)
             self.events.emit(Progress("Reading rows", self.report.rows, self.report.rows))
-            self._raise_errors()
+            self.raise_errors()
             if not writer.kept:
-                reasons = "".join(f"\n{problem}" for problem in self.report.dropped[:_ERRORS_SHOWN])
+                reasons = "".join(f"\n{problem}" for problem in self.report.dropped[:ERRORS_SHOWN])
                 message = f"{', '.join(sources)}: no rows are left to train on.{reasons}"
                 raise RowsRefused(message, overlong=self.report.overlong > 0)
             self.report.stop_ids = sorted(self._stop_ids or self.encoder.end_of_turn_ids)
@@ -72,12 +65,11 @@ class StoreBuilder:
             writer.finish(self.report, self.encoder.pictures)
 
     def _write_source(self, source: str, writer: StoreWriter) -> None:
-        self.report.sources.append(source)
         rows_before = self.report.rows
         # The tokenizer works outside Python's lock, so one batch is tokenised while the next is rendered.
         with ThreadPoolExecutor(1) as worker:
             waiting: list[tuple[list[_Rendered], Future[list[TokenSequence]]]] = []
-            for rows in _batches(self._rendered(source)):
+            for rows in _batches(filter(None, self.walk(source))):
                 passages = [passage for row in rows for passage in row.passages]
                 waiting.append((rows, worker.submit(self.encoder.tokenize, passages)))
                 if len(waiting) > 1:
@@ -88,28 +80,7 @@ class StoreBuilder:
         if self.report.rows == rows_before:
             raise UserError(f"{source} has no rows.")
 
-    def _rendered(self, source: str) -> Iterator[_Rendered]:
-        items = read_rows(source, self.options, self.warnings.append)
-        layout = None
-        while not layout and len(self._errors) <= _ERRORS_SHOWN and (first := first_rows(items)):
-            rows = [row for row in first if isinstance(row, Row)]
-            layout = self._recognise(rows) if rows else None
-            for item in itertools.chain(first, items if layout else ()):
-                self.report.rows += 1
-                if isinstance(item, Problem):
-                    self._reject(item)
-                elif layout and (ready := self._render(item, layout)):
-                    yield ready
-                if len(self._errors) > _ERRORS_SHOWN:
-                    return
-
-    def _recognise(self, rows: list[Row]) -> FileLayout:
-        layout = recognise(rows, self.settings.columns, self.kind)
-        entry = {"source": rows[0].source, "name": layout.name, "columns": layout.columns, "unused": layout.unused}
-        self.report.layouts.append(entry)
-        return layout
-
-    def _render(self, row: Row, layout: FileLayout) -> _Rendered | None:
+    def _read(self, row: Row, layout: FileLayout) -> _Rendered | None:
         notes = set(row.notes)
         try:
             record = layout.read(row.values)
@@ -188,21 +159,6 @@ class StoreBuilder:
         kept = [cut for cut in cuts if cut.trained.any()]
         self.kind.check_sequences(whole, kept, limit)
         return kept
-
-    def _reject(self, problem: Problem) -> None:
-        self._has_bad_rows = self.settings.bad_rows != "skip"
-        (self._errors if self._has_bad_rows else self.report.dropped).append(problem)
-
-    def _raise_errors(self) -> None:
-        if not self._errors:
-            return
-        errors = sorted(self._errors, key=lambda problem: (self.report.sources.index(problem.source), problem.line))
-        lines = [str(problem) for problem in errors[:_ERRORS_SHOWN]]
-        if len(errors) > _ERRORS_SHOWN:
-            lines.append("... and more.")
-        if self._has_bad_rows:
-            lines.append("Mend these rows, or set `data.bad_rows: skip` to leave them out.")
-        raise RowsRefused("\n".join(lines), bad=self._has_bad_rows, overlong=self.report.overlong > 0)
 
 
 def _parts(text: TokenSequence, opening: Tokens, limit: int) -> Iterator[TokenSequence]:

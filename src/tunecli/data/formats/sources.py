@@ -54,17 +54,19 @@ def resolve_files(
     *,
     held_out: bool = False,
     pictures: bool = False,
+    local_only: bool = False,
     warn: Callable[[str], None] = lambda message: None,
 ) -> list[str]:
     """Returns the files for `read_rows`, in order.
 
     Of a source with splits, that is the training split, or with `held_out` the validation or test split. `warn` hears
-    of the data that is left out. With `pictures`, a folder of them counts as one file.
+    of the data that is left out. With `pictures`, a folder of them counts as one file. With `local_only`, a Hub
+    data set has none.
     """
     files = []
     for source in sources:
         try:
-            expansion = _Expansion(os.path.expanduser(source), held_out, warn)  # noqa: PTH111 (keeps the spelling)
+            expansion = _Expansion(os.path.expanduser(source), held_out, local_only, warn)  # noqa: PTH111 (as typed)
             files += (pictures and expansion.picture_folders()) or expansion.files()
         except OSError as error:
             raise UserError(f"The data in {source} can't be read: {error.strerror}.") from None
@@ -75,6 +77,7 @@ def resolve_files(
 class _Expansion:
     source: str
     held_out: bool
+    local_only: bool
     warn: Callable[[str], None]
 
     def files(self) -> list[str]:
@@ -90,7 +93,7 @@ class _Expansion:
         folder, colon, rest = self.source.rpartition(":")
         if colon and folder and Path(folder).is_dir():  # a clone of a Hub data set, with its configs
             config, _, split = rest.partition("@")
-            return self._choose(_download(folder, config), split or None)
+            return [] if self.local_only else self._choose(_download(folder, config), split or None)
         if re.search(r"[*?[]", self.source) and not re.search(r"@\w+\[", self.source):
             return self._glob()
         if self._may_be_on_hub():
@@ -134,7 +137,7 @@ class _Expansion:
             raise UserError(f"{self.source}: a Hub data set is written OWNER/NAME, or OWNER/NAME:CONFIG@SPLIT.")
         if re.search(r"[\[+]", match["split"] or ""):
             raise UserError(f"{self.source}: name one whole split. data.limit takes fewer rows, and a list takes more.")
-        return self._choose(_download(match["name"], match["config"]), match["split"])
+        return [] if self.local_only else self._choose(_download(match["name"], match["config"]), match["split"])
 
     def _glob(self) -> list[str]:
         paths = sorted(map(Path, glob.glob(self.source, recursive=True)), key=_natural)  # noqa: PTH207 (may be absolute)

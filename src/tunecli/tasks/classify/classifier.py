@@ -30,12 +30,12 @@ from tunecli.scoring.measurements import Measurement
 from tunecli.tasks.base import Evaluator, Predictions, Usage
 from tunecli.tasks.classify.labels import (
     for_evaluation,
-    lists_several_labels,
     respelled,
     training_labels,
     unknown_labels,
 )
 from tunecli.tasks.classify.multi_label import MultiLabelEvaluator, count_held_out, label_priors
+from tunecli.tasks.classify.rows import lists_several_labels
 from tunecli.tasks.classify.thresholds import DEFAULT_THRESHOLD, reaches_threshold
 from tunecli.tasks.registry import Task, find_row_kind
 from tunecli.tasks.sequence_model import SequenceModel

@@ -2,20 +2,12 @@
 
 import re
 from collections.abc import Collection, Sequence
-from contextlib import suppress
-from itertools import chain, product
+from itertools import product
 
-from tunecli.config.schema import DataSettings
 from tunecli.data.dataset.statistics import place
 from tunecli.data.dataset.store import ExampleSet, label_key
-from tunecli.data.formats import first_rows, read_rows
-from tunecli.data.formats.file import ReadOptions
-from tunecli.data.formats.sources import resolve_files
 from tunecli.data.layouts.cells import as_list
 from tunecli.data.layouts.names import list_names
-from tunecli.data.layouts.recognition import recognise
-from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import Row
 from tunecli.errors import UserError
 from tunecli.events import Events
 from tunecli.tasks.classify.rows import SINGLE_LABEL
@@ -24,19 +16,6 @@ from tunecli.terminal import plural
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _FEWEST_TO_JUDGE = 20  # labels; below that, even one row for each may be meant
 _USUAL_SEPARATORS = "|;,"
-
-
-def lists_several_labels(data: DataSettings, kind: RowKind) -> bool:
-    """Tells whether any training row has a list of two or more labels. That decides how all rows are read."""
-    with suppress(UserError):  # reading the rows for their tokens explains it
-        for source in resolve_files(data.train, pictures=kind.has_pictures):
-            rows = (row for row in read_rows(source, ReadOptions.of(data, is_run_data=True)) if isinstance(row, Row))
-            first = [row for row in first_rows(rows) if isinstance(row, Row)]
-            bound = recognise(first, data.columns, kind).first_rows if first else []
-            columns = {each.columns["label"] for _, each in bound}
-            if any(len(as_list(row.values.get(name)) or ()) > 1 for row in chain(first, rows) for name in columns):
-                return True
-    return False
 
 
 def training_labels(examples: ExampleSet, events: Events, *, exact: bool = False) -> list[str]:

@@ -6,15 +6,23 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
+from tunecli.config.schema import DataSettings
+from tunecli.data.formats import first_rows, read_rows
+from tunecli.data.formats.file import ReadOptions
+from tunecli.data.formats.sources import resolve_files
 from tunecli.data.layouts import names
 from tunecli.data.layouts.cells import Cells, as_label, as_list, as_text, is_empty
 from tunecli.data.layouts.layout import Layout
+from tunecli.data.layouts.recognition import recognise
 from tunecli.data.row_kind import RowKind
-from tunecli.data.rows import BadRow, Document, Formatted, Label, Sample
+from tunecli.data.rows import BadRow, Document, Formatted, Label, Row, Sample
+from tunecli.errors import UserError
 from tunecli.tasks.registry import Task
 
 if TYPE_CHECKING:
@@ -85,6 +93,19 @@ _TEXTS = (
 )
 
 
+def lists_several_labels(data: DataSettings, kind: RowKind) -> bool:
+    """Tells whether any training row has a list of two or more labels. That decides how all rows are read."""
+    with suppress(UserError):  # reading the rows for their tokens explains it
+        for source in resolve_files(data.train, pictures=kind.has_pictures):
+            rows = (row for row in read_rows(source, ReadOptions.of(data, is_run_data=True)) if isinstance(row, Row))
+            first = [row for row in first_rows(rows) if isinstance(row, Row)]
+            bound = recognise(first, data.columns, kind).first_rows if first else []
+            columns = {each.columns["label"] for _, each in bound}
+            if any(len(as_list(row.values.get(name)) or ()) > 1 for row in chain(first, rows) for name in columns):
+                return True
+    return False
+
+
 class Labels(RowKind):
     name = "labels"
     task = Task("classify")
@@ -101,6 +122,13 @@ class Labels(RowKind):
             read = partial(read_classes, separator=options["separator"])
         kind.layouts = tuple(replace(layout, read_label=read) for layout in self.layouts)
         return kind
+
+    @property
+    def has_open_options(self) -> bool:
+        return not (self.options or self.label_is_number)
+
+    def settled_by(self, data: DataSettings) -> RowKind:
+        return self.with_options(multi_label=lists_several_labels(data, self), separator=None)
 
     def render(self, encoder: Any, samples: Sequence[Any], notes: set[str]) -> list[Passage]:
         if len(samples) > 1 and not encoder.separates_pairs:
