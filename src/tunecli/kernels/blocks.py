@@ -39,7 +39,10 @@ class Norm:
     def __call__(self, parts: Parts, x: Tensor) -> Tensor:
         weight = getattr(parts.module, "weight", None)
         weight = x.new_ones(x.shape[-1]) if weight is None else weight
-        return _RMSNorm.apply(parts.ops, x, weight, self.epsilon, self.offset)
+        output = _RMSNorm.apply(parts.ops, x, weight, self.epsilon, self.offset)
+        if output.is_cpu and torch.is_grad_enabled():  # on a GPU, the launches would cost more than the memory
+            vars(output)["norm_arguments"] = x.detach(), weight, self.epsilon, self.offset
+        return output
 
 
 @dataclass(frozen=True)

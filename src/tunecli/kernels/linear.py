@@ -205,8 +205,10 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, maths: _Pass, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         outputs, kept = maths.forward(_rows(x))
+        # A norm keeps its own input, from which its output is made again instead of kept.
+        source, *ctx.norm = vars(x)["norm_arguments"] if "norm_arguments" in vars(x) and x._version == 0 else [x]
         ctx.maths = maths
-        ctx.save_for_backward(x, *kept)
+        ctx.save_for_backward(source, *kept)
         # Detached, so that autograd doesn't take them for views, which a model may not change in place.
         return tuple(output.view(*x.shape[:-1], output.shape[-1]).detach() for output in outputs)
 
@@ -214,6 +216,7 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         x, *kept = ctx.saved_tensors
         d_x, d_parameters = ctx.maths.backward(list(map(_rows, d_outputs)), kept, ctx.needs_input_grad[1])
+        x = ctx.maths.ops.rms_norm(x, *ctx.norm)[0] if ctx.norm else x
         return None, None if d_x is None else d_x.view(x.shape), *d_parameters(_rows(x))
 
 
