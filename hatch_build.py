@@ -7,7 +7,6 @@ import shutil
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,14 @@ class NativeKernels(BuildHookInterface):
         if version == "editable" or (sys.platform, platform.machine()) != ("linux", "x86_64"):
             return
         kernels = runpy.run_path(f"{self.root}/src/tunecli/kernels/cpu/build.py")
-        try:
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                list(pool.map(kernels["build"], kernels["TARGETS"], repeat(self._folder)))
-        except kernels["Unavailable"] as reason:  # an install from source must work without a compiler
-            self.app.display_warning(f"The wheel has no native kernels: {reason}.")
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            builds = {target: pool.submit(kernels["build"], target, self._folder) for target in kernels["TARGETS"]}
+        for target, build in builds.items():
+            try:
+                build.result()
+            except kernels["Unavailable"] as reason:  # an old compiler, or none, must not stop an install
+                self.app.display_warning(f"The wheel lacks the kernels for {target}: {reason}.")
+        if not any(self._folder.iterdir()):
             return
         build_data["force_include"][str(self._folder)] = "tunecli/kernels/cpu/prebuilt"
         build_data |= {"pure_python": False, "tag": "py3-none-linux_x86_64"}  # they use nothing of Python's

@@ -89,3 +89,19 @@ def test_a_run_is_probed_again_only_with_other_libraries(train, monkeypatch):
     assert not probes
     monkeypatch.setattr("tunecli.inference.trained.versions", lambda: {"torch": "9"})
     assert tunecli.predict(run, "the cat", max_new_tokens=5, quiet=True) == trusted and probes
+
+
+def test_a_large_file_is_not_read_to_its_end_for_more_faults(make_config, monkeypatch):
+    monkeypatch.setattr(early_faults, "_SECONDS", -1)
+    with pytest.raises(tunecli.UserError, match=r"line 1: .*\\nOnly the first 1 row"):
+        tunecli.check(make_config([{"prompt": "a", "completion": None}, *tiny.answer_rows(5)]), quiet=True)
+
+
+def test_the_first_look_finds_a_header_by_the_columns_that_are_named(train, tmp_path):
+    (table := tmp_path / "export.csv").write_text(
+        "Export of tickets,March\nfrage,antwort,notiz\ncat,dog,x\nbig,cat,y\n"
+    )
+    result = tunecli.evaluate(
+        train()["output"], data=table, columns={"prompt": "frage", "completion": "antwort"}, quiet=True
+    )
+    assert result["metrics"]["loss"]["examples"] == 2

@@ -24,10 +24,10 @@ def gradient(scorer):
     )
 
 
-def scorers(model):
+def scorers(model, ops=None):
     config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
     plain = TokenScorer(get_peft_model(model, config), torch.float32)
-    (fast := copy.deepcopy(plain)).enable_fast_paths(100, Events(), Ops())
+    (fast := copy.deepcopy(plain)).enable_fast_paths(100, Events(), ops)
     assert "fused layers" in fast.fast_paths
     return plain, fast
 
@@ -35,7 +35,7 @@ def scorers(model):
 @pytest.mark.parametrize("checkpoints", [False, True])
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_a_decoder(model_of, architecture, checkpoints, monkeypatch):
-    (plain, fast), rows, glu = scorers(oracle.load_base(model_of(architecture))), [], Ops.glu
+    (plain, fast), rows, glu = scorers(oracle.load_base(model_of(architecture)), Ops()), [], Ops.glu
     if checkpoints:
         fast.checkpoint_activations()
     monkeypatch.setattr(Ops, "glu", lambda ops, gate, *rest: rows.append(gate.shape[1]) or glu(ops, gate, *rest))

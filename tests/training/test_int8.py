@@ -90,6 +90,11 @@ def test_a_resumed_run_has_the_same_bits(make_config):
     runs = tunecli.train(whole, quiet=True), tunecli.train(cut, resume=True, quiet=True)
     assert torch.equal(*map(updates, runs))
 
+    moved = make_config(tiny.answer_rows(12), train__precision="int8", train__save_every=1)
+    with pytest.raises(Crash):
+        tunecli.train(moved, [Crashing()], quiet=True)
+    assert "int8" not in tunecli.train(moved, overrides=["train.precision=auto"], resume=True, quiet=True)["fast_paths"]
+
 
 @pytest.mark.parametrize(
     ("method", "keys", "reason"),

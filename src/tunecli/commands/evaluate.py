@@ -121,8 +121,7 @@ def eval_options(
         if value and not (generate or needs_answers or any(method and method.reward_settings for method in methods)):
             raise UserError(f"--{name} is for generated answers. Add --generate.")
     named = _columns(columns)
-    for source in (data, general):
-        check_readable(source, legacy_data_settings(targets[0].config.data, targets[0].record))
+    check_readable(data, legacy_data_settings(targets[0].config.data, targets[0].record), named)
     return EvalOptions(
         data, limit, general, generate, answers, asked, decide_by, samples, named, judge, judge_model, needs_answers
     )

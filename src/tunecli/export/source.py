@@ -51,7 +51,7 @@ def open_source(target: Target) -> tuple[Source, RowEncoder]:
     base, encoder = open_model(settings, folder.path if folder else None).restore(target)
     base = replace(base, uses_pictures=target.description.pictures)  # QLoRA then rounded the vision tower too
     if folder and target.adapter:
-        trained_in = DTYPES.get(config.train.precision, DTYPES["fp32"])
+        trained_in = DTYPES.get((target.record and target.record.int8_floats) or config.train.precision, DTYPES["fp32"])
         start = Source(base, target.start, target.description.quantized_bits, trained_in)
         return replace(start, adapter=target.adapter, is_tuned=True, start=start), encoder
     return Source(base, is_tuned=bool(target.description.base_model), start=_original(target, base)), encoder

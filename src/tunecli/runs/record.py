@@ -63,6 +63,7 @@ class RunRecord(ModelDescription):
     fast_paths: list[str] = []
     native_kernels: bool = False
     int8_cosine: float | None = None  # of the gradient in int8 to the exact one
+    int8_floats: str | None = None  # the type of weights and activations around those products
     automatic: list[str] = []  # the keys that were `auto`, whose values a resumed run reuses
     data_fingerprints: dict[str, str | None] = {}
     tokenization: int = 1

@@ -175,7 +175,7 @@ class TextScorer(SequenceScorer):
         with self.transformer.get_input_embeddings().register_forward_hook(track):
             outputs = self(trial)
         # Rounding can hide a faint leak from a comparison of values, but a gradient is exactly zero or it isn't.
-        (gradient,) = torch.autograd.grad(outputs[1][0], seen[1])
-        if gradient[~torch.isin(seen[0], self.tensor(trial[1].ids))].any():
+        (gradient,) = torch.autograd.grad(outputs[1][0], seen[-1])
+        if gradient[~torch.isin(seen[-2], self.tensor(trial[1].ids))].any():
             raise ValueError("one text would reach into another")
         return outputs

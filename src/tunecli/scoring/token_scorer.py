@@ -187,7 +187,7 @@ def _compare(scorer: TokenScorer, trial: list[TokenSequence], expected: Tensor) 
         hidden = scorer.hidden_states(sequences, positions).float()
     if scorer.packs:
         # Rounding can hide a faint leak from a comparison of values, but a gradient is exactly zero or it isn't.
-        (gradient,) = torch.autograd.grad(hidden, embedded[0], hidden.detach().roll(1, -1))
+        (gradient,) = torch.autograd.grad(hidden, embedded[-1], hidden.detach().roll(1, -1))
         gradient[0, Forest.of([sequence.inputs for sequence in sequences]).paths[-1]] *= 0
         if gradient.any():
             raise _Mismatch("it carries state from one sequence to the next")

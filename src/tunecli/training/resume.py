@@ -62,6 +62,8 @@ def resolved_before(config: Config, previous: PreviousRun) -> dict[str, Any]:
     keys = [key for key in automatic_keys(config) if key in record.automatic or key != "learning_rate"]
     keys += ["router_loss"] * (config.train.router_loss == "auto")
     values = {f"train.{key}": then["train"][key] for key in keys}
+    if values.get("train.precision") == "int8":  # which `auto` never gives
+        del values["train.precision"]
     system = then["data"].get("system")
     if record.predates_corrections and system and system.split() == (config.data.system or "").split():
         values["data.system"] = system  # that release changed some no-break spaces in it

@@ -24,6 +24,7 @@ from tunecli.events import Events, RunEnd, RunStart, Save
 from tunecli.export.card import model_card
 from tunecli.methods import Method
 from tunecli.models.adapters import add_adapter, load_adapter
+from tunecli.models.devices import fastest_precision
 from tunecli.models.saving import save_model
 from tunecli.models.structure import is_in_head
 from tunecli.models.versions import versions
@@ -185,6 +186,7 @@ def build_trainer(plan: RunPlan, method: Method, record: RunRecord, processes: P
         scorer.checkpoint_activations(offload=plan.memory.checkpointing == "offload")
     if settings.precision == "int8":
         record.int8_cosine = enable_int8(scorer, plan.steps.batch(1), config, events)
+        record.int8_floats = fastest_precision(plan.device)
     scorer.temperature = method.score_temperature
     if plan.teacher:
         scorer.teacher = plan.teacher.load(plan.device, plan.dtype, config.data.max_length, events)

@@ -6,7 +6,7 @@ the faults that depend on the model.
 
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -20,6 +20,7 @@ from tunecli.data.layouts.layout import FileLayout
 from tunecli.data.row_kind import RowKind
 from tunecli.data.rows import BadRow, Problem, Row, UnusableRow
 from tunecli.errors import UserError
+from tunecli.terminal import plural
 
 _SECONDS = 1.0
 
@@ -29,9 +30,9 @@ class _Scan(RowWalk[None]):
         deadline = time.monotonic() + seconds
         with warnings.catch_warnings(action="ignore"):
             for _ in (each for file in files for each in self.walk(file)):
-                if not self._errors and time.monotonic() > deadline:
-                    return
-        self.raise_errors()
+                if time.monotonic() > deadline:
+                    return self.raise_errors(f"Only the first {plural(self.report.rows, 'row')} had been read.")
+        return self.raise_errors()
 
     def _read(self, row: Row, layout: FileLayout) -> None:
         try:
@@ -57,11 +58,21 @@ def check_run_data(settings: DataSettings, kind: RowKind) -> None:
     return scan(kind.settled_by(settings))  # which may read all rows, so it has waited for a fault
 
 
-def check_readable(source: str | None, settings: DataSettings) -> None:
-    """Checks a file that is given beside a run, whose kind of rows only the model tells."""
-    if source and Path(source).is_file():
-        is_run_data = [source] in (settings.train, settings.eval)
-        _Scan(settings, None, is_run_data=is_run_data).run([source], _SECONDS)
+def check_readable(source: str | None, settings: DataSettings, columns: Mapping[str, str]) -> None:
+    """Checks a file that is given beside a run, whose kind of rows only the model tells.
+
+    Columns help to find a table's header. Without any, those of the run may or may not be the file's.
+    """
+    if not (source and Path(source).is_file()):
+        return
+    is_run_data, faults = [source] in (settings.train, settings.eval), []
+    for own in [columns] if columns or not settings.columns else [settings.columns, {}]:
+        try:
+            _Scan(settings.model_copy(update={"columns": own}), None, is_run_data=is_run_data).run([source], _SECONDS)
+            return
+        except UserError as fault:
+            faults.append(fault)
+    raise faults[0]
 
 
 def first_unreadable_row(source: str | None, options: ReadOptions) -> Problem | None:

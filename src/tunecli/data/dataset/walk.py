@@ -60,13 +60,14 @@ class RowWalk(Generic[Result]):
         self._has_bad_rows = self.settings.bad_rows != "skip"
         (self._errors if self._has_bad_rows else self.report.dropped).append(problem)
 
-    def raise_errors(self) -> None:
+    def raise_errors(self, *remarks: str) -> None:
         if not self._errors:
             return
         errors = sorted(self._errors, key=lambda problem: (self.report.sources.index(problem.source), problem.line))
         lines = [str(problem) for problem in errors[:ERRORS_SHOWN]]
         if len(errors) > ERRORS_SHOWN:
             lines.append("... and more.")
+        lines += remarks
         if self._has_bad_rows:
             lines.append("Mend these rows, or set `data.bad_rows: skip` to leave them out.")
         raise RowsRefused("\n".join(lines), bad=self._has_bad_rows, overlong=self.report.overlong > 0)

@@ -4,6 +4,7 @@ import ctypes
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -81,5 +82,7 @@ def _as_c(argument: Tensor | float | bytes | ctypes.Structure) -> Any:
 
 
 def _load(target: Target, cache: Path) -> ctypes.CDLL:
-    prebuilt = PREBUILT / file_name(target)
-    return ctypes.CDLL(str(prebuilt if is_whole(prebuilt) else build(target, cache)))
+    if is_whole(prebuilt := PREBUILT / file_name(target)):
+        with suppress(OSError):  # it was built for a newer C library
+            return ctypes.CDLL(str(prebuilt))
+    return ctypes.CDLL(str(build(target, cache)))

@@ -155,7 +155,8 @@ def answer_inputs(
     start = time.perf_counter()
     answers, responses = zip(*responder.respond(scorer, [*prompts.values()], events), strict=True)
     tokens, seconds = sum(answer.tokens for answer in answers), time.perf_counter() - start
-    events.say(f"Generated {plural(tokens, 'token')} in {seconds:.1f} s: {tokens / seconds:,.1f} tokens a second.")
+    how = " in int8, as the run was trained," if scorer.uses_int8 else ""
+    events.say(f"Generated {plural(tokens, 'token')}{how} in {seconds:.1f} s: {tokens / seconds:,.1f} tokens a second.")
     if cut := [answer for answer in answers if not answer.stopped]:
         is_full = max(len(answer.ids) for answer in cut) < decoding.max_new_tokens
         limit = "the model's own limit" if is_full else f"--max-new-tokens ({decoding.max_new_tokens})"
