@@ -93,7 +93,7 @@ def test_a_run_is_probed_again_only_with_other_libraries(train, monkeypatch):
 
 def test_a_large_file_is_not_read_to_its_end_for_more_faults(make_config, monkeypatch):
     monkeypatch.setattr(early_faults, "_SECONDS", -1)
-    with pytest.raises(tunecli.UserError, match=r"line 1: .*\\nOnly the first 1 row"):
+    with pytest.raises(tunecli.UserError, match=r"line 1: .*\nOnly the first 1 row"):
         tunecli.check(make_config([{"prompt": "a", "completion": None}, *tiny.answer_rows(5)]), quiet=True)
 
 
