@@ -18,7 +18,7 @@ from tunecli.scoring.scorer import Scorer
 from tunecli.scoring.token_scorer import TokenScorer
 
 _TRIAL_TOKENS = 192
-_LOWEST_COSINE = 0.97  # at which tuning was measured to end as well as without int8
+_LOWEST_COSINE = 0.97  # a model that rounds this badly is unlike those on which int8 was measured
 
 
 def int8_target(device: torch.device) -> Target | None:
