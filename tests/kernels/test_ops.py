@@ -21,7 +21,7 @@ from tunecli.kernels.cpu.build import Target
 from tunecli.kernels.cpu.library import targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.forest import Forest, Window
-from tunecli.kernels.ops import Ops
+from tunecli.kernels.ops import Adapted, Ops
 from tunecli.models.adapters import load_adapter
 from tunecli.models.weights import load_weights
 from tunecli.scoring.token_scorer import TokenScorer
@@ -97,6 +97,30 @@ def test_products(ops, draw, rows, columns, depths, transposed):
     left, right = terms[0]
     assert_agree([ops.weight_gradient(left.T, right, 1.5)], [1.5 * left.double() @ right.double()], total.dtype)
     assert_agree([total], [sum(left.double() @ right.double() for left, right in terms)], total.dtype)
+
+
+@pytest.mark.parametrize("ranks", [[16], [8, 0, 4], [3, 5], [0, 0]])
+@pytest.mark.parametrize("tokens", [5, 37, 200])
+def test_layers_that_share_an_input(ops, draw, tokens, ranks):
+    widths, scales = [200, 38, 70][: len(ranks)], [2.0, 1.0, 0.25][: len(ranks)]
+    x, a, bases = draw(tokens, 96), draw(sum(ranks), 96) / 8, [torch.nn.Linear(96, width) for width in widths]
+    for base in bases:
+        base.weight.data = draw(*base.weight.shape)
+    bs, d_outputs = list(map(draw, widths, ranks)), [draw(tokens, width) for width in widths]
+    scaled = [b * scale if b.numel() else None for b, scale in zip(bs, scales, strict=True)]
+    layers = Adapted(bases, a if any(ranks) else None, scaled, scales)
+    outputs, low = ops.project(x, layers)
+    d_x, d_low, d_bs = ops.project_backward(d_outputs, low, layers, True)
+
+    wide_x, wide_a, *wide_bs = (each.double().requires_grad_() for each in (x, a, *bs))
+    expected = [
+        wide_x @ (base.weight.double() + scale * b @ own).T
+        for base, scale, b, own in zip(bases, scales, wide_bs, wide_a.split(ranks), strict=True)
+    ]
+    wanted = [wide_x, wide_a, *(b for b in wide_bs if b.numel())]
+    gradients = torch.autograd.grad(expected, wanted, [each.double() for each in d_outputs])
+    assert_agree([*outputs, d_x, ops.weight_gradient(d_low, x, 1.0), *d_bs], [*expected, *gradients], x.dtype)
+    assert ops.project_backward(d_outputs, low, layers, False)[0] is None
 
 
 @pytest.fixture

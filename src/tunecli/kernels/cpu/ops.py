@@ -1,7 +1,7 @@
 """`Ops` on the native kernels. Tensors of another type than the library's go to torch."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from tunecli.kernels.cpu.attention import MOST_WIDTH, NativeAttention, tree_of
 from tunecli.kernels.cpu.buffers import Buffers
 from tunecli.kernels.cpu.build import Target
 from tunecli.kernels.cpu.library import Library, address
-from tunecli.kernels.ops import Activation, AttentionSpec, Ops, Term
+from tunecli.kernels.ops import Activation, Adapted, AttentionSpec, Ops, Term
 from tunecli.kernels.weights import bitsandbytes_class, block_scales
 
 _QUANTISED_BLOCK = 64  # as in rows.h
@@ -59,11 +59,16 @@ class NativeOps(Ops):
             return x
         return products.Quantised(products.quantise(self.library, x.T, self._buffers.empty, is_right=False), x)
 
+    def _sum(self, output: Tensor, terms: Sequence[Term], scale: float | None = None) -> Tensor:
+        sums = products.Sums(self.library)
+        sums.add(output, terms, scale)
+        sums.run()
+        return output
+
     def multiply(self, left: Any, right: Tensor) -> Tensor:
         if not self._multiplies(left, right):
             return super().multiply(left, right)
-        rows = products.original(left).shape[0]
-        return products.add_products(self.library, [(left, right)], right.new_empty(rows, right.shape[1]))
+        return self._sum(right.new_empty(products.original(left).shape[0], right.shape[1]), [(left, right)])
 
     def add_products(self, terms: Iterable[Term]) -> Tensor:
         ours: list[Term] = []
@@ -73,19 +78,55 @@ class NativeOps(Ops):
         if not ours:
             return super().add_products(others)
         left, right = ours[0]
-        total = self.activations(products.original(left), right.shape[1])
-        products.add_products(self.library, ours, total)
+        total = self._sum(self.activations(products.original(left), right.shape[1]), ours)
         for left, right in others:
             total.addmm_(left, right)
         return total
 
+    def weight_gradient(self, d_output: Tensor, x: Tensor, scale: float) -> Tensor:
+        if d_output.shape[1] > x.shape[1] or not self._multiplies(left := d_output.T, x):
+            return super().weight_gradient(d_output, x, scale)
+        return self._sum(x.new_empty(d_output.shape[1], x.shape[1], dtype=torch.float32), [(left, x)], scale)
+
+    def project(self, x: Tensor, layers: Adapted) -> tuple[list[Tensor], Tensor]:
+        """Multiplies all the layers in one call."""
+        if layers.a is None or not self._suits(x, x.shape[1], *layers.ranks):
+            return super().project(x, layers)
+        low, operand = self._sum(x.new_empty(len(x), len(layers.a)), [(x, layers.a.T)]), self.operand(x)
+        sums, outputs = products.Sums(self.library), []
+        for base, b, own in zip(layers.bases, layers.bs, low.split_with_sizes(layers.ranks, 1), strict=True):
+            weight = self.weight(base, x.dtype).T
+            terms = [(operand, weight), *([] if b is None else [(own, b.T)])]
+            outputs.append(sums.add(self.activations(x, weight.shape[1]), terms))
+        sums.run()
+        return outputs, low
+
+    def project_backward(
+        self, d_outputs: Sequence[Tensor], low: Tensor, layers: Adapted, needs_input: bool
+    ) -> tuple[Tensor | None, Tensor, list[Tensor]]:
+        """Makes all that the adapters take from the outputs' gradients in one call."""
+        if layers.a is None or not self._suits(low, len(low), *(each.shape[1] for each in d_outputs)):
+            return super().project_backward(d_outputs, low, layers, needs_input)
+        sums, d_low, d_bs, ranks = products.Sums(self.library), torch.empty_like(low), [], layers.ranks
+        lows, d_lows = low.T.contiguous().split_with_sizes(ranks), d_low.split_with_sizes(ranks, 1)
+        for d_output, b, scale, own, d_own in zip(d_outputs, layers.bs, layers.scales, lows, d_lows, strict=True):
+            if b is not None:
+                d_bs.append(b.new_empty(b.shape, dtype=torch.float32))
+                sums.add(d_own, [(d_output, b)])
+                sums.add(d_bs[-1].T, [(own, d_output)], scale)
+        sums.run()
+        return self.input_gradient(d_outputs, d_low, layers) if needs_input else None, d_low, d_bs
+
     def _multiplies(self, left: Any, right: Tensor) -> bool:
-        """torch is slow with an adapter's narrow matrices, and in bf16 generates code for each new size of a forest."""
         if isinstance(left, products.Quantised):
             return True
-        (rows, depth), multiplier = left.shape, self.library.target.multiplier
-        is_suited = multiplier == "fp32" or (multiplier == "bf16" and depth % 2 == 0)
-        return is_suited and left.dtype == right.dtype == self.dtype and rows >= _FEWEST_ROWS and right.numel() > 0
+        return self._suits(left, left.shape[1]) and right.dtype == self.dtype and right.numel() > 0
+
+    def _suits(self, left: Tensor, *depths: int) -> bool:
+        """torch is slow with an adapter's narrow matrices, and in bf16 generates code for each new size of a forest."""
+        multiplier = self.library.target.multiplier
+        is_suited = multiplier == "fp32" or (multiplier == "bf16" and not any(depth % 2 for depth in depths))
+        return is_suited and left.dtype == self.dtype and left.shape[0] >= _FEWEST_ROWS
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
         if not (self._takes(x, weight) and weight.shape == x.shape[-1:]):

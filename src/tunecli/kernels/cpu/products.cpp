@@ -3,19 +3,44 @@
 
 constexpr Size FEWEST_ROWS = 96;  // for which packing pays
 
-extern "C" void add_products(Size rows, Size threads, Size count, const Term* terms, Number* output) {
-    const Size columns = terms->right.columns, strips = pieces(columns, STRIP), units = pieces(rows, TOGETHER);
-    // The last strips are cut into more bands, so that the threads finish together.
-    const Size bands = pieces(rows, MOST_ROWS), whole = strips > threads ? strips - threads : 0;
-    const Size cuts = bands * smaller(threads, pieces(rows, bands * FEWEST_ROWS));
-    in_parallel(whole * bands + (strips - whole) * cuts, [=](Size task) {
+// In a table, its terms follow it. `products.py` has the same fields.
+struct Sum {
+    Output output;
+    Size rows, count;
+
+    const Term* terms() const { return (const Term*)(this + 1); }
+    const Sum* next() const { return (const Sum*)(terms() + count); }
+};
+
+// Strips of columns by bands of rows. The last strips are cut into more bands, so that the threads finish together.
+struct Tasks {
+    const Sum& sum;
+    const Size threads, columns = sum.terms()->right.columns, strips = pieces(columns, STRIP);
+    const Size bands = pieces(sum.rows, MOST_ROWS), whole = strips > threads ? strips - threads : 0;
+    const Size cuts = bands * smaller(threads, pieces(sum.rows, bands * FEWEST_ROWS));
+    const Size count = whole * bands + (strips - whole) * cuts;
+
+    void run(Size task) const {
         const bool is_cut = task >= whole * bands;
         const Size parts = is_cut ? cuts : bands, own = is_cut ? task - whole * bands : task;
-        const Size first = (own / parts + is_cut * whole) * STRIP;
-        auto top_of = [=](Size band) { return smaller(units * band / parts * TOGETHER, rows); };
+        const Size first = (own / parts + is_cut * whole) * STRIP, units = pieces(sum.rows, TOGETHER);
+        auto top_of = [&](Size band) { return smaller(units * band / parts * TOGETHER, sum.rows); };
         Size top = top_of(own % parts), height = top_of(own % parts + 1) - top;
-        fill_patch(output, columns, count, terms, {top, height, first, smaller(columns - first, STRIP)},
+        fill_patch(sum.output, sum.count, sum.terms(), {top, height, first, smaller(columns - first, STRIP)},
                    first + threads * STRIP);
+    }
+};
+
+// The sums are worked on side by side, so none may read another's output.
+extern "C" void add_products(Size threads, Size count, const Sum* sums) {
+    Size tasks = 0;
+    for (const Sum* sum = sums; count--; sum = sum->next()) tasks += Tasks{*sum, threads}.count;
+    in_parallel(tasks, [=](Size task) {
+        for (const Sum* sum = sums;; sum = sum->next()) {
+            const Tasks own{*sum, threads};
+            if (task < own.count) return own.run(task);
+            task -= own.count;
+        }
     });
 }
 

@@ -20,6 +20,20 @@ struct Term {
     const Words *quantised_left, *quantised_right;
 };
 
+// A gradient of weights is scaled and kept in floats, with steps of its own across a row.
+struct Output {
+    void* data;
+    Size stride, gradient_step;
+    double scale;
+
+    INLINE Number* at(Size row, Size column) const { return (Number*)data + row * stride + column; }
+    INLINE void put(Size row, Size column, Floats sums, Size lanes) const {
+        if (!gradient_step) return store(at(row, column), sums, lanes);
+        for (Size lane = 0; lane < lanes; lane++)
+            ((float*)data)[row * stride + (column + lane) * gradient_step] = sums[lane] * (float)scale;
+    }
+};
+
 // Some rows and up to STRIP columns of the output.
 struct Patch {
     Size top, height, first, width;
@@ -118,7 +132,7 @@ INLINE void prefetch_share(const Matrix& right, Size first, Size share, Size sha
 }
 
 // `next` is the first column of a patch that is still to come.
-static void fill_patch(Number* output, Size stride, Size count, const Term* terms, Patch patch, Size next) {
+static void fill_patch(const Output output, Size count, const Term* terms, Patch patch, Size next) {
     SCRATCH float kept[MOST_ROWS * STRIP];
     SCRATCH Floats packed[PACKED];
     for (Size index = 0, start = 0; index < count;) {
@@ -136,10 +150,10 @@ static void fill_patch(Number* output, Size stride, Size count, const Term* term
         for (Size row = 0; row < patch.height; row += TOGETHER) {
             Patch rows{patch.top + row, smaller(patch.height - row, TOGETHER), patch.first, patch.width};
             float* sums = is_first && is_last ? kept : kept + row * STRIP;
-            Number* to = output + rows.top * stride + rows.first;
             if (is_first) memset(sums, 0, TOGETHER * STRIP * sizeof(float));
-            for (Size line = 0; is_last && line < rows.height; line++)
-                for (Size at = 0; at < STRIP; at += 64 / sizeof(Number)) __builtin_prefetch(to + line * stride + at, 1);
+            for (Size line = 0; is_last && !output.gradient_step && line < rows.height; line++)
+                for (Size at = 0; at < STRIP; at += 64 / sizeof(Number))
+                    __builtin_prefetch(output.at(rows.top + line, rows.first + at), 1);
             for (const Run* run = runs; run < end; run++) {
                 // As peft does, which rounds a layer's output before it adds the adapter's.
                 for (Size at = 0; sizeof(Number) == 2 && run->term != terms && !run->start && at < TOGETHER * STRIP; at += LANES)
@@ -152,7 +166,7 @@ static void fill_patch(Number* output, Size stride, Size count, const Term* term
             }
             for (Size line = 0; is_last && line < rows.height; line++)
                 along(rows.width, [&](Size at, Size lanes) {
-                    store(to + line * stride + at, load(sums + line * STRIP + at), lanes);
+                    output.put(rows.top + line, rows.first + at, load(sums + line * STRIP + at), lanes);
                 });
         }
     }

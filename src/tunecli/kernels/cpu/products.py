@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tunecli.kernels.cpu.library import Library
 
-_MATRIX, _LEFT, _QUANTISED = struct.Struct("Pqqqq"), struct.Struct("Pq"), struct.Struct("PP")  # as in products.h
+_MATRIX, _TERM, _SUM = struct.Struct("Pqqqq"), struct.Struct("PqPqqqqPP"), struct.Struct("Pqqdqq")  # as in C++
 _TURNED, _SCALED, _WIDEST_PANEL = 64, 256, 32  # as in int8.h
 
 
@@ -26,34 +26,48 @@ def original(left: Tensor | Quantised) -> Tensor:
     return left.original if isinstance(left, Quantised) else left
 
 
-def _has_unit_stride(matrix: Tensor) -> bool:
-    return 1 in matrix.stride()
-
-
 def quantise(library: Library, matrix: Tensor, empty: Callable[..., Tensor], *, is_right: bool) -> Tensor:
     """Returns [depth, columns] in int8, in memory from `empty`, which is called as `Buffers.empty` is."""
     depth, columns = matrix.shape
     width = -(-depth // _TURNED) * _TURNED // 4 + 2 * -(-depth // _SCALED)
     words = empty((columns + -columns % _WIDEST_PANEL, width), torch.int32, width)
-    matrix = matrix if _has_unit_stride(matrix) else matrix.contiguous()
-    library.call("quantise_matrix", _described(matrix), int(is_right), words)
+    matrix = _with_unit_stride(matrix)
+    library.call("quantise_matrix", _MATRIX.pack(*_described(matrix)), int(is_right), words)
     return words
 
 
-def add_products(library: Library, terms: Sequence[tuple[Any, Tensor]], output: Tensor) -> Tensor:
-    table, kept = b"", []
-    for left, right in terms:
-        words, left = (left.words.data_ptr(), left.original) if isinstance(left, Quantised) else (0, left)
-        left = left if words or left.stride(1) == 1 else left.contiguous()
-        right = right if _has_unit_stride(right) else right.contiguous()
-        assert (*left.shape, right.shape[1]) == (output.shape[0], right.shape[0], output.shape[1])
-        assert left.dtype == right.dtype == output.dtype == library.dtype
-        table += _LEFT.pack(left.data_ptr(), left.stride(0)) + _described(right) + _QUANTISED.pack(words, 0)
-        kept += [left, right]
-    library.call("add_products", output.shape[0], torch.get_num_threads(), len(terms), table, output)
-    return output
+class Sums:
+    """Gathers sums of products for one call. None may read another's output."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._table: list[bytes] = []
+        self._kept: list[Any] = []  # what the table points to
+
+    def add(self, output: Tensor, terms: Sequence[tuple[Any, Tensor]], scale: float | None = None) -> Tensor:
+        """Has `output` filled with the sum of `left @ right`. With a `scale`, it is a gradient of weights in fp32."""
+        (rows, columns), (down, across), dtype = output.shape, output.stride(), self._library.dtype
+        assert (output.dtype == dtype and across == 1) if scale is None else output.dtype == torch.float32
+        entry = _SUM.pack(output.data_ptr(), down, 0 if scale is None else across, scale or 0, rows, len(terms))
+        for operand, right in terms:
+            words, left = (operand.words.data_ptr(), operand.original) if type(operand) is Quantised else (0, operand)
+            left, right = left if words or left.stride(1) == 1 else left.contiguous(), _with_unit_stride(right)
+            matrix = _described(right)
+            assert left.shape == (rows, matrix[1]) and matrix[2] == columns and left.dtype == right.dtype == dtype
+            entry += _TERM.pack(left.data_ptr(), left.stride(0), *matrix, words, 0)
+            self._kept += output, operand, left, right
+        self._table.append(entry)
+        return output
+
+    def run(self) -> None:
+        if self._table:
+            self._library.call("add_products", torch.get_num_threads(), len(self._table), b"".join(self._table))
 
 
-def _described(matrix: Tensor) -> bytes:
+def _with_unit_stride(matrix: Tensor) -> Tensor:
+    return matrix if 1 in matrix.stride() else matrix.contiguous()
+
+
+def _described(matrix: Tensor) -> tuple[int, ...]:
     down, across = matrix.stride()
-    return _MATRIX.pack(matrix.data_ptr(), *matrix.shape, down if across == 1 else across, across != 1)
+    return matrix.data_ptr(), *matrix.shape, down if across == 1 else across, across != 1
