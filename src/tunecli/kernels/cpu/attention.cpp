@@ -41,12 +41,17 @@ template <class Source> void pack_right_transposed(Operand* to, Size width, Sour
 // Writes sums of [width, BLOCK] to a block of queries, each times its factor.
 static void put_queries(const Attention& a, Number* states, Size head, Size first, const float* sums,
                         const float* factors) {
-    SCRATCH float upright[ROOM];
-    transpose(upright, sums, a.width, BLOCK, BLOCK);
-    for (Size token = 0; token < smaller(a.present - first, BLOCK); token++)
-        for (Size column = 0; column < a.width; column += LANES)
-            store(states + ((first + token) * a.heads + head) * a.width + column,
-                  load(upright + token * a.width + column) * factors[token]);
+    const Size width = a.width, stride = a.heads * width, present = smaller(a.present - first, BLOCK);
+    states += first * stride + head * width;
+    for (Size token = 0; token < present; token += LANES)
+        for (Size column = 0; column < width; column += LANES) {
+            Floats square[LANES];
+            UNROLLED for (Size i = 0; i < LANES; i++)
+                square[i] = load(sums + (column + i) * BLOCK + token) * load(factors + token);
+            transpose_square(square);
+            UNROLLED for (Size i = 0; i < LANES; i++)
+                if (token + i < present) store(states + (token + i) * stride + column, square[i]);
+        }
 }
 
 struct PackedBlock {
@@ -80,69 +85,88 @@ INLINE Floats tanh_of(Floats x) {
     return size < 0.25f ? x * series : x < 0 ? -far : far;  // near 0, the difference would lose its digits
 }
 
-// Calls body(first key, its packed block, scores) for each block of keys that these queries may see. The scores are in
-// bits, and -inf where the query doesn't see the key.
+// Scores times this are in bits.
+INLINE float to_bits(const Attention& a) { return (a.softcap ? a.softcap : a.scale) * LOG2_E; }
+
+// Calls body(first key, its packed block, scores) for each block of keys that these queries may see. The scores lack
+// their scale, or their cap if they have one, and are -inf where the query doesn't see the key.
 template <class Body> INLINE void for_each_block_of_scores(const Attention& a, Size head, Size first, Body body) {
     [[maybe_unused]] Tiles tiles;  // for every `multiply`, here and in the body
     SCRATCH Operand queries[ROOM];
     ALIGNED float scores[BLOCK * BLOCK];
     pack_right_transposed(queries, a.width, block_of(a, a.query, a.heads, head, first));
     Ints indices[BLOCK / LANES], horizons[BLOCK / LANES];
-    int32_t lowest_horizon = INT32_MAX;
+    int32_t lowest_horizon = INT32_MAX, highest_horizon = INT32_MIN, top = first, end = first + BLOCK;
     for (Size query = 0; query < BLOCK; query++) {
         int32_t horizon = a.horizons[first + query];
         indices[query / LANES][query % LANES] = first + query, horizons[query / LANES][query % LANES] = horizon;
         lowest_horizon = horizon < lowest_horizon ? horizon : lowest_horizon;
+        highest_horizon = horizon > highest_horizon ? horizon : highest_horizon;
     }
-    for (Size first_key = 0; first_key < a.tokens; first_key += BLOCK) {
-        if (a.visible_from[first_key] >= first + BLOCK) break;
-        const int32_t *ends = a.subtree_ends + first_key, *positions = a.positions + first_key;
-        int32_t is_seen = 0;
-        for (Size key = 0; key < BLOCK; key++) is_seen |= (ends[key] > first) & (positions[key] >= lowest_horizon);
+    for (Size first_key = 0; first_key < a.tokens && a.visible_from[first_key] < end; first_key += BLOCK) {
+        const int32_t *starts = a.visible_from + first_key, *ends = a.subtree_ends + first_key;
+        const int32_t* positions = a.positions + first_key;
+        int32_t is_seen = 0, needs_mask = 0;
+        for (Size key = 0; key < BLOCK; key++) {
+            is_seen |= (ends[key] > top) & (positions[key] >= lowest_horizon);
+            needs_mask |= (starts[key] > top) | (ends[key] < end) | (positions[key] < highest_horizon);
+        }
         if (!is_seen) continue;
         PackedBlock block = packed_block(a, head / (a.heads / a.key_heads), first_key);
         multiply<false>(scores, block.key, queries, BLOCK, a.width, BLOCK);
         if (a.softcap)
             for (float* own = scores; own < scores + BLOCK * BLOCK; own += LANES)
                 store(own, tanh_of(load(own) * (a.scale / a.softcap)));
-        const float to_bits = (a.softcap ? a.softcap : a.scale) * LOG2_E;
-        for (Size key = 0; key < BLOCK; key++)
+        for (Size key = 0; needs_mask && key < BLOCK; key++) {
+            const int32_t start = starts[key], stop = ends[key], position = positions[key];
             UNROLLED for (Size part = 0; part < BLOCK / LANES; part++) {
                 float* own = scores + key * BLOCK + part * LANES;
-                Floats visible = load(own) * to_bits, hidden = splat(-INFINITY);
-                visible = indices[part] >= a.visible_from[first_key + key] ? visible : hidden;
-                visible = indices[part] < ends[key] ? visible : hidden;
-                store(own, horizons[part] <= positions[key] ? visible : hidden);
+                Floats visible = load(own), hidden = splat(-INFINITY);
+                visible = indices[part] >= start ? visible : hidden;
+                visible = indices[part] < stop ? visible : hidden;
+                store(own, horizons[part] <= position ? visible : hidden);
             }
+        }
         body(first_key, block, scores);
     }
 }
 
-static auto matrix_of(const float* block) {
-    return [=](Size key, Size query) { return load(block + key * BLOCK + query); };
+// A block of floats as the multiplier takes it. For the fp32 one, that is as it lies.
+template <bool IS_RIGHT> INLINE const Operand* as_operand(Operand* room, const float* block) {
+    if (PAIR == 1) return (const Operand*)block;
+    auto source = [=](Size key, Size query) { return load(block + key * BLOCK + query); };
+    IS_RIGHT ? pack_right(room, BLOCK, BLOCK, source) : pack_left(room, BLOCK, BLOCK, source);
+    return room;
 }
 
 static void attend_block(const Attention& a, Size head, Size first, Number* output, float* log_masses) {
+    constexpr Size PARTS = BLOCK / LANES;
     SCRATCH float mixed[ROOM];
     ALIGNED float peaks[BLOCK], masses[BLOCK] = {};
-    ALIGNED Operand weights[BLOCK * BLOCK];
+    ALIGNED Operand room[BLOCK * BLOCK];
+    const float bits = to_bits(a);
     memset(mixed, 0, a.width * BLOCK * sizeof(float));
     for (float& peak : peaks) peak = -1e30f;  // finite, so that a hidden score less it is still -inf
     for_each_block_of_scores(a, head, first, [&](Size, PackedBlock block, float* scores) {
-        auto score = matrix_of(scores);
-        for (Size query = 0; query < BLOCK; query += LANES) {
-            Floats peak = load(peaks + query);
-            for (Size key = 0; key < BLOCK; key++) peak = larger(score(key, query), peak);
-            Floats shrink = exp2_of(load(peaks + query) - peak), mass = {};
-            for (Size key = 0; key < BLOCK; key++) {
-                Floats weight = exp2_of(score(key, query) - peak);
-                store(scores + key * BLOCK + query, weight), mass += weight;
+        Floats highest[PARTS], shrinks[PARTS];
+        UNROLLED for (Size part = 0; part < PARTS; part++) highest[part] = load(scores + part * LANES);
+        for (Size at = BLOCK; at < BLOCK * BLOCK; at += BLOCK)
+            UNROLLED for (Size part = 0; part < PARTS; part++)
+                highest[part] = larger(load(scores + at + part * LANES), highest[part]);
+        UNROLLED for (Size part = 0; part < PARTS; part++) {
+            const Size query = part * LANES;
+            Floats peak = larger(highest[part] * bits, load(peaks + query)), mass = {};
+            shrinks[part] = exp2_of(load(peaks + query) - peak);
+            for (float* own = scores + query; own < scores + BLOCK * BLOCK; own += BLOCK) {
+                Floats weight = exp2_of(load(own) * bits - peak);
+                store(own, weight), mass += weight;
             }
-            store(peaks + query, peak), store(masses + query, load(masses + query) * shrink + mass);
-            for (Size at = query; at < a.width * BLOCK; at += BLOCK) store(mixed + at, load(mixed + at) * shrink);
+            store(peaks + query, peak), store(masses + query, load(masses + query) * shrinks[part] + mass);
         }
-        pack_right(weights, BLOCK, BLOCK, score);
-        multiply<true>(mixed, block.value, weights, a.width, BLOCK, BLOCK);
+        for (float *own = mixed, *end = own + a.width * BLOCK; own < end; own += BLOCK)
+            UNROLLED for (Size part = 0; part < PARTS; part++)
+                store(own + part * LANES, load(own + part * LANES) * shrinks[part]);
+        multiply<true>(mixed, block.value, as_operand<true>(room, scores), a.width, BLOCK, BLOCK);
     });
     for (Size query = 0; query < BLOCK; query++) {
         log_masses[head * a.tokens + first + query] = peaks[query] + log2f(masses[query]);
@@ -164,8 +188,10 @@ extern "C" void attend(const Attention& a, Number* output, float* log_masses) {
 static void attend_block_backward(const Attention& a, Size head, Size first, const Number* output,
                                   const float* log_masses, const Number* d_output, Number* d_query, float* d_key,
                                   float* d_value) {
-    SCRATCH Operand queries[ROOM], d_outputs[ROOM], transposed_d_outputs[ROOM], operand[BLOCK * BLOCK];
-    SCRATCH float d_queries[ROOM], d_scores[BLOCK * BLOCK], mean_d_weights[BLOCK], scales[BLOCK];
+    SCRATCH Operand queries[ROOM], d_outputs[ROOM], transposed_d_outputs[ROOM];
+    SCRATCH float d_queries[ROOM];
+    ALIGNED Operand room[BLOCK * BLOCK];
+    ALIGNED float d_scores[BLOCK * BLOCK], mean_d_weights[BLOCK], scales[BLOCK];
     auto own_output = block_of(a, output, a.heads, head, first);
     auto own_d_output = block_of(a, d_output, a.heads, head, first);
     pack_right(queries, BLOCK, a.width, block_of(a, a.query, a.heads, head, first));
@@ -179,22 +205,19 @@ static void attend_block_backward(const Attention& a, Size head, Size first, con
     }
     for_each_block_of_scores(a, head, first, [&](Size first_key, PackedBlock block, float* scores) {
         multiply<false>(d_scores, block.value, transposed_d_outputs, BLOCK, a.width, BLOCK);
+        const float bits = to_bits(a), softcap = a.softcap;
         for (Size query = 0; query < BLOCK; query += LANES) {
             Floats log_mass = load(log_masses + head * a.tokens + first + query), mean = load(mean_d_weights + query);
             for (Size at = query; at < BLOCK * BLOCK; at += BLOCK) {
-                Floats weight = exp2_of(load(scores + at) - log_mass), d_score = weight * (load(d_scores + at) - mean);
-                if (a.softcap) {
-                    Floats capped = load(scores + at) / (a.softcap * LOG2_E);
-                    d_score *= larger(1 - capped * capped, Floats{});  // a hidden score's would be -inf
-                }
-                store(operand + at, weight), store(d_scores + at, d_score);
+                Floats score = load(scores + at), weight = exp2_of(score * bits - log_mass);
+                Floats d_score = weight * (load(d_scores + at) - mean);
+                if (softcap) d_score *= larger(1 - score * score, Floats{});  // a hidden score's would be -inf
+                store(scores + at, weight), store(d_scores + at, d_score);
             }
         }
-        multiply<true>(d_value + first_key * a.width, operand, d_outputs, BLOCK, BLOCK, a.width);
-        pack_left(operand, BLOCK, BLOCK, matrix_of(d_scores));
-        multiply<true>(d_key + first_key * a.width, operand, queries, BLOCK, BLOCK, a.width);
-        pack_right(operand, BLOCK, BLOCK, matrix_of(d_scores));
-        multiply<true>(d_queries, block.transposed_key, operand, a.width, BLOCK, BLOCK);
+        multiply<true>(d_value + first_key * a.width, as_operand<false>(room, scores), d_outputs, BLOCK, BLOCK, a.width);
+        multiply<true>(d_key + first_key * a.width, as_operand<false>(room, d_scores), queries, BLOCK, BLOCK, a.width);
+        multiply<true>(d_queries, block.transposed_key, as_operand<true>(room, d_scores), a.width, BLOCK, BLOCK);
     });
     put_queries(a, d_query, head, first, d_queries, scales);
 }

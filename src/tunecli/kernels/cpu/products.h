@@ -95,6 +95,10 @@ static void add_run(float* sums, const Run& run, Patch patch) {
         for (Size at = 0; at < patch.width; at += PANEL) {
             const Operand* right = (const Operand*)run.packed + at * pieces(run.depth, PIECE) * PIECE;
             float* tile = sums + row * STRIP + at;
+            // The start of each row of the next tile, from where the CPU's own prefetcher goes on.
+            for (Size line = at * TALL / STRIP; line < (at + PANEL) * TALL / STRIP; line++)
+                for (Size byte = 0; byte < smaller(run.depth * sizeof(Number), 512); byte += 64)
+                    __builtin_prefetch((const char*)(own + (TALL + line) * run.term->left_stride) + byte, 0, 2);
             if (patch.width - at > LANES) multiply_tile<true, TALL, 2>(tile, STRIP, left, stride, right, PANEL, run.depth);
             else multiply_tile<true, TALL, 1>(tile, STRIP, left, stride, right, PANEL, run.depth);
         }

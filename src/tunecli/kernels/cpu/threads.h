@@ -22,7 +22,8 @@ template <class Body> void in_parallel(Size tasks, Body body) {
 
 template <class Body> void for_each_row(Size rows, Size width, Body body) {
     Size together = 1 + 32768 / width;
-    in_parallel((rows + together - 1) / together, [=](Size task) {
+    // Flattened, or gcc would call a long body of `along` as a function, with a count that is no longer constant.
+    in_parallel((rows + together - 1) / together, [=](Size task) __attribute__((flatten)) {
         for (Size row = task * together; row < rows && row < (task + 1) * together; row++) body(row);
     });
 }
