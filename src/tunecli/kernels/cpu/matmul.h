@@ -85,6 +85,7 @@ INLINE Floats add_product(Floats sum, Words left, Words right) {
 }
 
 constexpr Size HEIGHT = LANES / 2;  // two vectors of sums for each of these rows fill half the registers
+constexpr int STEPS_AT_ONCE = PAIR == 1 ? 4 : 1;  // with more in bf16, gcc moves the sums about and spills some
 
 // result[ROWS, VECTORS * LANES] += left[ROWS, depth] right[depth, VECTORS * LANES], or = without ADD.
 template <bool ADD, Size ROWS, Size VECTORS>
@@ -93,7 +94,7 @@ INLINE void multiply_tile(float* result, Size result_stride, const Operand* left
     Floats sums[ROWS * VECTORS];
     auto place = [=](Size i) { return result + i / VECTORS * result_stride + i % VECTORS * LANES; };
     UNROLLED for (Size i = 0; i < ROWS * VECTORS; i++) sums[i] = ADD ? load(place(i)) : Floats{};
-    _Pragma("GCC unroll 4") for (Size step = 0; step < depth; step += PAIR) {
+    _Pragma("GCC unroll STEPS_AT_ONCE") for (Size step = 0; step < depth; step += PAIR) {
         Words rights[VECTORS];
         UNROLLED for (Size i = 0; i < VECTORS; i++)
             memcpy(rights + i, right + step * right_stride + i * LANES * PAIR, 4 * LANES);
