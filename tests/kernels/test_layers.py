@@ -53,7 +53,7 @@ def test_rotary_turns_back_when_a_heads_halves_have_different_angles():
     """Positions on several axes can give them, which no text does."""
     torch.manual_seed(0)
     x, (cos, sin) = torch.randn(3, 2, 6, dtype=torch.float64, requires_grad=True), torch.randn(2, 3, 1, 4).double()
-    assert torch.autograd.gradcheck(lambda states: _rotated(Ops(), states, cos, sin), x)
+    assert torch.autograd.gradcheck(lambda states: _rotated(Ops(), cos, sin, states), x)
 
 
 def kept_bytes(scorer, length):

@@ -11,6 +11,8 @@ from tests import oracle, tiny
 from tunecli.data.examples import TokenSequence
 from tunecli.events import Events
 from tunecli.kernels import packing
+from tunecli.kernels.cpu import ops as native
+from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.ops import Ops
 from tunecli.scoring.token_scorer import TokenScorer
 
@@ -41,6 +43,28 @@ def test_a_decoder(model_of, architecture, checkpoints, monkeypatch):
     monkeypatch.setattr(Ops, "glu", lambda ops, gate, *rest: rows.append(gate.shape[1]) or glu(ops, gate, *rest))
     assert (gradient(fast) - gradient(plain)).norm() < 1e-5 * gradient(plain).norm()
     assert rows[:2] == [128, 32]
+
+
+@pytest.mark.skipif(not tiny.HAS_KERNELS, reason="needs the native kernels")
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2"])
+def test_only_scored_tokens_have_queries_and_attend(model_of, architecture, monkeypatch):
+    (plain, fast), projected, trees = scorers(oracle.load_base(model_of(architecture))), [], []
+    project, tree_of = NativeOps.project, native.tree_of
+    monkeypatch.setattr(
+        NativeOps, "project", lambda ops, x, own: projected.append((len(x), len(own.bs))) or project(ops, x, own)
+    )
+    monkeypatch.setattr(native, "tree_of", lambda *given: trees.append(tree_of(*given)) or trees[-1])
+    assert (gradient(fast) - gradient(plain)).norm() < 1e-5 * gradient(plain).norm()
+    assert projected[-5:] == [(8, 1), (106, 2), (8, 1), (8, 2), (8, 1)]  # q, k and v, o, gate and up, down
+    positions, horizons = trees[-1][:2]
+    assert (horizons < positions).sum() == 8
+
+
+def test_the_first_layer_has_no_gradient_for_the_frozen_embeddings(model, monkeypatch):
+    (_, fast), asked, backward = scorers(oracle.load_base(model), Ops()), [], Ops.project_backward
+    monkeypatch.setattr(Ops, "project_backward", lambda *given: asked.append(given[-1]) or backward(*given))
+    gradient(fast)
+    assert asked == [True] * (len(asked) - 1) + [False]
 
 
 def test_a_layer_that_runs_twice_leaves_nothing_out(model):

@@ -21,14 +21,14 @@ class ForestAttention:
 
     def __init__(self, forest: Forest, ops: Ops, wanted: Tensor | None = None) -> None:
         self.forest, self._ops = forest, ops
-        self._wanted, self._has_skipped = wanted, False  # the tokens that the last layer must compute, if not all
+        self._wanted, self._skips = wanted, 0  # the tokens that the last layer must compute, if not all
         self.ran_after_skip = False  # as when layers are looped, and then it has read tokens that were left out
         self.positions = torch.from_numpy(forest.positions)
         self.plans: dict[Any, Any] = {}
         self._longest = int(forest.positions.max()) + 1
 
     def skip_to_wanted(self) -> Tensor | None:
-        self._has_skipped = self._wanted is not None
+        self._skips += self._wanted is not None
         return self._wanted
 
     def __call__(
@@ -40,13 +40,14 @@ class ForestAttention:
         scale: float,
         softcap: float | None = None,
         sinks: Tensor | None = None,
+        wanted: Tensor | None = None,
     ) -> Tensor:
-        """Takes and returns [tokens, heads, width]."""
-        self.ran_after_skip |= self._has_skipped
+        """Takes and returns [tokens, heads, width]. `wanted` is what `skip_to_wanted` has just given the caller."""
+        self.ran_after_skip |= self._skips > (wanted is not None)
         if window.size is not None and window.size >= self._longest:
             window = replace(window, size=None, chunked=False)
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary leaves them in fp32
-        spec = AttentionSpec(self.forest, self.plans, window, scale, softcap, sinks)
+        spec = AttentionSpec(self.forest, self.plans, window, scale, softcap, sinks, wanted)
         with without_autocast(value.device):
             return self._ops.attend(query, key, value, spec)
 

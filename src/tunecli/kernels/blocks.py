@@ -4,6 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, get_args
 
 import torch
@@ -77,8 +78,8 @@ class Attention:
         wanted: Callable[[], Tensor | None] = every_token,
         **_: Any,
     ) -> tuple[Tensor, None]:
-        module, tokens, gate = parts.module, hidden_states.shape[1], None
-        states, width = parts.project(hidden_states, self.inputs), getattr(module, self.output).in_features
+        module, tokens, gate, rows = parts.module, hidden_states.shape[1], None, wanted()
+        states, width = self._projected(parts, hidden_states, rows), getattr(module, self.output).in_features
         if len(states) == 1:
             rest = (states[0].shape[-1] - width) // 2
             states = [each.contiguous() for each in states[0].split([width, rest, rest], -1)]
@@ -94,10 +95,17 @@ class Attention:
             cos, sin = (each.view(tokens, 1, -1) for each in position_embeddings)
             if self.angles == "once":
                 cos, sin = cos.repeat(1, 1, 2), sin.repeat(1, 1, 2)
-            query, key = (_rotated(parts.ops, each, cos, sin) for each in (query, key))
-        mixed = forest(query, key, value, attention_mask, module.scaling, self.softcap, getattr(module, "sinks", None))
+            query, key = _rotated(parts.ops, cos, sin, query, key)
+        options = attention_mask, module.scaling, self.softcap, getattr(module, "sinks", None)
+        mixed = forest(query, key, value, *options) if rows is None else forest(query, key, value, *options, rows)
         mixed = mixed if gate is None else mixed * gate.sigmoid()
-        return on_rows(lambda x: parts.project(x, [self.output])[0], mixed.reshape(1, tokens, -1), wanted()), None
+        return on_rows(lambda x: parts.project(x, [self.output])[0], mixed.reshape(1, tokens, -1), rows), None
+
+    def _projected(self, parts: Parts, x: Tensor, rows: Tensor | None) -> Sequence[Tensor]:
+        if rows is None or len(self.inputs) == 1:
+            return parts.project(x, self.inputs)
+        query = on_rows(lambda some: parts.project(some, self.inputs[:1])[0], x, rows)
+        return [query, *parts.project(x, self.inputs[1:])]
 
     def _normalised(self, module: nn.Module, *states: Tensor) -> list[Tensor]:
         return [getattr(module, name)(each) for name, each in zip(self.norms, states, strict=True)]
@@ -111,7 +119,12 @@ def linear_layers(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def input_names(module: nn.Module) -> list[str]:
-    parameters = inspect.signature(type(module).forward).parameters
+    return _input_names(type(module).forward)
+
+
+@cache
+def _input_names(forward: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(forward).parameters
     return [name for name, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD][1:]
 
 
@@ -142,12 +155,13 @@ def _attention_layouts(module: nn.Module, linears: set[str]) -> Iterator[Attenti
                 yield Attention(inputs, output, tuple(norms), each_head, angles, softcap)
 
 
-def _rotated(ops: Ops, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotated(ops: Ops, cos: Tensor, sin: Tensor, *states: Tensor) -> Sequence[Tensor]:
     """Turns as much of each head as there are angles for."""
-    if cos.shape[-1] == x.shape[-1]:
-        return _Rotary.apply(ops, x, cos, sin)
-    turning, still = x.split([cos.shape[-1], x.shape[-1] - cos.shape[-1]], -1)
-    return torch.cat([_Rotary.apply(ops, turning.contiguous(), cos, sin), still], -1)
+    if (width := cos.shape[-1]) == states[0].shape[-1]:
+        return _Rotary.apply(ops, cos, sin, *states)
+    turning, still = zip(*(each.split([width, each.shape[-1] - width], -1) for each in states), strict=True)
+    turned = _Rotary.apply(ops, cos, sin, *(each.contiguous() for each in turning))
+    return [torch.cat(pair, -1) for pair in zip(turned, still, strict=True)]
 
 
 # These two have hand-written backward passes, which sweep over memory less often and keep less.
@@ -166,13 +180,14 @@ class _RMSNorm(torch.autograd.Function):
 
 class _Rotary(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ops: Ops, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, ops: Ops, cos: Tensor, sin: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
         ctx.ops = ops
         ctx.save_for_backward(cos, sin)
-        return ops.rotary(x, cos, sin, 1)
+        return tuple(ops.rotary(each, cos, sin, 1) for each in states)
 
     @staticmethod
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         # The halves of the sines change places: with positions on several axes, they need not be equal.
-        return None, ctx.ops.rotary(d_output, cos, sin.roll(sin.shape[-1] // 2, -1), -1), None, None
+        sin = sin.roll(sin.shape[-1] // 2, -1)
+        return None, None, None, *(ctx.ops.rotary(each, cos, sin, -1) for each in d_outputs)

@@ -14,6 +14,7 @@ _MOST_WANTED = 0.8  # of the tokens; beyond it, gathering them costs what it sav
 
 def wanted_rows(read: Indices, tokens: int, multiple: int) -> Indices | None:
     """Returns the tokens to compute, which are those `read` and others up to a `multiple`, or None for all."""
+    multiple = multiple if tokens > 2 * multiple else 1  # so that the probe's few tokens try it too
     is_unread = ~np.isin(np.arange(tokens), read)
     count = -(-max(tokens - int(is_unread.sum()), 1) // multiple) * multiple
     return np.argsort(is_unread, kind="stable")[:count] if count <= _MOST_WANTED * tokens else None

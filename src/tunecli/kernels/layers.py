@@ -15,12 +15,14 @@ from tunecli.kernels.linear import Projection, can_fuse, cast_adapters, project,
 from tunecli.kernels.ops import Activation, Ops, activate
 from tunecli.kernels.recognition import recognise
 
+_NO_BLOCKS = nn.Linear, nn.ModuleDict, nn.ParameterDict, nn.Identity  # which are most of an adapted model's modules
+
 
 class FusedLayers:
     def __init__(self, model: nn.Module, language_model: nn.Module, ops: Ops, last: nn.Module | None = None) -> None:
         """Replaces the forward passes of the model's adapted layers, and of its language model's blocks.
 
-        In the `last` layer, what follows attention runs on the tokens that the forest wants.
+        In the `last` layer, all but keys and values is worked out for the tokens that the forest wants.
         """
         self.layouts: dict[nn.Module, Layout | None] = {}  # found in each block's first pass; None keeps its own
         self.native: dict[nn.Module, Any] = {}  # while a pass decodes: what runs a block in one call
@@ -36,7 +38,9 @@ class FusedLayers:
                 module.forward = partial(_linear, ops, self.projection(module))
             elif type(module) is GELUTanh and module not in blocks:
                 module.forward = partial(_tower_gelu, ops)
-            elif module in blocks and (layouts := list(possible_layouts(module))):
+            elif (
+                module in blocks and not isinstance(module, _NO_BLOCKS) and (layouts := list(possible_layouts(module)))
+            ):
                 linears = linear_layers(module)
                 if not all(map(can_fuse, linears.values())):
                     continue

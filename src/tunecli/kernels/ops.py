@@ -31,6 +31,7 @@ class AttentionSpec(NamedTuple):
     scale: float
     softcap: float | None
     sinks: Tensor | None  # [heads]: a score that takes its share of each softmax, and has no value
+    wanted: Tensor | None = None  # the only tokens whose output is read, so that a back end may skimp on the others
 
 
 class Adapted(NamedTuple):

@@ -182,7 +182,8 @@ def _compare(scorer: TokenScorer, trial: list[TokenSequence], expected: Tensor) 
         return embedded[-1].clone()
 
     sequences = trial if scorer.packs else trial[-1:]
-    positions = [np.arange(0)] * (len(sequences) - 1) + [np.arange(len(expected))]
+    # The first token isn't read, so the last layer leaves it out. That shows if later ones need it after all.
+    positions, expected = [np.arange(0)] * (len(sequences) - 1) + [np.arange(1, len(expected))], expected[1:]
     with scorer.transformer.get_input_embeddings().register_forward_hook(track), scorer.autocast():
         hidden = scorer.hidden_states(sequences, positions).float()
     if scorer.packs:

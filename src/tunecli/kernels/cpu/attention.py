@@ -25,10 +25,13 @@ class _Attention(ctypes.Structure):
     )
 
 
-def tree_of(forest: Forest, window: Window) -> Tensor:
-    """Returns the four rows of `_Attention` that say which token sees which."""
+def tree_of(forest: Forest, window: Window, wanted: Tensor | None) -> Tensor:
+    """Returns the four rows of `_Attention` that say which token sees which. One that isn't wanted sees no ancestor."""
     forest = forest.padded(BLOCK)
-    rows = forest.positions, window.horizons(forest.positions), forest.visible_from(window), forest.subtree_ends
+    horizons = window.horizons(forest.positions)
+    if wanted is not None:
+        horizons = np.where(np.isin(np.arange(len(forest)), wanted.numpy()), horizons, forest.positions)
+    rows = forest.positions, horizons, forest.visible_from(window), forest.subtree_ends
     return torch.from_numpy(np.stack(rows).astype(np.int32))
 
 

@@ -182,12 +182,12 @@ class NativeOps(Ops):
         return logits, peaks, masses
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        forest, plans, window, scale, softcap, sinks = spec
-        if value.dtype != self.dtype or key.shape != value.shape or query.shape[-1] > MOST_WIDTH:
+        forest, plans, window, scale, softcap, sinks, wanted = spec
+        if value.dtype != self.dtype or key.shape != value.shape or query.shape[-1] > MOST_WIDTH or scale <= 0:
             return super().attend(query, key, value, spec)
-        if ("tree", window) not in plans:
-            plans["tree", window] = tree_of(forest, window)
-        settings = self.library, self._buffers, plans["tree", window], scale, softcap
+        if (name := ("tree", window, wanted is None)) not in plans:
+            plans[name] = tree_of(forest, window, wanted)
+        settings = self.library, self._buffers, plans[name], scale, softcap
         return NativeAttention.apply(query, key, value, sinks, *settings)
 
     def attend_cached(self, query: Tensor, keys: Tensor, values: Tensor, step: CachedPass, *options: Any) -> Tensor:
