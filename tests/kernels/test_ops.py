@@ -1,27 +1,34 @@
 """torch's ops, and each build of the native ones that this CPU can run, beside textbook formulas in fp64."""
 
+import copy
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import bitsandbytes
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 from torch.nn import functional
 
 from tests import oracle, tiny
 from tests.kernels.textbook import JOINED, SEQUENCES, attend, exact, textbook_attention
 from tunecli.config.schema import ModelSettings
+from tunecli.data.examples import TokenSequence
 from tunecli.events import Events
 from tunecli.files import cache_root
 from tunecli.inference.cached_decoder import CachedDecoder
 from tunecli.inference.request import Decoding, Request
 from tunecli.kernels.cached_attention import CachedPass, Pool
+from tunecli.kernels.cpu.blocks import Unsuited
 from tunecli.kernels.cpu.build import Target
 from tunecli.kernels.cpu.library import targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.forest import Forest, Window
-from tunecli.kernels.ops import Adapted, Ops
+from tunecli.kernels.layers import _project
+from tunecli.kernels.linear import Projection
+from tunecli.kernels.ops import Ops
 from tunecli.models.adapters import load_adapter
 from tunecli.models.weights import load_weights
 from tunecli.scoring.token_scorer import TokenScorer
@@ -101,26 +108,23 @@ def test_products(ops, draw, rows, columns, depths, transposed):
 
 @pytest.mark.parametrize("ranks", [[16], [8, 0, 4], [3, 5], [0, 0]])
 @pytest.mark.parametrize("tokens", [5, 37, 200])
-def test_layers_that_share_an_input(ops, draw, tokens, ranks):
-    widths, scales = [200, 38, 70][: len(ranks)], [2.0, 1.0, 0.25][: len(ranks)]
-    x, a, bases = draw(tokens, 96), draw(sum(ranks), 96) / 8, [torch.nn.Linear(96, width) for width in widths]
-    for base in bases:
-        base.weight.data = draw(*base.weight.shape)
-    bs, d_outputs = list(map(draw, widths, ranks)), [draw(tokens, width) for width in widths]
-    scaled = [b * scale if b.numel() else None for b, scale in zip(bs, scales, strict=True)]
-    layers = Adapted(bases, a if any(ranks) else None, scaled, scales)
-    outputs, low = ops.project(x, layers)
-    d_x, d_low, d_bs = ops.project_backward(d_outputs, low, layers, True)
+@pytest.mark.parametrize("is_dora", [False, True])
+def test_layers_that_share_an_input(ops, draw, tokens, ranks, is_dora):
+    x, widths = draw(tokens, 96).requires_grad_(), [300, 38, 70][: len(ranks)]
+    layers = torch.nn.ModuleList(torch.nn.Linear(96, width, bias=width != 38) for width in widths).requires_grad_(False)
+    if adapted := {str(place): rank for place, rank in enumerate(ranks) if rank}:
+        inject_adapter_in_model(LoraConfig(target_modules=[*adapted], rank_pattern=adapted, use_dora=is_dora), layers)
+    for name, weight in layers.named_parameters():
+        drawn = weight.data + draw(*weight.shape) / 8
+        weight.data = drawn.to(x.dtype).to(torch.float32 if "lora" in name else x.dtype)
+    wide, d_outputs = copy.deepcopy(layers).double(), [draw(tokens, width) for width in widths]
 
-    wide_x, wide_a, *wide_bs = (each.double().requires_grad_() for each in (x, a, *bs))
-    expected = [
-        wide_x @ (base.weight.double() + scale * b @ own).T
-        for base, scale, b, own in zip(bases, scales, wide_bs, wide_a.split(ranks), strict=True)
-    ]
-    wanted = [wide_x, wide_a, *(b for b in wide_bs if b.numel())]
-    gradients = torch.autograd.grad(expected, wanted, [each.double() for each in d_outputs])
-    assert_agree([*outputs, d_x, ops.weight_gradient(d_low, x, 1.0), *d_bs], [*expected, *gradients], x.dtype)
-    assert ops.project_backward(d_outputs, low, layers, False)[0] is None
+    def with_gradients(outputs, x, layers):
+        wanted = [x, *(weight for weight in layers.parameters() if weight.requires_grad)]
+        return [*outputs, *torch.autograd.grad(outputs, wanted, [each.to(x.dtype) for each in d_outputs])]
+
+    ours, (wide_x,) = with_gradients(_project(ops, x, list(map(Projection, layers))), x, layers), exact(x)
+    assert_agree(ours, with_gradients([layer(wide_x) for layer in wide], wide_x, wide), x.dtype)
 
 
 @pytest.fixture
@@ -292,21 +296,48 @@ def test_attention_to_a_cache(ops, draw, heads, key_heads, width, window, has_si
     assert_agree([step(*states[:3], window, 0.15, softcap, *states[3:])], expected[:1], states[0].dtype)
 
 
-@pytest.mark.parametrize(("architecture", "kind"), [("qwen2", "dora"), ("qwen3", "lora"), ("gemma2", "qlora")])
-@pytest.mark.parametrize("in_int8", [False, True])
-def test_native_blocks_decode_as_their_twins_do_and_a_row_alone_to_the_bit(ops, tmp_path, architecture, kind, in_int8):
+def native_scorer(ops, folder, architecture, kind, in_int8):
     if not ops.is_native:
         pytest.skip("the twin itself")
     shape = {"hidden_size": 64, "intermediate_size": 128} if kind == "qlora" else {"intermediate_size": 50}
-    base, bits = tiny.make_model(tmp_path / "base", architecture, **shape), 4 if kind == "qlora" else None
-    adapter = oracle.make_adapter(base, tmp_path / "adapter", bits, use_dora=kind == "dora")
+    base, bits = tiny.make_model(folder / "base", architecture, **shape), 4 if kind == "qlora" else None
+    adapter = oracle.make_adapter(base, folder / "adapter", bits, use_dora=kind == "dora")
     model = load_weights(open_model(ModelSettings(name=str(base))), ops.dtype, torch.device("cpu"), bits)
-    scorer, prompts = (
-        TokenScorer(load_adapter(model, adapter), ops.dtype),
-        [np.arange(row, 3 * row + 4) for row in range(7)],
-    )
+    scorer = TokenScorer(load_adapter(model, adapter, dropout=0.0), ops.dtype)
     scorer.enable_fast_paths(100, Events(), ops)
     scorer.uses_int8 = in_int8
+    return scorer
+
+
+BLOCKS = pytest.mark.parametrize(("architecture", "kind"), [("qwen2", "dora"), ("qwen3", "lora"), ("gemma2", "qlora")])
+
+
+@BLOCKS
+@pytest.mark.parametrize("in_int8", [False, True])
+def test_native_blocks_train_as_their_twins_do(ops, draw, tmp_path, monkeypatch, architecture, kind, in_int8):
+    scorer = native_scorer(ops, tmp_path, architecture, kind, in_int8)
+    sequences = [TokenSequence(each.astype(np.int32) % 300, np.arange(len(each)) > 0) for each in SEQUENCES[:3]]
+    calls, call = [], ops.library.call
+    monkeypatch.setattr(ops.library, "call", lambda name, *given: calls.append(name) or call(name, *given))
+
+    @scorer.in_int8()
+    def gradients():
+        total = sum(scores.total for scores in scorer(sequences))
+        return torch.autograd.grad(total, [weight for weight in scorer.parameters() if weight.requires_grad])
+
+    ours = gradients()
+    assert {"train_attention", "train_mlp"} <= set(calls) or ops.library.target.multiplier == "amx"
+    assert all(map(torch.equal, ours, gradients()))  # or a resumed run would drift
+    monkeypatch.setattr("tunecli.kernels.cpu.training._run", Mock(side_effect=Unsuited))
+    for actual, twin in zip(ours, gradients(), strict=True):
+        assert (actual - twin).norm() <= (0.04 if in_int8 else 4 * TOLERANCES[ops.dtype]) * twin.norm()
+
+
+@BLOCKS
+@pytest.mark.parametrize("in_int8", [False, True])
+def test_native_blocks_decode_as_their_twins_do_and_a_row_alone_to_the_bit(ops, tmp_path, architecture, kind, in_int8):
+    scorer = native_scorer(ops, tmp_path, architecture, kind, in_int8).requires_grad_(False)
+    prompts = [np.arange(row, 3 * row + 4) for row in range(7)]
 
     @torch.no_grad()
     @scorer.in_int8()
@@ -322,5 +353,5 @@ def test_native_blocks_decode_as_their_twins_do_and_a_row_alone_to_the_bit(ops, 
 
     together, twin = logits(True, slice(None)), logits(False, slice(None))
     assert (together - twin).norm() < (0.04 if in_int8 else 4 * TOLERANCES[ops.dtype]) * twin.norm()
-    assert not in_int8 or scorer.fused_layers.projection(model.lm_head).narrow.dtype == torch.int32
+    assert not in_int8 or scorer.fused_layers.projection(scorer.transformer.lm_head).narrow.dtype == torch.int32
     assert torch.equal(logits(True, slice(2, 3)), together[2:3])

@@ -10,9 +10,8 @@ from peft import LoraConfig, get_peft_model
 from tests import oracle, tiny
 from tunecli.data.examples import TokenSequence
 from tunecli.events import Events
-from tunecli.kernels import packing
-from tunecli.kernels.cpu import ops as native
-from tunecli.kernels.cpu.ops import NativeOps
+from tunecli.kernels import linear, packing
+from tunecli.kernels.cpu import attention, training
 from tunecli.kernels.ops import Ops
 from tunecli.scoring.token_scorer import TokenScorer
 
@@ -48,21 +47,27 @@ def test_a_decoder(model_of, architecture, checkpoints, monkeypatch):
 @pytest.mark.skipif(not tiny.HAS_KERNELS, reason="needs the native kernels")
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2"])
 def test_only_scored_tokens_have_queries_and_attend(model_of, architecture, monkeypatch):
-    (plain, fast), projected, trees = scorers(oracle.load_base(model_of(architecture))), [], []
-    project, tree_of = NativeOps.project, native.tree_of
-    monkeypatch.setattr(
-        NativeOps, "project", lambda ops, x, own: projected.append((len(x), len(own.bs))) or project(ops, x, own)
-    )
-    monkeypatch.setattr(native, "tree_of", lambda *given: trees.append(tree_of(*given)) or trees[-1])
+    (plain, fast), blocks, trees = scorers(oracle.load_base(model_of(architecture))), [], []
+    run, tree = training._run, attention._tree
+
+    def noted(ops, kernel, x, projections, *rest):
+        blocks.append((kernel.removeprefix("train_"), x.shape[1], len(projections)))
+        return run(ops, kernel, x, projections, *rest)
+
+    monkeypatch.setattr(training, "_run", noted)
+    monkeypatch.setattr(attention, "_tree", lambda *given: trees.append(tree(*given)) or trees[-1])
     assert (gradient(fast) - gradient(plain)).norm() < 1e-5 * gradient(plain).norm()
-    assert projected[-5:] == [(8, 1), (106, 2), (8, 1), (8, 2), (8, 1)]  # q, k and v, o, gate and up, down
+    assert blocks[:2] == [("attention", 106, 4), ("mlp", 106, 3)]
+    assert blocks[2:] == [("linears", 8, 1), ("linears", 106, 2), ("linears", 8, 1), ("mlp", 8, 3)]  # q, k and v, o
     positions, horizons = trees[-1][:2]
     assert (horizons < positions).sum() == 8
 
 
-def test_the_first_layer_has_no_gradient_for_the_frozen_embeddings(model, monkeypatch):
-    (_, fast), asked, backward = scorers(oracle.load_base(model), Ops()), [], Ops.project_backward
-    monkeypatch.setattr(Ops, "project_backward", lambda *given: asked.append(given[-1]) or backward(*given))
+@pytest.mark.parametrize("is_native", [False, *[True] * tiny.HAS_KERNELS])
+def test_the_first_layer_has_no_gradient_for_the_frozen_embeddings(model, is_native, monkeypatch):
+    (_, fast), asked = scorers(oracle.load_base(model), None if is_native else Ops()), []
+    backward = (maths := training._Block if is_native else linear._Pass).backward
+    monkeypatch.setattr(maths, "backward", lambda *given: asked.append(given[-1]) or backward(*given))
     gradient(fast)
     assert asked == [True] * (len(asked) - 1) + [False]
 

@@ -31,25 +31,25 @@ class ForestAttention:
         self._skips += self._wanted is not None
         return self._wanted
 
-    def __call__(
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+        """Takes and returns [tokens, heads, width]. `options` are those of `spec`."""
+        query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary leaves them in fp32
+        with without_autocast(value.device):
+            return self._ops.attend(query, key, value, self.spec(*options))
+
+    def spec(
         self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
         window: Window,
         scale: float,
         softcap: float | None = None,
         sinks: Tensor | None = None,
         wanted: Tensor | None = None,
-    ) -> Tensor:
-        """Takes and returns [tokens, heads, width]. `wanted` is what `skip_to_wanted` has just given the caller."""
+    ) -> AttentionSpec:
+        """Starts a layer's attention. `wanted` is what `skip_to_wanted` has just given the caller."""
         self.ran_after_skip |= self._skips > (wanted is not None)
         if window.size is not None and window.size >= self._longest:
             window = replace(window, size=None, chunked=False)
-        query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary leaves them in fp32
-        spec = AttentionSpec(self.forest, self.plans, window, scale, softcap, sinks, wanted)
-        with without_autocast(value.device):
-            return self._ops.attend(query, key, value, spec)
+        return AttentionSpec(self.forest, self.plans, window, scale, softcap, sinks, wanted)
 
 
 def _attention(

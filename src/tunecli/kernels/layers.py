@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from transformers.activations import GELUTanh
 
 from tunecli.kernels.blocks import MLP, Attention, Layout, Parts, input_names, linear_layers, possible_layouts
+from tunecli.kernels.cpu.blocks import Unsuited
+from tunecli.kernels.cpu.ops import NativeOps
+from tunecli.kernels.cpu.training import run_attention, run_linears, run_mlp
 from tunecli.kernels.last_layer import every_token, on_rows
 from tunecli.kernels.linear import Projection, can_fuse, cast_adapters, project, project_gated
 from tunecli.kernels.ops import Activation, Ops, activate
@@ -28,6 +32,7 @@ class FusedLayers:
         self.native: dict[nn.Module, Any] = {}  # while a pass decodes: what runs a block in one call
         self._ops = ops
         self._projections: dict[nn.Module, Projection] = {}
+        self._possible: dict[nn.Module, list[Layout]] = {}
         self._replaced: list[nn.Module] = []
         self._wanted: Callable[[], Tensor | None] = every_token  # but while the last layer runs
         blocks = set(language_model.modules())
@@ -45,7 +50,8 @@ class FusedLayers:
                 if not all(map(can_fuse, linears.values())):
                     continue
                 parts = _FusedParts(module, ops, {name: self.projection(each) for name, each in linears.items()})
-                module.forward = partial(self._block, parts, layouts, input_names(module))
+                self._possible[module] = layouts
+                module.forward = partial(self._block, parts, input_names(module))
             else:
                 continue
             self._replaced.append(module)
@@ -77,19 +83,40 @@ class FusedLayers:
         finally:
             self._wanted = every_token
 
-    def _block(self, parts: Parts, layouts: list[Layout], names: list[str], /, *inputs: Any, **named: Any) -> Any:
+    def _block(self, parts: "_FusedParts", names: list[str], /, *inputs: Any, **named: Any) -> Any:
         module, options = parts.module, dict(zip(names, inputs, strict=False)) | named
         x = options.pop(names[0])
         if (native := self.native.get(module)) and (output := native(x, options)) is not None:
             return output
-        if "forest" in options or not isinstance(layouts[0], Attention):
-            if module not in self.layouts:
-                self.layouts[module] = recognise(module, layouts, x, options)
-            if isinstance(layout := self.layouts[module], Attention):
-                return layout(parts, x, **options, wanted=self._wanted)
+        if "forest" in options or not isinstance(self._possible[module][0], Attention):
+            if isinstance(layout := self._layout(module, x, options), Attention):
+                return self._attention(parts, layout, x, options)
+            if isinstance(layout, MLP):
+                return on_rows(partial(self._mlp, parts, layout), x, self._wanted())
             if layout:
-                return on_rows(partial(layout, parts), x, self._wanted() if isinstance(layout, MLP) else None)
+                return layout(parts, x)
         return type(module).forward(module, *inputs, **named)
+
+    def _layout(self, module: nn.Module, x: Tensor, options: dict[str, Any]) -> Layout | None:
+        if module not in self.layouts:
+            self.layouts[module] = recognise(module, self._possible.get(module, []), x, options)
+        return self.layouts[module]
+
+    def _attention(self, parts: "_FusedParts", layout: Attention, x: Tensor, options: dict[str, Any]) -> Any:
+        module = parts.module
+        if isinstance(self._ops, NativeOps) and self._wanted is every_token:
+            for name in layout.norms:  # which the kernel runs without calling them
+                if (weight := getattr(norm := getattr(module, name), "weight", None)) is not None:
+                    self._layout(norm, weight, {})
+            with suppress(Unsuited):
+                return run_attention(self._ops, x, parts.of(layout), module, self.layouts, options), None
+        return layout(parts, x, **options, wanted=self._wanted)
+
+    def _mlp(self, parts: "_FusedParts", layout: MLP, x: Tensor) -> Tensor:
+        if isinstance(self._ops, NativeOps):
+            with suppress(Unsuited):
+                return run_mlp(self._ops, x, parts.of(layout), layout)
+        return layout(parts, x)
 
 
 class _FusedParts(Parts):
@@ -97,15 +124,25 @@ class _FusedParts(Parts):
         super().__init__(module, ops)
         self._projections = projections
 
+    def of(self, layout: MLP | Attention) -> list[Projection]:
+        return [self._projections[name] for name in (*layout.inputs, layout.output)]
+
     def project(self, x: Tensor, names: Sequence[str]) -> Sequence[Tensor]:
-        return project(self.ops, x, [self._projections[name] for name in names])
+        return _project(self.ops, x, [self._projections[name] for name in names])
 
     def project_gated(self, gate: Tensor, up: Tensor, activation: Activation, name: str) -> Tensor:
         return project_gated(self.ops, gate, up, activation, self._projections[name])
 
 
+def _project(ops: Ops, x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor]:
+    if isinstance(ops, NativeOps):
+        with suppress(Unsuited):
+            return run_linears(ops, x, projections)
+    return project(ops, x, projections)
+
+
 def _linear(ops: Ops, projection: Projection, x: Tensor) -> Tensor:
-    return project(ops, x, [projection])[0]
+    return _project(ops, x, [projection])[0]
 
 
 def _tower_gelu(ops: Ops, x: Tensor) -> Tensor:

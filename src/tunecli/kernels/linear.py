@@ -6,13 +6,15 @@ through together: one matmul serves all their A matrices, and their input gradie
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from tunecli.kernels.ops import Activation, Adapted, Ops, activate
+from tunecli.kernels.blocks import before_norm
+from tunecli.kernels.ops import Activation, Ops, activate
 from tunecli.kernels.weights import is_frozen_linear
 
 ADAPTER = "default"
@@ -40,7 +42,7 @@ def dora_norms(weight: Tensor, squared_rows: Tensor, a: Tensor, scaled_b: Tensor
 
 
 @dataclass(frozen=True)
-class _Update:
+class Update:
     """An adapter's weights as the matmuls need them, made once per optimizer step."""
 
     a: Tensor  # [rank, inputs], in the activations' type
@@ -57,7 +59,7 @@ class Projection:
         self.base = module.base_layer if self.lora else module
         self.cast: tuple[Tensor, Tensor] | None = None  # A, and B with its scale, in the activations' type
         self.narrow: Tensor | None = None  # for decoding: a copy of the base in int8, or an exact one in bf16
-        self._update: _Update | None = None
+        self._update: Update | None = None
         self._squared_rows: Tensor | None = None
 
     def clear_cache(self) -> None:
@@ -81,7 +83,7 @@ class Projection:
         dropout = self.lora.lora_dropout[ADAPTER] if self.lora and not self.lora.disable_adapters else None
         return dropout if isinstance(dropout, nn.Dropout) and dropout.training else None
 
-    def update(self, ops: Ops, dtype: torch.dtype) -> _Update | None:
+    def update(self, ops: Ops, dtype: torch.dtype) -> Update | None:
         if self.lora is None or self.lora.disable_adapters:
             return None
         if self._update is None:
@@ -95,7 +97,7 @@ class Projection:
                     self._squared_rows = weight.float().square().sum(1)
                 norms = dora_norms(weight, self._squared_rows, a, b * self.scale)
                 gain = (magnitude[0] / norms - 1).to(dtype)
-            self._update = _Update(*self.cast, norms, gain)
+            self._update = Update(*self.cast, norms, gain)
         return self._update
 
 
@@ -145,43 +147,53 @@ class _Pass:
     """The forward and backward maths of projections that share an input, on [tokens, width] tensors."""
 
     def __init__(self, ops: Ops, projections: Sequence[Projection], dtype: torch.dtype) -> None:
-        self.ops, self.updates = ops, [projection.update(ops, dtype) for projection in projections]
-        downs = [update.a for update in self.updates if update]
-        self.layers = Adapted(
-            [projection.base for projection in projections],
-            torch.cat(downs) if len(downs) > 1 else next(iter(downs), None),
-            [update.b if update else None for update in self.updates],
-            [projection.scale for projection in projections],
-        )
+        self.ops = ops
+        self.layers = [(projection, projection.update(ops, dtype)) for projection in projections]
+        downs = [update.a for _, update in self.layers if update]
+        self.ranks = [a.shape[0] for a in downs]
+        self.stacked_a = torch.cat(downs) if len(downs) > 1 else next(iter(downs), None)
 
     def forward(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the outputs, and what the backward pass needs beside `x`."""
-        outputs, *kept = self.ops.project(x, self.layers)
-        for place, (base, update, output) in enumerate(zip(self.layers.bases, self.updates, outputs, strict=True)):
+        lows = iter(() if self.stacked_a is None else self.ops.multiply(x, self.stacked_a.T).split(self.ranks, 1))
+        outputs, kept, operand = [], [], self.ops.operand(x)
+        for projection, update in self.layers:
+            terms = [(operand, self.ops.weight(projection.base, x.dtype).T)]
+            if update:
+                kept.append(next(lows))
+                terms.append((kept[-1], update.b.T))
+            output = self.ops.add_products(terms)
             if update and update.gain is not None:
                 kept.append(output)
                 output = torch.addcmul(output, output, update.gain, out=self.ops.activations(output, output.shape[1]))
-            outputs[place] = output if base.bias is None else output.add_(base.bias)
+            outputs.append(output if projection.base.bias is None else output.add_(projection.base.bias))
         return outputs, kept
 
     def backward(
-        self, d_outputs: list[Tensor], kept: Sequence[Tensor], needs_input: bool
+        self, d_outputs: Sequence[Tensor], kept: Sequence[Tensor], needs_input: bool
     ) -> tuple[Tensor | None, Callable[[Tensor], list[Tensor]]]:
         """Returns the gradient of `x`, and a function from `x`, which may need recomputing, to the parameters'."""
-        low, saved, d_magnitudes = kept[0], iter(kept[1:]), []
-        for place, (update, d_output) in enumerate(zip(self.updates, d_outputs, strict=True)):
-            if update and update.gain is not None and update.norms is not None:
-                d_magnitudes.append([(d_output * next(saved)).sum(0).float() / update.norms])
-                d_outputs[place] = torch.addcmul(d_output, d_output, update.gain)
-            elif update:
-                d_magnitudes.append([])
-        d_x, d_low, d_bs = self.ops.project_backward(d_outputs, low, self.layers, needs_input)
+        saved = iter(kept)
+        d_bases, d_lows, d_others = [], [], []
+        for (projection, update), d_output in zip(self.layers, d_outputs, strict=True):
+            if update:
+                low, d_magnitude = next(saved), []
+                if update.gain is not None and update.norms is not None:
+                    d_magnitude = [(d_output * next(saved)).sum(0).float() / update.norms]
+                    d_output = torch.addcmul(d_output, d_output, update.gain)
+                d_lows.append(self.ops.multiply(d_output, update.b))
+                d_others.append([self.ops.weight_gradient(d_output, low, projection.scale), *d_magnitude])
+            d_bases.append((d_output, projection.base))
+        # Lazily, for QLoRA.
+        terms = ((self.ops.operand(d_base), self.ops.weight(base, d_base.dtype)) for d_base, base in d_bases)
+        if self.stacked_a is None:
+            return self.ops.add_products(terms) if needs_input else None, lambda x: []
+        d_low = torch.cat(d_lows, 1) if len(d_lows) > 1 else d_lows[0]
+        d_x = self.ops.add_products(chain(terms, [(d_low, self.stacked_a)])) if needs_input else None
 
         def d_parameters(x: Tensor) -> list[Tensor]:
-            if not d_bs:
-                return []
-            d_as = self.ops.weight_gradient(d_low, x, 1.0).split_with_sizes([d_b.shape[1] for d_b in d_bs])
-            return [each for d_a, d_b, rest in zip(d_as, d_bs, d_magnitudes, strict=True) for each in (d_a, d_b, *rest)]
+            d_downs = self.ops.weight_gradient(d_low, x, 1.0).split(self.ranks)
+            return [gradient for d_a, rest in zip(d_downs, d_others, strict=True) for gradient in (d_a, *rest)]
 
         return d_x, d_parameters
 
@@ -194,10 +206,8 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, maths: _Pass, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         outputs, kept = maths.forward(_rows(x))
-        # A norm keeps its own input, from which its output is made again instead of kept.
-        source, *ctx.norm = vars(x)["norm_arguments"] if "norm_arguments" in vars(x) and x._version == 0 else [x]
-        ctx.maths = maths
-        ctx.save_for_backward(source, *kept)
+        ctx.maths, (source, ctx.norm) = maths, before_norm(x)
+        ctx.save_for_backward(source.detach(), *kept)
         # Detached, so that autograd doesn't take them for views, which a model may not change in place.
         return tuple(output.view(*x.shape[:-1], output.shape[-1]).detach() for output in outputs)
 

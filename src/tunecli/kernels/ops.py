@@ -1,8 +1,7 @@
 """All the arithmetic of the fast paths, in torch, for any device. A back end overrides what it does faster."""
 
 import math
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -32,19 +31,6 @@ class AttentionSpec(NamedTuple):
     softcap: float | None
     sinks: Tensor | None  # [heads]: a score that takes its share of each softmax, and has no value
     wanted: Tensor | None = None  # the only tokens whose output is read, so that a back end may skimp on the others
-
-
-class Adapted(NamedTuple):
-    """Frozen linear layers that read the same input, some of them with an adapter."""
-
-    bases: Sequence[Any]
-    a: Tensor | None  # [all ranks, inputs]: the adapters', stacked
-    bs: Sequence[Tensor | None]  # [outputs, rank] for each layer, times its scale
-    scales: Sequence[float]
-
-    @property
-    def ranks(self) -> list[int]:
-        return [0 if b is None else b.shape[1] for b in self.bs]
 
 
 class Ops:
@@ -104,34 +90,6 @@ class Ops:
         is_tall = d_output.shape[1] > x.shape[1]  # a CPU is faster with the narrow side first
         gradient = (self.multiply(x.T, d_output).T if is_tall else self.multiply(d_output.T, x)).float()
         return gradient if scale == 1 else gradient.mul_(scale)
-
-    def project(self, x: Tensor, layers: Adapted) -> tuple[list[Tensor], Tensor]:
-        """Returns each layer's `x Wᵀ + x Aᵀ Bᵀ`, and the low-rank activations `x Aᵀ` of all."""
-        low = x.new_empty(len(x), 0) if layers.a is None else self.multiply(x, layers.a.T)
-        operand, parts = self.operand(x), zip(layers.bases, layers.bs, low.split(layers.ranks, 1), strict=True)
-        return [
-            self.add_products([(operand, self.weight(base, x.dtype).T), *([] if b is None else [(own, b.T)])])
-            for base, b, own in parts
-        ], low
-
-    def project_backward(
-        self, d_outputs: Sequence[Tensor], low: Tensor, layers: Adapted, needs_input: bool
-    ) -> tuple[Tensor | None, Tensor, list[Tensor]]:
-        """Returns the gradients of `x`, of the low-rank activations, and of each B before its scale."""
-        d_lows, d_bs = [], []
-        for d_output, b, own, scale in zip(
-            d_outputs, layers.bs, low.split(layers.ranks, 1), layers.scales, strict=True
-        ):
-            if b is not None:
-                d_lows.append(self.multiply(d_output, b))
-                d_bs.append(self.weight_gradient(d_output, own, scale))
-        d_low = torch.cat(d_lows, 1) if len(d_lows) > 1 else next(iter(d_lows), low)
-        return self.input_gradient(d_outputs, d_low, layers) if needs_input else None, d_low, d_bs
-
-    def input_gradient(self, d_outputs: Sequence[Tensor], d_low: Tensor, layers: Adapted) -> Tensor:
-        pairs = zip(d_outputs, layers.bases, strict=True)
-        terms = ((self.operand(each), self.weight(base, each.dtype)) for each, base in pairs)  # lazily, for QLoRA
-        return self.add_products(chain(terms, [] if layers.a is None else [(d_low, layers.a)]))
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
         """Returns the normalised rows times `weight + offset`, and each one's inverse RMS."""

@@ -1,28 +1,33 @@
 // Flash attention over a forest (Dao et al. 2022), in blocks of BLOCK queries and BLOCK keys.
 //
 // Scores are held as [keys, queries]. With queries along the lanes, softmax needs no sum across a vector.
+#pragma once
 #include "matmul.h"
 #include "threads.h"
 
 constexpr Size MOST_WIDTH = 256;
 constexpr Size ROOM = BLOCK * MOST_WIDTH;
 
-// `tunecli.kernels.cpu.attention` has the same fields. The width is a multiple of BLOCK, and `tokens` is
-// `present` rounded up to one, with lone tokens that the states lack.
+// `tunecli.kernels.cpu.attention` has the same fields. `tokens` is `present` rounded up to a multiple of BLOCK, with
+// lone tokens that the states lack, and `width` is their `stored` one rounded up.
 struct Attention {
-    Size tokens, present, heads, key_heads, width;
+    Size tokens, present, heads, key_heads, width, stored;
     float scale, softcap;                        // 0 for no cap
     const int32_t *positions, *horizons;         // [tokens]; a query sees the positions from its horizon on
     const int32_t *visible_from, *subtree_ends;  // [tokens]; a key is seen by the queries between the two
-    const Number *query, *key, *value;           // [present, heads or key heads, width]
+    const Number *query, *key, *value;           // [present, heads or key heads, stored]
     Operand* packed;                             // room for three times the keys
 };
 
 // BLOCK tokens of one head, as a source for packing.
 static auto block_of(const Attention& a, const Number* states, Size heads, Size head, Size first) {
-    const Number* start = states + (first * heads + head) * a.width;
-    Size stride = heads * a.width, present = a.present - first;
-    return [=](Size token, Size column) { return token < present ? load(start + token * stride + column) : Floats{}; };
+    const Size stored = a.stored, stride = heads * stored, present = a.present - first;
+    const Number* start = states + first * stride + head * stored;
+    return [=](Size token, Size column) {
+        if (token >= present || column >= stored) return Floats{};
+        const Number* own = start + token * stride + column;
+        return __builtin_expect(column + LANES <= stored, 1) ? load(own) : load(own, stored - column);
+    };
 }
 
 // [BLOCK, width] to an operand of [width, BLOCK].
@@ -38,10 +43,13 @@ template <class Source> void pack_right_transposed(Operand* to, Size width, Sour
     transpose(to, upright, BLOCK, width / PAIR, width / PAIR);
 }
 
+// Writes as much of a vector as a row has `room` for.
+INLINE void put(Number* to, Floats values, Size room) { room >= LANES ? store(to, values) : store(to, values, room); }
+
 // Writes sums of [width, BLOCK] to a block of queries, each times its factor.
 static void put_queries(const Attention& a, Number* states, Size head, Size first, const float* sums,
                         const float* factors) {
-    const Size width = a.width, stride = a.heads * width, present = smaller(a.present - first, BLOCK);
+    const Size width = a.stored, stride = a.heads * width, present = smaller(a.present - first, BLOCK);
     states += first * stride + head * width;
     for (Size token = 0; token < present; token += LANES)
         for (Size column = 0; column < width; column += LANES) {
@@ -50,7 +58,7 @@ static void put_queries(const Attention& a, Number* states, Size head, Size firs
                 square[i] = load(sums + (column + i) * BLOCK + token) * load(factors + token);
             transpose_square(square);
             UNROLLED for (Size i = 0; i < LANES; i++)
-                if (token + i < present) store(states + (token + i) * stride + column, square[i]);
+                if (token + i < present) put(states + (token + i) * stride + column, square[i], width - column);
         }
 }
 
@@ -238,11 +246,12 @@ extern "C" void attend_backward(const Attention& a, const Number* output, const 
     });
     for_each_row(a.present * a.key_heads, a.width, [&](Size row) {
         const float* own = sums + row % a.key_heads * shares * 2 * size + row / a.key_heads * a.width;
-        for (Size column = 0; column < a.width; column += LANES) {
+        for (Size column = 0; column < a.stored; column += LANES) {
             Floats key = {}, value = {};
             for (Size share = 0; share < shares; share++)
                 key += load(own + share * 2 * size + column), value += load(own + (share * 2 + 1) * size + column);
-            store(d_key + row * a.width + column, key * a.scale), store(d_value + row * a.width + column, value);
+            put(d_key + row * a.stored + column, key * a.scale, a.stored - column);
+            put(d_value + row * a.stored + column, value, a.stored - column);
         }
     });
 }

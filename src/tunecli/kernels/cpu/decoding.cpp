@@ -3,42 +3,9 @@
 // A row's sums are taken in the same order whatever other rows there are, so its bits don't depend on them.
 #include <stdlib.h>
 
+#include "blocks.h"
 #include "products.h"
 #include "rows.h"
-
-// The structs are as in decoding.py. A linear layer has `weight` or else `packed`, and an adapter if it has a rank.
-struct Linear {
-    Size inputs, outputs, rank;
-    const Number *weight, *bias, *down, *up, *gain;
-    const uint8_t* packed;
-    const float *levels, *scales;
-    const uint16_t* narrow;  // `weight` again, if bf16 holds it exactly: half as much to read
-    const Words* quantised;  // in int8, which is then read instead
-};
-
-struct Norm {
-    Size width;
-    float epsilon, offset;
-    const Number* weight;
-};
-
-struct Mlp {
-    Size count, is_gelu;
-    Linear inputs[3], output;
-};
-
-struct Heads {
-    Size heads, key_heads, width;
-    float scale, softcap;
-    const float* sinks;
-};
-
-struct AttentionBlock {
-    Size count, repeats_angles;
-    Linear inputs[3], output;
-    Heads heads;
-    Norm norms[2];
-};
 
 // One pass of `CachedPass`, under one window.
 struct Cached {
@@ -93,11 +60,6 @@ struct Rows {
     Number* output;
     Size stride;
 };
-
-INLINE Floats finished(const Linear& layer, Floats totals, Size first, Size count) {
-    if (layer.gain) totals += totals * load(layer.gain + first, count);
-    return layer.bias ? totals + load(layer.bias + first, count) : totals;
-}
 
 template <Size ROWS, class Stored>
 static void fill_tile(const Linear& layer, const Rows& rows, Size top, Size first, const Stored* weight) {

@@ -14,6 +14,7 @@ from torch import Tensor
 from tunecli.kernels.cpu.build import AVX512, PREBUILT, TARGETS, Target, Unavailable, build, file_name, is_whole
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_Struct = ctypes.Structure | ctypes.Array[Any]
 
 
 def usable_instructions() -> dict[str, Any]:
@@ -57,7 +58,7 @@ class Library:
             raise Unavailable("this version of torch doesn't lend its threads. Upgrade torch") from error
         ctypes.c_void_p.in_dll(self._library, "run_on_threads").value = threads.value
 
-    def call(self, name: str, *arguments: Tensor | float | bytes | ctypes.Structure) -> None:
+    def call(self, name: str, *arguments: Tensor | float | bytes | _Struct) -> None:
         """Calls a kernel. An int goes as 64 bits, a float as 32, and anything else by its address."""
         getattr(self._library, name)(*map(_as_c, arguments))
 
@@ -71,7 +72,7 @@ def address(tensor: Tensor) -> ctypes.c_void_p:
     return ctypes.c_void_p(tensor.data_ptr())
 
 
-def _as_c(argument: Tensor | float | bytes | ctypes.Structure) -> Any:
+def _as_c(argument: Tensor | float | bytes | _Struct) -> Any:
     if isinstance(argument, int):
         return ctypes.c_int64(argument)
     if isinstance(argument, Tensor):

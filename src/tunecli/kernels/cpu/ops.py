@@ -11,11 +11,11 @@ from torch import Tensor
 from tunecli.kernels.cached_attention import CachedPass
 from tunecli.kernels.cpu import cached_attention as cached
 from tunecli.kernels.cpu import products
-from tunecli.kernels.cpu.attention import MOST_WIDTH, NativeAttention, tree_of
+from tunecli.kernels.cpu.attention import NativeAttention, suits
 from tunecli.kernels.cpu.buffers import Buffers
 from tunecli.kernels.cpu.build import Target
 from tunecli.kernels.cpu.library import Library, address
-from tunecli.kernels.ops import Activation, Adapted, AttentionSpec, Ops, Term
+from tunecli.kernels.ops import Activation, AttentionSpec, Ops, Term
 from tunecli.kernels.weights import bitsandbytes_class, block_scales
 
 _QUANTISED_BLOCK = 64  # as in rows.h
@@ -29,7 +29,7 @@ class NativeOps(Ops):
     def __init__(self, target: Target, cache: Path) -> None:
         self.library = Library(target, cache)
         self.dtype = self.library.dtype
-        self._buffers = Buffers()
+        self.buffers = Buffers()
         if self.dtype == torch.float32:  # only in bf16 does torch generate code for each new size
             self.token_multiple = 1
 
@@ -43,30 +43,27 @@ class NativeOps(Ops):
         return self.activations(rows, rows.shape[-1])
 
     def activations(self, like: Tensor, width: int) -> Tensor:
-        return self._buffers.empty((*like.shape[:-1], width), like.dtype, width)
+        return self.buffers.empty((*like.shape[:-1], width), like.dtype, width)
 
     def weight(self, layer: Any, dtype: torch.dtype) -> Tensor:
         """Dequantises into a buffer. bitsandbytes would use new heap memory, which soon holds the whole model."""
         if not (dtype == self.dtype and is_usual_4bit(layer, dtype)):
             return super().weight(layer, dtype)
         state = layer.weight.quant_state
-        scales, weight = block_scales(state), self._buffers.empty(state.shape, dtype, math.prod(state.shape))
+        scales, weight = block_scales(state), self.buffers.empty(state.shape, dtype, math.prod(state.shape))
         self.library.call("expand_4bit", len(scales), layer.weight, state.code.float(), scales, weight)
         return weight
 
     def operand(self, x: Tensor) -> Any:
         if not (self.in_int8 and x.dtype == self.dtype and x.numel()):
             return x
-        return products.Quantised(products.quantise(self.library, x.T, self._buffers.empty, is_right=False), x)
+        return products.Quantised(products.quantise(self.library, x.T, self.buffers.empty, is_right=False), x)
 
     def _sum(self, output: Tensor, terms: Sequence[Term], scale: float | None = None) -> Tensor:
-        sums = products.Sums(self.library)
-        sums.add(output, terms, scale)
-        sums.run()
-        return output
+        return products.add_products(self.library, output, terms, scale)
 
     def multiply(self, left: Any, right: Tensor) -> Tensor:
-        if not self._multiplies(left, right):
+        if not self._takes_term(left, right):
             return super().multiply(left, right)
         return self._sum(right.new_empty(products.original(left).shape[0], right.shape[1]), [(left, right)])
 
@@ -74,7 +71,7 @@ class NativeOps(Ops):
         ours: list[Term] = []
         others: list[Term] = []
         for term in terms:
-            (ours if self._multiplies(*term) else others).append(term)
+            (ours if self._takes_term(*term) else others).append(term)
         if not ours:
             return super().add_products(others)
         left, right = ours[0]
@@ -84,49 +81,20 @@ class NativeOps(Ops):
         return total
 
     def weight_gradient(self, d_output: Tensor, x: Tensor, scale: float) -> Tensor:
-        if d_output.shape[1] > x.shape[1] or not self._multiplies(left := d_output.T, x):
+        if d_output.shape[1] > x.shape[1] or not self._takes_term(left := d_output.T, x):
             return super().weight_gradient(d_output, x, scale)
         return self._sum(x.new_empty(d_output.shape[1], x.shape[1], dtype=torch.float32), [(left, x)], scale)
 
-    def project(self, x: Tensor, layers: Adapted) -> tuple[list[Tensor], Tensor]:
-        """Multiplies all the layers in one call."""
-        if layers.a is None or not self._suits(x, x.shape[1], *layers.ranks):
-            return super().project(x, layers)
-        low, operand = self._sum(x.new_empty(len(x), len(layers.a)), [(x, layers.a.T)]), self.operand(x)
-        sums, outputs = products.Sums(self.library), []
-        for base, b, own in zip(layers.bases, layers.bs, low.split_with_sizes(layers.ranks, 1), strict=True):
-            weight = self.weight(base, x.dtype).T
-            terms = [(operand, weight), *([] if b is None else [(own, b.T)])]
-            outputs.append(sums.add(self.activations(x, weight.shape[1]), terms))
-        sums.run()
-        return outputs, low
-
-    def project_backward(
-        self, d_outputs: Sequence[Tensor], low: Tensor, layers: Adapted, needs_input: bool
-    ) -> tuple[Tensor | None, Tensor, list[Tensor]]:
-        """Makes all that the adapters take from the outputs' gradients in one call."""
-        if layers.a is None or not self._suits(low, len(low), *(each.shape[1] for each in d_outputs)):
-            return super().project_backward(d_outputs, low, layers, needs_input)
-        sums, d_low, d_bs, ranks = products.Sums(self.library), torch.empty_like(low), [], layers.ranks
-        lows, d_lows = low.T.contiguous().split_with_sizes(ranks), d_low.split_with_sizes(ranks, 1)
-        for d_output, b, scale, own, d_own in zip(d_outputs, layers.bs, layers.scales, lows, d_lows, strict=True):
-            if b is not None:
-                d_bs.append(b.new_empty(b.shape, dtype=torch.float32))
-                sums.add(d_own, [(d_output, b)])
-                sums.add(d_bs[-1].T, [(own, d_output)], scale)
-        sums.run()
-        return self.input_gradient(d_outputs, d_low, layers) if needs_input else None, d_low, d_bs
-
-    def _multiplies(self, left: Any, right: Tensor) -> bool:
+    def _takes_term(self, left: Any, right: Tensor) -> bool:
         if isinstance(left, products.Quantised):
             return True
-        return self._suits(left, left.shape[1]) and right.dtype == self.dtype and right.numel() > 0
+        return self.multiplies(*left.shape) and left.dtype == right.dtype == self.dtype and right.numel() > 0
 
-    def _suits(self, left: Tensor, *depths: int) -> bool:
+    def multiplies(self, rows: int, *depths: int) -> bool:
         """torch is slow with an adapter's narrow matrices, and in bf16 generates code for each new size of a forest."""
         multiplier = self.library.target.multiplier
         is_suited = multiplier == "fp32" or (multiplier == "bf16" and not any(depth % 2 for depth in depths))
-        return is_suited and left.dtype == self.dtype and left.shape[0] >= _FEWEST_ROWS
+        return is_suited and rows >= _FEWEST_ROWS
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
         if not (self._takes(x, weight) and weight.shape == x.shape[-1:]):
@@ -147,7 +115,7 @@ class NativeOps(Ops):
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
         if not (self._takes(x, cos, sin) and cos.shape == sin.shape == (len(x), 1, x.shape[2])):
             return super().rotary(x, cos, sin, direction)
-        output = self._buffers.empty(x.shape, x.dtype, x[0].numel())
+        output = self.buffers.empty(x.shape, x.dtype, x[0].numel())
         self.library.call("rotary", *x.shape, x, cos, sin, float(direction), output)
         return output
 
@@ -182,13 +150,9 @@ class NativeOps(Ops):
         return logits, peaks, masses
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        forest, plans, window, scale, softcap, sinks, wanted = spec
-        if value.dtype != self.dtype or key.shape != value.shape or query.shape[-1] > MOST_WIDTH or scale <= 0:
+        if value.dtype != self.dtype or key.shape != value.shape or not suits(query.shape[-1], spec):
             return super().attend(query, key, value, spec)
-        if (name := ("tree", window, wanted is None)) not in plans:
-            plans[name] = tree_of(forest, window, wanted)
-        settings = self.library, self._buffers, plans[name], scale, softcap
-        return NativeAttention.apply(query, key, value, sinks, *settings)
+        return NativeAttention.apply(query, key, value, spec.sinks, self.library, self.buffers, spec)
 
     def attend_cached(self, query: Tensor, keys: Tensor, values: Tensor, step: CachedPass, *options: Any) -> Tensor:
         (window, scale, softcap, sinks), query = options, query.contiguous()

@@ -20,7 +20,7 @@ struct Term {
     const Words *quantised_left, *quantised_right;
 };
 
-// A gradient of weights is scaled and kept in floats, with steps of its own across a row.
+// A gradient of weights is scaled and kept in floats, with steps of its own across a row. Also in `products.py`.
 struct Output {
     void* data;
     Size stride, gradient_step;
@@ -161,7 +161,7 @@ static void fill_patch(const Output output, Size count, const Term* terms, Patch
             for (const Run* run = runs; run < end; run++) {
                 // As peft does, which rounds a layer's output before it adds the adapter's.
                 for (Size at = 0; sizeof(Number) == 2 && run->term != terms && !run->start && at < TOGETHER * STRIP; at += LANES)
-                    store(sums + at, (Floats)(rounded(load(sums + at)) & 0xffff0000));
+                    store(sums + at, as_number(load(sums + at)));
                 if (Matrix right = run->term->right; next < right.columns && patch.height > 4 * TOGETHER) {
                     right.data += run->start * (right.is_transposed ? 1 : right.stride), right.depth = run->depth;
                     prefetch_share(right, next, row / TOGETHER, pieces(patch.height, TOGETHER));

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tunecli.kernels.cpu.library import Library
 
-_MATRIX, _TERM, _SUM = struct.Struct("Pqqqq"), struct.Struct("PqPqqqqPP"), struct.Struct("Pqqdqq")  # as in C++
+_MATRIX, _TERM, _OUTPUT = struct.Struct("Pqqqq"), struct.Struct("PqPqqqqPP"), struct.Struct("Pqqd")  # as in C++
 _TURNED, _SCALED, _WIDEST_PANEL = 64, 256, 32  # as in int8.h
 
 
@@ -36,32 +36,22 @@ def quantise(library: Library, matrix: Tensor, empty: Callable[..., Tensor], *, 
     return words
 
 
-class Sums:
-    """Gathers sums of products for one call. None may read another's output."""
-
-    def __init__(self, library: Library) -> None:
-        self._library = library
-        self._table: list[bytes] = []
-        self._kept: list[Any] = []  # what the table points to
-
-    def add(self, output: Tensor, terms: Sequence[tuple[Any, Tensor]], scale: float | None = None) -> Tensor:
-        """Has `output` filled with the sum of `left @ right`. With a `scale`, it is a gradient of weights in fp32."""
-        (rows, columns), (down, across), dtype = output.shape, output.stride(), self._library.dtype
-        assert (output.dtype == dtype and across == 1) if scale is None else output.dtype == torch.float32
-        entry = _SUM.pack(output.data_ptr(), down, 0 if scale is None else across, scale or 0, rows, len(terms))
-        for operand, right in terms:
-            words, left = (operand.words.data_ptr(), operand.original) if type(operand) is Quantised else (0, operand)
-            left, right = left if words or left.stride(1) == 1 else left.contiguous(), _with_unit_stride(right)
-            matrix = _described(right)
-            assert left.shape == (rows, matrix[1]) and matrix[2] == columns and left.dtype == right.dtype == dtype
-            entry += _TERM.pack(left.data_ptr(), left.stride(0), *matrix, words, 0)
-            self._kept += output, operand, left, right
-        self._table.append(entry)
-        return output
-
-    def run(self) -> None:
-        if self._table:
-            self._library.call("add_products", torch.get_num_threads(), len(self._table), b"".join(self._table))
+def add_products(
+    library: Library, output: Tensor, terms: Sequence[tuple[Any, Tensor]], scale: float | None = None
+) -> Tensor:
+    """Fills `output` with the sum of `left @ right`. With a `scale`, it is a gradient of weights in fp32."""
+    (rows, columns), table, kept = output.shape, b"", []
+    assert output.dtype == (library.dtype if scale is None else torch.float32) and output.is_contiguous()
+    for operand, right in terms:
+        words, left = (operand.words.data_ptr(), operand.original) if type(operand) is Quantised else (0, operand)
+        left, right = left if words or left.stride(1) == 1 else left.contiguous(), _with_unit_stride(right)
+        matrix = _described(right)
+        assert left.shape == (rows, matrix[1]) and matrix[2] == columns and left.dtype == right.dtype == library.dtype
+        table += _TERM.pack(left.data_ptr(), left.stride(0), *matrix, words, 0)
+        kept += [left, right]  # what the table points to
+    described = _OUTPUT.pack(output.data_ptr(), columns, scale is not None, scale or 0)
+    library.call("add_products", torch.get_num_threads(), described, rows, len(terms), table)
+    return output
 
 
 def _with_unit_stride(matrix: Tensor) -> Tensor:

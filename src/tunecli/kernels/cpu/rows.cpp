@@ -1,4 +1,5 @@
 // Kernels that go over each row of a matrix once or twice. `tunecli.kernels.ops.Ops` says what each computes.
+#pragma once
 #include "rows.h"
 
 extern "C" void rms_norm(Size rows, Size width, const Number* x, const Number* weight, float epsilon, float offset,

@@ -50,6 +50,8 @@ INLINE float sum_of(Floats values) {
 // The nearest bf16, ties to even, in the upper half of each word.
 INLINE Words rounded(Floats values) { return (Words)values + 0x7fff + ((Words)values >> 16 & 1); }
 
+INLINE Floats as_number(Floats values) { return sizeof(Number) == 2 ? (Floats)(rounded(values) & 0xffff0000) : values; }
+
 // Lanes from `count` on are zero.
 INLINE Floats load(const float* from, Size count = LANES) {
     Floats values = {};
