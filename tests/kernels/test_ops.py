@@ -23,6 +23,7 @@ from tunecli.inference.request import Decoding, Request
 from tunecli.kernels.cached_attention import CachedPass, Pool
 from tunecli.kernels.cpu.blocks import Unsuited
 from tunecli.kernels.cpu.build import Target
+from tunecli.kernels.cpu.four_bit import four_bit_of
 from tunecli.kernels.cpu.library import targets, usable_instructions
 from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.forest import Forest, Window
@@ -182,6 +183,7 @@ def test_a_4bit_weight_is_bitsandbytes_to_the_bit(ops, draw, shape, kind, nested
     layer.weight = bitsandbytes.nn.Params4bit(dense, quant_type=kind, compress_statistics=nested).to("cpu")
     expected = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
     assert torch.equal(ops.weight(layer, dense.dtype), expected)
+    assert (four_bit_of(layer, dense.dtype) is None) == (shape[1] == 48)
 
 
 @pytest.mark.parametrize("offset", [0.0, 1.0])

@@ -25,15 +25,6 @@ def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
     return (weight.T if isinstance(layer, Conv1D) else weight).detach().to(dtype)
 
 
-def block_scales(state: Any) -> Tensor:
-    """Returns a 4-bit weight's block scales in fp32. They may be quantised themselves."""
-    if not state.nested:
-        return state.absmax.float()
-    from bitsandbytes.functional import dequantize_blockwise
-
-    return dequantize_blockwise(state.absmax, state.state2).add_(state.offset).float()
-
-
 def bitsandbytes_class(module: nn.Module) -> str | None:
     """Returns a quantised layer's class name. It goes by name, since importing bitsandbytes takes seconds."""
     kind = type(module)

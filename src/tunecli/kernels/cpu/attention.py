@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunecli.kernels.cpu.library import Library, address
+from tunecli.kernels.cpu.library import Library, address, fields
 from tunecli.kernels.forest import Forest, Window
 from tunecli.kernels.ops import AttentionSpec
 from tunecli.kernels.tiled_attention import BLOCK
@@ -19,10 +19,9 @@ _MOST_SHARES = 8  # each has its own sums for all keys and values
 
 class _Attention(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("tokens", "present", "heads", "key_heads", "width", "stored")),
-        *((name, ctypes.c_float) for name in ("scale", "softcap")),
-        *((name, ctypes.c_void_p) for name in ("positions", "horizons", "visible_from", "subtree_ends")),
-        *((name, ctypes.c_void_p) for name in ("query", "key", "value", "packed")),
+        *fields(ctypes.c_int64, "tokens present heads key_heads width stored"),
+        *fields(ctypes.c_float, "scale softcap"),
+        *fields(ctypes.c_void_p, "positions horizons visible_from subtree_ends query key value packed"),
     )
 
 

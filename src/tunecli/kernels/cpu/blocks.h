@@ -1,13 +1,12 @@
 // The blocks of a layer, which training and decoding each run in one call.
 #pragma once
-#include "vectors.h"
+#include "rows.h"
 
-// The structs are as in blocks.py. A linear layer has `weight` or else `packed`, and an adapter if it has a rank.
+// The structs are as in blocks.py. A linear layer has `weight` or else `four_bit`, and an adapter if it has a rank.
 struct Linear {
     Size inputs, outputs, rank;
     const Number *weight, *bias, *down, *up, *gain;
-    const uint8_t* packed;
-    const float *levels, *scales;
+    FourBit four_bit;
     const uint16_t* narrow;  // `weight` again, if bf16 holds it exactly: half as much to read
     const Words* quantised;  // in int8, which is then read instead
     // For the backward pass. `up` is B times the scale, and `gain` is DoRA's magnitude over `norms`, less one.

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from tunecli.kernels.blocks import MLP, Attention, Layout, Norm
-from tunecli.kernels.cpu.cached_attention import Heads, fields
-from tunecli.kernels.cpu.ops import NativeOps, is_usual_4bit
+from tunecli.kernels.cpu.cached_attention import Heads
+from tunecli.kernels.cpu.four_bit import FourBit, four_bit_of
+from tunecli.kernels.cpu.library import fields
+from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.linear import Projection, Update
-from tunecli.kernels.weights import block_scales
 
 
 class Linear(Structure):
     _fields_ = (
         *fields(c_int64, "inputs outputs rank"),
-        *fields(c_void_p, "weight bias down up gain packed levels scales narrow quantised"),
+        *fields(c_void_p, "weight bias down up gain"),
+        ("four_bit", FourBit),
+        *fields(c_void_p, "narrow quantised"),
         ("scale", c_double),
         *fields(c_void_p, "norms d_down d_up d_magnitude"),
     )
@@ -57,14 +60,11 @@ class Describer:
         return tensor.data_ptr()
 
     def frozen_weight(self, projection: Projection) -> Linear:
-        base, address = projection.base, self.address
-        if type(base) is nn.Linear:
-            return Linear(weight=address(base.weight))
-        if not is_usual_4bit(base, self.ops.dtype):
+        if type(base := projection.base) is nn.Linear:
+            return Linear(weight=self.address(base.weight))
+        if (four_bit := four_bit_of(base, self.ops.dtype)) is None:
             raise Unsuited
-        state = base.weight.quant_state
-        levels, scales = (address(each, torch.float32) for each in (state.code.float(), block_scales(state)))
-        return Linear(packed=address(base.weight, torch.uint8), levels=levels, scales=scales)
+        return Linear(four_bit=four_bit)
 
     def linear(self, projection: Projection, update: Update | None) -> Linear:
         linear, base, address = self.frozen_weight(projection), projection.base, self.address

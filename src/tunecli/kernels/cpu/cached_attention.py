@@ -1,17 +1,12 @@
 """Describes a `CachedPass` to `decoding.cpp`."""
 
 from ctypes import Structure, c_float, c_int64, c_void_p
-from typing import Any
 
 from tunecli.kernels.cached_attention import CachedPass
-from tunecli.kernels.cpu.library import address
+from tunecli.kernels.cpu.library import address, fields
 from tunecli.kernels.forest import Window
 
 MOST_WIDTH = 512
-
-
-def fields(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
-    return tuple((name, kind) for name in names.split())
 
 
 class Heads(Structure):

@@ -99,11 +99,11 @@ static void fill_tiles(const Linear& layer, const Rows& rows, Size first, Size l
 static void fill_columns(const Linear& layer, const Rows& rows, Size first) {
     Size last = first + TASK_COLUMNS < layer.outputs ? first + TASK_COLUMNS : layer.outputs, start = first * layer.inputs;
     if (layer.narrow && rows.count <= TILE_ROWS) return fill_tiles(layer, rows, first, last, layer.narrow + start);
-    if (!layer.packed) return fill_tiles(layer, rows, first, last, layer.weight + start);
+    if (!layer.four_bit.packed) return fill_tiles(layer, rows, first, last, layer.weight + start);
     Numbers expanded((last - first) * layer.inputs);
-    Levels levels(layer.levels);
+    Levels levels(layer.four_bit);
     for (Size at = 0; at < (last - first) * layer.inputs; at += QUANTISED_BLOCK)
-        levels.expand(layer.packed + (start + at) / 2, layer.scales[(start + at) / QUANTISED_BLOCK], expanded.data + at);
+        levels.expand((start + at) / QUANTISED_BLOCK, expanded.data + at);
     fill_tiles(layer, rows, first, last, expanded.data);
 }
 

@@ -67,6 +67,10 @@ class Library:
         return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)((name, self._library))
 
 
+def fields(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
 def address(tensor: Tensor) -> ctypes.c_void_p:
     assert tensor.is_cpu and tensor.is_contiguous()
     return ctypes.c_void_p(tensor.data_ptr())

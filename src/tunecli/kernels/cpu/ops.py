@@ -10,15 +10,13 @@ from torch import Tensor
 
 from tunecli.kernels.cached_attention import CachedPass
 from tunecli.kernels.cpu import cached_attention as cached
-from tunecli.kernels.cpu import products
+from tunecli.kernels.cpu import four_bit, products
 from tunecli.kernels.cpu.attention import NativeAttention, suits
 from tunecli.kernels.cpu.buffers import Buffers
 from tunecli.kernels.cpu.build import Target
 from tunecli.kernels.cpu.library import Library, address
 from tunecli.kernels.ops import Activation, AttentionSpec, Ops, Term
-from tunecli.kernels.weights import bitsandbytes_class, block_scales
 
-_QUANTISED_BLOCK = 64  # as in rows.h
 _FEWEST_ROWS = 8  # for which packing the right matrix pays
 
 
@@ -47,11 +45,11 @@ class NativeOps(Ops):
 
     def weight(self, layer: Any, dtype: torch.dtype) -> Tensor:
         """Dequantises into a buffer. bitsandbytes would use new heap memory, which soon holds the whole model."""
-        if not (dtype == self.dtype and is_usual_4bit(layer, dtype)):
+        if dtype != self.dtype or (stored := four_bit.four_bit_of(layer, dtype)) is None:
             return super().weight(layer, dtype)
-        state = layer.weight.quant_state
-        scales, weight = block_scales(state), self.buffers.empty(state.shape, dtype, math.prod(state.shape))
-        self.library.call("expand_4bit", len(scales), layer.weight, state.code.float(), scales, weight)
+        shape = layer.weight.quant_state.shape
+        weight = self.buffers.empty(shape, dtype, math.prod(shape))
+        self.library.call("expand_4bit", weight.numel() // four_bit.BLOCK, stored, weight)
         return weight
 
     def operand(self, x: Tensor) -> Any:
@@ -165,10 +163,3 @@ class NativeOps(Ops):
         arguments = query, query[0].numel(), keys, values, (output := torch.empty_like(query))
         self.library.call("attend_cached", heads, cached.cached_of(step, window), *arguments)
         return output
-
-
-def is_usual_4bit(layer: Any, dtype: torch.dtype) -> bool:
-    if bitsandbytes_class(layer) != "Linear4bit":
-        return False
-    state = layer.weight.quant_state
-    return state.dtype == dtype and state.blocksize == _QUANTISED_BLOCK and not state.shape[1] % _QUANTISED_BLOCK

@@ -107,10 +107,7 @@ extern "C" void exponentiate(Size rows, Size width, Number* logits, float scale,
     });
 }
 
-extern "C" void expand_4bit(Size blocks, const uint8_t* packed, const float* codes, const float* scales,
-                            Number* output) {
-    Levels levels(codes);
-    for_each_row(blocks, QUANTISED_BLOCK, [&](Size block) {
-        levels.expand(packed + block * QUANTISED_BLOCK / 2, scales[block], output + block * QUANTISED_BLOCK);
-    });
+extern "C" void expand_4bit(Size blocks, const FourBit& weight, Number* output) {
+    const Levels levels(weight);
+    for_each_row(blocks, QUANTISED_BLOCK, [&](Size block) { levels.expand(block, output + block * QUANTISED_BLOCK); });
 }

@@ -29,21 +29,21 @@ struct Pass {
 
 // Up to three linear layers that read the same input.
 class Layers {
+    static constexpr Size BANDS = 16;  // of rows, whose sums are added in a fixed order
     Pass& pass;
     const Linear* const layers;
     const Size count, rows = pass.rows, inputs = layers->inputs;
     Size ranks = 0, starts[3];
     Number *lows, *downs, *d_lows, *transposed_lows;  // of all adapters, side by side or stacked
-    float* d_downs;
+    float *d_downs, *band_sums[3];
     Number *expanded[3], *ungained[3], *d_ungained[3];
     Words* quantised[3];
 
     // [inputs, outputs] in the forward pass, and the other way round in the backward one.
     Matrix weight(Size index) const {
         const Linear& layer = layers[index];
-        if (layer.packed)
-            expand_4bit(inputs * layer.outputs / QUANTISED_BLOCK, layer.packed, layer.levels, layer.scales, expanded[index]);
-        const Number* data = layer.packed ? expanded[index] : layer.weight;
+        if (!layer.weight) expand_4bit(inputs * layer.outputs / QUANTISED_BLOCK, layer.four_bit, expanded[index]);
+        const Number* data = layer.weight ? layer.weight : expanded[index];
         return pass.is_backward ? Matrix{data, layer.outputs, inputs, inputs} : Matrix{data, inputs, layer.outputs, inputs, true};
     }
 
@@ -64,18 +64,20 @@ class Layers {
     // DoRA: fills the magnitude's gradient, and returns that of the output before its gain.
     const Number* through_gain(Size index, const Number* d_output) const {
         const Linear& layer = layers[index];
-        constexpr Size COLUMNS = 256;
-        in_parallel(pieces(layer.outputs, COLUMNS), [&](Size task) {
-            const Size first = task * COLUMNS, width = smaller(layer.outputs - first, COLUMNS);
-            Floats sums[COLUMNS / LANES] = {};
-            for (Size start = first; start < rows * layer.outputs; start += layer.outputs)
+        const Size width = layer.outputs;
+        in_parallel(BANDS, [&](Size band) __attribute__((flatten)) {
+            float* sums = static_cast<float*>(memset(band_sums[index] + band * width, 0, width * sizeof(float)));
+            for (Size row = rows * band / BANDS; row < rows * (band + 1) / BANDS; row++)
                 along(width, [&](Size at, Size lanes) {
-                    Floats own = load(d_output + start + at, lanes);
-                    sums[at / LANES] += own * load(ungained[index] + start + at, lanes);
-                    store(d_ungained[index] + start + at, own + own * load(layer.gain + first + at, lanes), lanes);
+                    Floats own = load(d_output + row * width + at, lanes);
+                    store(sums + at, load(sums + at, lanes) + own * load(ungained[index] + row * width + at, lanes), lanes);
+                    store(d_ungained[index] + row * width + at, own + own * load(layer.gain + at, lanes), lanes);
                 });
-            for (Size at = 0; at < width; at++)
-                layer.d_magnitude[first + at] = sums[at / LANES][at % LANES] / layer.norms[first + at];
+        });
+        along(width, [&](Size at, Size lanes) {
+            Floats total = {};
+            for (Size band = 0; band < BANDS; band++) total += load(band_sums[index] + band * width + at, lanes);
+            store(layer.d_magnitude + at, total / load(layer.norms + at, lanes), lanes);
         });
         return d_ungained[index];
     }
@@ -94,7 +96,8 @@ public:
             const Size gained = layer.gain ? rows * layer.outputs : 0, depth = back ? layer.outputs : index ? 0 : inputs;
             starts[index] = ranks, ranks += layer.rank;
             ungained[index] = pass.kept.take(gained), d_ungained[index] = pass.scratch.take(back * gained);
-            expanded[index] = pass.scratch.take(layer.packed ? inputs * layer.outputs : 0);
+            band_sums[index] = pass.scratch.take<float>(back * BANDS * layer.outputs);
+            expanded[index] = pass.scratch.take(layer.weight ? 0 : inputs * layer.outputs);
             quantised[index] = pass.scratch.take<Words>(pass.in_int8 * pieces(rows, PANEL) * 2 * vectors_of(depth));
         }
         lows = pass.kept.take(rows * ranks), downs = pass.scratch.take(ranks * inputs);

@@ -14,7 +14,7 @@ from tunecli.kernels.attention import ForestAttention
 from tunecli.kernels.blocks import MLP, Attention, Layout, before_norm
 from tunecli.kernels.cpu import attention
 from tunecli.kernels.cpu.blocks import Describer, Linear, NormBlock, Unsuited
-from tunecli.kernels.cpu.cached_attention import fields
+from tunecli.kernels.cpu.library import fields
 from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.linear import Projection
 
