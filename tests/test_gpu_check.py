@@ -13,6 +13,7 @@ from benchmarking.runner import NO_TIME, Runner
 from benchmarking.table import Case, Table
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
+from tests import tiny
 from tunecli.events import Events, Progress
 
 T4 = {"is_cuda": True, "free_bytes": 14.6 * 2**30, "flops": 40e12, "seconds": 1, "versions": {"bitsandbytes": "1"}}
@@ -39,7 +40,7 @@ def test_every_tool_is_timed_and_tunecli_is_profiled(tmp_path, monkeypatch):
     *timed, liger = table.values()
     assert [row for row in timed if not (row[0] and int(row[0].replace(",", "")) > 0)] == []
     assert len(timed) == 3 and liger[-1] == "skipped: needs a GPU"
-    assert "_ProjectBackward" in (tmp_path / "profile.txt").read_text()
+    assert ("_NativePassBackward" if tiny.HAS_KERNELS else "_ProjectBackward") in (tmp_path / "profile.txt").read_text()
     assert json.loads(gzip.decompress((tmp_path / "trace.json.gz").read_bytes()))["traceEvents"]
 
 

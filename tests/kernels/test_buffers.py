@@ -43,3 +43,10 @@ def test_a_free_buffer_serves_any_number_of_tokens(tokens):
 def test_a_lack_of_memory_is_reported_as_torch_does():
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         Buffers().empty((2**50, 256), torch.float32, 256)
+
+
+def test_a_room_is_never_one_of_the_activations_buffers():
+    buffers = Buffers()
+    small = buffers.empty((512, 64), torch.float32, 64).data_ptr()
+    room = buffers.room(2**17, 256).data_ptr()
+    assert small != room == buffers.room(2**17, 256).data_ptr()

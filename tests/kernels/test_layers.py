@@ -81,3 +81,17 @@ def test_what_is_kept_is_little_linear_in_length_and_no_dequantised_weight(model
         assert kept[bits] <= 256 * 4 * numbers
         assert kept_bytes(scorer, 1024) == 4 * kept[bits]
     assert kept[4] == kept[None]
+
+
+def test_a_norms_output_is_a_tensor_like_any_other(model, tmp_path):
+    scorer = TokenScorer(oracle.load_tuned(model, oracle.make_adapter(model, tmp_path)), torch.float32)
+    scorer.enable_fast_paths(100, Events())
+    sizes = []
+
+    def watch(_, __, output):
+        sizes.append(output.norm())
+        output.register_hook(lambda gradient: sizes.append(gradient.norm()))
+
+    scorer.transformer.model.layers[0].post_attention_layernorm.register_forward_hook(watch)
+    scorer([TokenSequence(np.arange(33, dtype=np.int32), np.arange(33) > 0)])[0].total.backward()
+    assert len(sizes) == 2 and all(sizes)

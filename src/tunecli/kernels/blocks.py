@@ -42,13 +42,13 @@ class Norm:
         weight = x.new_ones(x.shape[-1]) if weight is None else weight
         output = _RMSNorm.apply(parts.ops, x, weight, self.epsilon, self.offset)
         if output.is_cpu and torch.is_grad_enabled():  # on a GPU, the launches would cost more than the memory
-            vars(output)["norm"] = x, x._version, (weight, self.epsilon, self.offset)
+            vars(output)["made_by_norm"] = x, x._version, (weight, self.epsilon, self.offset)
         return output
 
 
 def before_norm(x: Tensor) -> tuple[Tensor, tuple[Tensor, float, float] | None]:
     """Returns the input and the settings of the norm that made `x`, which then needn't be kept, or else `x` alone."""
-    source, version, settings = vars(x).get("norm", (x, None, None))
+    source, version, settings = vars(x).get("made_by_norm", (x, None, None))
     return (source, settings) if settings and (x._version, source._version) == (0, version) else (x, None)
 
 

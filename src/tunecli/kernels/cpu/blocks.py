@@ -60,7 +60,7 @@ class Describer:
         return tensor.data_ptr()
 
     def frozen_weight(self, projection: Projection) -> Linear:
-        if type(base := projection.base) is nn.Linear:
+        if type(base := projection.base) is nn.Linear and base.weight.shape == (base.out_features, base.in_features):
             return Linear(weight=self.address(base.weight))
         if (four_bit := four_bit_of(base, self.ops.dtype)) is None:
             raise Unsuited

@@ -9,6 +9,7 @@ import mmap
 import platform
 import weakref
 from collections import defaultdict
+from collections.abc import Hashable
 from contextlib import suppress
 
 import torch
@@ -21,17 +22,24 @@ _MOST_KEPT = 2**31 - 1
 
 
 class Buffers:
-    """Pools memory maps. Each serves one width, and grows to the most tokens that it has held."""
+    """Pools memory maps. Each serves one width or one use, and grows to the most tokens that it has held."""
 
     def __init__(self) -> None:
-        self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+        self._free: defaultdict[Hashable, list[mmap.mmap]] = defaultdict(list)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, width: int) -> Tensor:
         """Lends a buffer until no tensor shares it. `width` counts one token's numbers."""
+        return self._lend(shape, dtype, width * dtype.itemsize)
+
+    def room(self, size: int, *use: Hashable) -> Tensor:
+        """Lends bytes from a pool of their own, so that no small buffer grows to their size."""
+        return self._lend((size,), torch.uint8, use)
+
+    def _lend(self, shape: tuple[int, ...], dtype: torch.dtype, pool: Hashable) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _FEWEST_BYTES:
             return torch.empty(shape, dtype=dtype)
-        free = self._free[width * dtype.itemsize]
+        free = self._free[pool]
         try:
             buffer = free.pop() if free else _mapped(size)
             if len(buffer) < size:

@@ -96,7 +96,7 @@ public:
             const Size gained = layer.gain ? rows * layer.outputs : 0, depth = back ? layer.outputs : index ? 0 : inputs;
             starts[index] = ranks, ranks += layer.rank;
             ungained[index] = pass.kept.take(gained), d_ungained[index] = pass.scratch.take(back * gained);
-            band_sums[index] = pass.scratch.take<float>(back * BANDS * layer.outputs);
+            band_sums[index] = pass.scratch.take<float>(back && layer.gain ? BANDS * layer.outputs : 0);
             expanded[index] = pass.scratch.take(layer.weight ? 0 : inputs * layer.outputs);
             quantised[index] = pass.scratch.take<Words>(pass.in_int8 * pieces(rows, PANEL) * 2 * vectors_of(depth));
         }
@@ -183,6 +183,14 @@ struct InputLayers : Layers {
     }
 };
 
+// A block's output layer never works while its input layers do, so it has the same scratch memory. They come first.
+static Layers output_layer(Pass& pass, const Linear& linear) {
+    const Size of_inputs = std::exchange(pass.scratch.bytes, 0);
+    const Layers layer(pass, &linear, 1);
+    if (pass.scratch.bytes < of_inputs) pass.scratch.bytes = of_inputs;
+    return layer;
+}
+
 extern "C" void train_linears(Pass& pass, const Linear* linears, Size count) {
     const InputLayers layers(pass, linears, count);
     if (pass.scratch.data) pass.is_backward ? layers.backward(pass.outputs) : layers.forward(pass.x, pass.outputs);
@@ -191,7 +199,7 @@ extern "C" void train_linears(Pass& pass, const Linear* linears, Size count) {
 extern "C" void train_mlp(Pass& pass, const Mlp& mlp) {
     const Size rows = pass.rows, width = mlp.output.inputs, size = rows * width;
     const InputLayers inputs(pass, mlp.inputs, 2);
-    const Layers output(pass, &mlp.output, 1);
+    const Layers output = output_layer(pass, mlp.output);
     Number *halves[] = {pass.kept.take(size), pass.kept.take(size)}, *product = pass.scratch.take(size);
     Number* d_halves[] = {pass.scratch.take(pass.is_backward * size), pass.scratch.take(pass.is_backward * size)};
     if (!pass.scratch.data) return;
@@ -213,7 +221,7 @@ extern "C" void train_attention(Pass& pass, const AttentionBlock& block, const A
     Attention a = forest;
     const Size rows = pass.rows, back = pass.is_backward, heads[] = {a.heads, a.key_heads, a.key_heads};
     const InputLayers inputs(pass, block.inputs, 3);
-    const Layers output(pass, &block.output, 1);
+    const Layers output = output_layer(pass, block.output);
     Number *projected[3], *states[3], *d_states[3];
     float* inverse_rms[3];
     for (Size index = 0; index < 3; index++) {

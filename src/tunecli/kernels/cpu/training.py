@@ -54,7 +54,7 @@ def run_attention(
     angles = options["position_embeddings"] if layout.angles else ()
     turns_whole_heads = layout.angles != "once" and all(each.numel() == tokens * width for each in angles)
     is_plain = len(layout.inputs) == 3 and turns_whole_heads and getattr(module, "sinks", None) is None
-    if not (is_plain and isinstance(forest, ForestAttention)):
+    if not (is_plain and isinstance(forest, ForestAttention) and x.shape[:-1] == (1, tokens)):
         raise Unsuited
     if not attention.suits(width, spec := forest.spec(options["attention_mask"], module.scaling, layout.softcap)):
         raise Unsuited
@@ -76,13 +76,15 @@ def _run(
     ops: NativeOps, kernel: str, x: Tensor, projections: Sequence[Projection], inner: int, arguments: _Arguments
 ) -> Sequence[Tensor]:
     """The first `inner` projections have their outputs inside the block."""
-    if any(each.dropout for each in projections) or x.dtype != ops.dtype:
+    rows = x.shape[:-1].numel()
+    if x.dtype != ops.dtype or not ops.multiplies(rows, rows) or any(each.dropout for each in projections):
         raise Unsuited
     block, (source, norm) = _Block(ops, kernel, projections, inner, arguments), before_norm(x)
-    if norm and (norm[0].shape != x.shape[-1:] or not norm[0].dtype == source.dtype == x.dtype):
+    is_watched = x._backward_hooks or x.retains_grad
+    if norm and (is_watched or norm[0].shape != x.shape[-1:] or not norm[0].dtype == source.dtype == x.dtype):
         source, norm = x, None
     # A norm's backward pass is the block's to do, so the graph goes straight to the norm's input.
-    return _Function.apply(block, [x], norm, source, *(each for own in block.parameters for each in own))
+    return _NativePass.apply(block, [x], norm, source, *(each for own in block.parameters for each in own))
 
 
 class _Block:
@@ -100,12 +102,14 @@ class _Block:
         describer = Describer(ops := self._ops)
         linears, rows = [describer.linear(*layer) for layer in self._layers], x.shape[:-1].numel()
         depths = (size for each in linears for size in (each.inputs, each.outputs, each.rank))
-        if x.shape[-1] != linears[0].inputs or not ops.multiplies(rows, rows, *depths):
+        if any(each.inputs != x.shape[-1] for each in linears[: self._inner or None]) or not ops.multiplies(
+            rows, *depths
+        ):
             raise Unsuited
         arguments = self._arguments(describer, linears, False)
         outputs = [ops.activations(x, each.outputs) for each in linears[self._inner :]]
         call = self._measured(describer, x, outputs, arguments, is_backward=False)
-        kept = ops.buffers.empty((call.kept_bytes,), torch.uint8, sum(each.outputs for each in linears))
+        kept = ops.buffers.room(call.kept_bytes, self._kernel, *((each.outputs, each.rank) for each in linears))
         self._call(call, kept, arguments)
         return outputs, kept
 
@@ -146,12 +150,12 @@ class _Block:
 
     def _call(self, call: _Pass, kept: Tensor, arguments: Sequence[Any]) -> None:
         assert kept.shape == (call.kept_bytes,)
-        scratch = self._ops.buffers.empty((call.scratch_bytes,), torch.uint8, 1)
+        scratch = self._ops.buffers.room(call.scratch_bytes, "scratch")
         call.kept, call.kept_bytes, call.scratch, call.scratch_bytes = kept.data_ptr(), 0, scratch.data_ptr(), 0
         self._ops.library.call(self._kernel, call, *arguments)
 
 
-class _Function(torch.autograd.Function):
+class _NativePass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, block: _Block, x: list[Tensor], norm: Any, source: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
         """`x` comes in a list, which autograd doesn't look into."""
