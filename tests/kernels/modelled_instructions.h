@@ -16,9 +16,10 @@ MODELLED ModelledFloats add_pair_products(ModelledFloats sum, ModelledWords left
     return sum + (ModelledFloats)(left << 16) * (ModelledFloats)(right << 16);
 }
 
-MODELLED ModelledInts add_byte_products(ModelledInts sum, const ModelledWords* left, const ModelledWords* right) {
-    for (int word = 0; word < 2; word++)
-        for (int shift = 0; shift < 32; shift += 8)
-            sum += (ModelledInts)(left[word] >> shift & 255) * ((ModelledInts)(right[word] << (24 - shift)) >> 24);
+MODELLED ModelledInts add_byte_products(ModelledInts sum, ModelledWords left, ModelledWords right) {
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += (ModelledInts)(left >> shift & 255) * ((ModelledInts)(right << (24 - shift)) >> 24);
     return sum;
 }
+
+MODELLED ModelledInts whole_sums(ModelledInts sums) { return sums; }

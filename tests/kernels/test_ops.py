@@ -1,6 +1,7 @@
 """torch's ops, and each build of the native ones that this CPU can run, beside textbook formulas in fp64."""
 
 import copy
+import functools
 import os
 from pathlib import Path
 from unittest.mock import Mock
@@ -166,10 +167,20 @@ def test_int8_sums_do_not_overflow_on_the_largest_bytes(int8, draw, sign):
     assert torch.allclose(int8.multiply(int8.operand(x), weight.T).float(), torch.tensor(4.0 * sign), rtol=0.02)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_int8_sums_do_not_overflow_where_a_row_meets_itself(int8, draw, sign):
+    """Every product then has one sign. These rows turn into anything from one large number to 64."""
+    hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 6)
+    turned = torch.cat([torch.eye(64) + torch.eye(64)[0], torch.ones(64, 64).tril(), draw(64, 64).float().tril()])
+    x = (turned @ hadamard).to(int8.dtype)
+    found = int8.multiply(int8.operand(x), sign * x.T).diagonal()
+    assert torch.allclose(found.float(), sign * x.float().square().sum(1), rtol=0.04, atol=0)
+
+
 def test_in_int8_a_row_depends_on_no_other_and_a_fault_is_passed_on(int8, draw):
     x, weight = draw(40, 300), draw(300, 50)
     alone = int8.multiply(int8.operand(x[9:10]), weight)
-    x[3], x[4, 299], x[5, 0], x[8] = 0, torch.nan, torch.inf, 1e4 * x[8]
+    x[3], x[4, 299], x[5, 0], x[8], x[10, 70] = 0, torch.nan, torch.inf, 1e4 * x[8], 1e3
     together = int8.multiply(int8.operand(x), weight)
     assert torch.equal(together[9:10], alone) and not together[3].any()
     assert (~together.isfinite()).all(1).nonzero().flatten().tolist() == [4, 5]

@@ -19,21 +19,25 @@ INLINE Floats add_pair_products(Floats sum, Words left, Words right) {
     return sum;
 }
 
-// Adds the eight products of the unsigned bytes of two words by the signed ones of two.
-INLINE Ints add_byte_products(Ints sum, const Words* left, const Words* right) {
+// Adds the four products of a word's unsigned bytes by another's signed ones. Without VNNI, each half of a word keeps
+// a sum of its own, which `whole_sums` adds to the other.
+INLINE Ints add_byte_products(Ints sum, Words left, Words right) {
 #ifndef VNNI
-    static constexpr Words ONES = 0x10001 + Words{};
-    Ints first, second;
-    asm("vpmaddubsw %2, %1, %0" : "=v"(first) : "v"(left[0]), "v"(right[0]));
-    asm("vpmaddubsw %4, %3, %2; vpaddw %2, %1, %1; vpmaddwd %5, %1, %1; vpaddd %1, %0, %0"
-        : "+v"(sum), "+v"(first), "=v"(second) : "v"(left[1]), "v"(right[1]), "m"(ONES));
+    Ints pairs;
+    asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(left), "v"(right));
 #elif defined __AVX512F__
-    UNROLLED for (Size at = 0; at < 2; at++) asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(left[at]), "v"(right[at]));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 #else
-    UNROLLED for (Size at = 0; at < 2; at++)
-        asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(left[at]), "x"(right[at]));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
 #endif
     return sum;
+}
+
+INLINE Ints whole_sums(Ints sums) {
+#ifndef VNNI
+    asm("vpmaddwd %1, %0, %0" : "+v"(sums) : "v"(0x10001 + Words{}));
+#endif
+    return sums;
 }
 
 #endif

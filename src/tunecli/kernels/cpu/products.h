@@ -8,7 +8,7 @@
 
 constexpr Size STRIP = 64, MOST_ROWS = 1056;
 constexpr Size PACKED = 864 * STRIP / LANES;  // vectors of right matrices, which stay in the second-level cache
-constexpr Size MOST_DEPTH = 768 * PAIR, MOST_PARTS = 12;      // of one matrix among them, as it is and in int8
+constexpr Size MOST_DEPTH = 768 * PAIR, MOST_IN_INT8 = 3072;  // of one matrix among them, as it is and in int8
 constexpr Size PANEL = 2 * LANES, TALL = LANES == 8 ? 6 : 8;  // a tile, whose sums fit the registers
 constexpr Size TOGETHER = LANES == 8 ? 12 : 8;                // rows: a multiple of TALL and of HEIGHT
 
@@ -107,18 +107,21 @@ static void add_run(float* sums, const Run& run, Patch patch) {
 
 static void add_quantised_run(float* sums, const Run& run, Patch patch) {
     const Term& term = *run.term;
-    auto right = [&](Size at, Size start) {
-        if (!term.quantised_right) return part_of((const Words*)run.packed, run.depth, at, start);
-        return part_of(term.quantised_right, term.right.depth, patch.first + at, run.start + start);
-    };
-    for (Size start = 0; start < run.depth; start += SCALED)
-        for (Size at = 0, depth = smaller(run.depth - start, SCALED); at < patch.width; at += PANEL) {
-            const Quantised &first = *right(at, start), &second = *right(at + LANES, start);
-            for (Size row = patch.top; row < patch.top + patch.height; row += HEIGHT) {
-                const Quantised& left = *part_of(term.quantised_left, term.right.depth, row, run.start + start);
-                float* tile = sums + (row - patch.top) * STRIP + at;
-                if (patch.height > 1) add_quantised_tile<HEIGHT>(tile, STRIP, left, row % LANES, first, second, depth);
-                else add_quantised_tile<1>(tile, STRIP, left, row % LANES, first, second, depth);
+    const Quantised *lefts[TOGETHER / HEIGHT], *rights[STRIP / LANES];
+    for (Size row = 0; row < patch.height; row += HEIGHT)
+        lefts[row / HEIGHT] = part_of(term.quantised_left, term.right.depth, patch.top + row, run.start);
+    for (Size at = 0; at < pieces(patch.width, PANEL) * PANEL; at += LANES)
+        rights[at / LANES] = term.quantised_right ? part_of(term.quantised_right, term.right.depth, patch.first + at, run.start)
+                                                  : part_of((const Words*)run.packed, run.depth, at, 0);
+    for (size_t part = 0, parts = pieces(run.depth, SCALED); part < parts; part++)
+        for (size_t at = 0, depth = smaller(run.depth - part * SCALED, SCALED); at < patch.width; at += PANEL) {
+            const Quantised &first = rights[at / LANES][part], &second = rights[at / LANES + 1][part];
+            for (size_t row = 0; row < patch.height; row += HEIGHT) {
+                const Quantised& left = lefts[row / HEIGHT][part];
+                const Size lane = (patch.top + row) % LANES;
+                float* tile = sums + row * STRIP + at;
+                if (patch.height > 1) add_quantised_tile<HEIGHT>(tile, STRIP, left, lane, first, second, depth);
+                else add_quantised_tile<1>(tile, STRIP, left, lane, first, second, depth);
             }
         }
 }
@@ -144,7 +147,7 @@ static void fill_patch(const Output output, Size count, const Term* terms, Patch
         Run runs[8], *end = runs;
         for (Floats* free = packed; index < count && end < runs + 8; end++) {
             const Term& term = terms[index];
-            Size most = term.quantised_left ? MOST_PARTS * SCALED : MOST_DEPTH;
+            Size most = term.quantised_left ? MOST_IN_INT8 : MOST_DEPTH;
             *end = {&term, start, smaller(term.right.depth - start, most), free};
             if ((free += packed_vectors(*end)) > packed + PACKED) break;
             if (!term.quantised_right) (term.quantised_left ? quantise_panels : pack_panels)(*end, patch);

@@ -29,7 +29,8 @@ def original(left: Tensor | Quantised) -> Tensor:
 def quantise(library: Library, matrix: Tensor, empty: Callable[..., Tensor], *, is_right: bool) -> Tensor:
     """Returns [depth, columns] in int8, in memory from `empty`, which is called as `Buffers.empty` is."""
     depth, columns = matrix.shape
-    width = -(-depth // _TURNED) * _TURNED // 4 + 2 * -(-depth // _SCALED)
+    scaled = _SCALED if library.target.has_vnni else _TURNED
+    width = -(-depth // _TURNED) * _TURNED // 4 + 2 * -(-depth // scaled)
     words = empty((columns + -columns % _WIDEST_PANEL, width), torch.int32, width)
     matrix = _with_unit_stride(matrix)
     library.call("quantise_matrix", _MATRIX.pack(*_described(matrix)), int(is_right), words)

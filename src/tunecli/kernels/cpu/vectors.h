@@ -29,6 +29,7 @@ constexpr Size LANES = TUNECLI_LANES;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Shorts = uint16_t __attribute__((vector_size(4 * LANES)));
 using HalfWords = uint16_t __attribute__((vector_size(2 * LANES)));
 
 #include "instructions.h"
