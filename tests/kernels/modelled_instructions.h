@@ -1,4 +1,4 @@
-// AVX-512's bf16 and VNNI instructions in plain C++, as Intel's manual defines them, for CPUs that lack them.
+// AVX-512's bf16 and byte instructions in plain C++, as Intel's manual defines them, for CPUs that lack them.
 #define TUNECLI_INSTRUCTIONS_H
 #define TUNECLI_LANES 16
 #include <stdint.h>
@@ -16,6 +16,7 @@ MODELLED ModelledFloats add_pair_products(ModelledFloats sum, ModelledWords left
     return sum + (ModelledFloats)(left << 16) * (ModelledFloats)(right << 16);
 }
 
+#ifdef VNNI
 MODELLED ModelledInts add_byte_products(ModelledInts sum, ModelledWords left, ModelledWords right) {
     for (int shift = 0; shift < 32; shift += 8)
         sum += (ModelledInts)(left >> shift & 255) * ((ModelledInts)(right << (24 - shift)) >> 24);
@@ -23,3 +24,18 @@ MODELLED ModelledInts add_byte_products(ModelledInts sum, ModelledWords left, Mo
 }
 
 MODELLED ModelledInts whole_sums(ModelledInts sums) { return sums; }
+#else
+MODELLED ModelledInts add_byte_products(ModelledInts sum, ModelledWords left, ModelledWords right) {
+    using Shorts = uint16_t __attribute__((vector_size(64)));
+    Shorts sums = (Shorts)sum;
+    for (int half = 0; half < 32; half++) {
+        const uint8_t* lefts = (const uint8_t*)&left + 2 * half;
+        const int8_t* rights = (const int8_t*)&right + 2 * half;
+        int pair = lefts[0] * rights[0] + lefts[1] * rights[1];
+        sums[half] += pair > INT16_MAX ? INT16_MAX : pair < INT16_MIN ? INT16_MIN : pair;
+    }
+    return (ModelledInts)sums;
+}
+
+MODELLED ModelledInts whole_sums(ModelledInts sums) { return (sums >> 16) + ((ModelledInts)((ModelledWords)sums << 16) >> 16); }
+#endif

@@ -43,6 +43,7 @@ TARGETS = [target for dtype in TYPES for target in targets(dtype, usable_instruc
 MODELLED = {
     Target("bf16", False, "amx", True): ["modelled_instructions.h", "modelled_tiles.h"],
     Target("bf16", False, "bf16", True): ["modelled_instructions.h"],
+    Target("bf16", False, "bf16", False): ["modelled_instructions.h"],
 }
 WIDTHS = [2, 16, 38, 576]
 
@@ -144,10 +145,13 @@ def int8(ops, build):
 )
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_products_in_int8(int8, draw, rows, columns, depths, is_transposed):
-    terms = [(draw(rows, each), draw(columns, each).T if is_transposed else draw(each, columns)) for each in depths]
-    expected = sum(left.double() @ right.double() for left, right in terms)
-    error = (int8.add_products((int8.operand(left), right) for left, right in terms) - expected).norm()
-    assert 0.005 < error / expected.norm() < 0.02  # that of rounding to 8 bits
+    found, expected = [], []
+    for _ in range(1 + 256 // (rows * columns)):  # a few numbers' error varies widely from draw to draw
+        terms = [(draw(rows, each), draw(columns, each).T if is_transposed else draw(each, columns)) for each in depths]
+        expected.append(sum(left.double() @ right.double() for left, right in terms))
+        found.append(int8.add_products((int8.operand(left), right) for left, right in terms).clone())
+    found, expected = torch.cat(found), torch.cat(expected)
+    assert 0.005 < (found - expected).norm() / expected.norm() < 0.02  # that of rounding to 8 bits
 
 
 def test_int8_keeps_the_small_activations_beside_an_outlier(int8, draw):

@@ -135,7 +135,8 @@ def plan_run(
     others = [teacher.trained] if teacher else rewards.models if rewards else []
     other_bytes = sum(each.weight_bytes(dtype) for each in others)
     other_bytes += 4 * footprint.trained_weights * (method.frozen_model == "start" and device.type == "cpu")
-    other_bytes += footprint.frozen_weights * (precision == "int8" and method.collects)  # the copy that sampling reads
+    if precision == "int8" and method.collects:  # the copy that sampling reads, with its scales
+        other_bytes += footprint.frozen_weights * 9 // 8
     footprint = replace(
         footprint, shards=processes.size if train.shard else 1, host_bytes=host_bytes, other_bytes=other_bytes
     )

@@ -17,7 +17,7 @@ from tunecli.kernels.cpu.ops import NativeOps
 from tunecli.kernels.forest import Forest, Window
 from tunecli.kernels.ops import Activation, Ops
 
-_INT8_TOLERANCE = 2e-2  # rounding to 8 bits gives 1e-2
+_INT8_TOLERANCE = 2e-2  # rounding to 8 bits gives 1.1e-2 to 1.4e-2
 
 
 def checked_ops(dtype: torch.dtype, cache: Path, say: Callable[[str], None]) -> Ops:

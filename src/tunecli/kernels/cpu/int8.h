@@ -28,14 +28,14 @@ constexpr float OUTLIER_CREST = 1.3;
 struct Quantised {
     Floats scales;
     union {
-        Ints sums;
+        Ints sums;          // of a right operand's bytes, as `add_byte_products` keeps them
         uint32_t outliers;  // of a left operand: a bit for each column
     };
     Words words[SCALED / 4];
 };
 
 // How many vectors a depth takes. `tunecli.kernels.cpu.products` has the same sum.
-INLINE Size vectors_of(Size depth) { return pieces(depth, TURNED) * TURNED / 4 + 2 * pieces(depth, SCALED); }
+constexpr Size vectors_of(Size depth) { return pieces(depth, TURNED) * TURNED / 4 + 2 * pieces(depth, SCALED); }
 
 template <Size COUNT, Size APART = 1> INLINE void hadamard(Floats* values) {
     UNROLLED for (Size at = 0; at < COUNT; at++)
@@ -48,8 +48,8 @@ template <Size COUNT, Size APART = 1> INLINE void hadamard(Floats* values) {
 
 INLINE Floats size_of(Floats values) { return (Floats)((Words)values & 0x7fffffff); }
 
-// Turns TURNED rows, and returns their peak. In 16 bits, the right operand's two bytes in half a word may come to 128
-// at the most, or their products with 255 would saturate.
+// Turns TURNED rows, and returns their peak. In 16 bits, a right operand's peak covers the sum of the two numbers in
+// half a word too, or their products with 255 would saturate.
 template <bool IS_RIGHT> INLINE Floats turn(Floats* turned, const Matrix& matrix, Size start, Size first) {
     constexpr Size SQUARES = TURNED / LANES;
     for (Size index = 0; index < SQUARES; index++) {
@@ -86,7 +86,7 @@ template <bool IS_RIGHT> static void quantise(Quantised& to, const Matrix& matri
         peak = larger(turn<IS_RIGHT>(turned + depth, matrix, start + depth, first), peak);
         spoilt += turned[depth] * 0;  // NaN if any number was, or infinite, so that divergence still shows
     }
-    peak = larger(peak, splat(1e-16f));  // far smaller numbers have squares that a float loses
+    peak = larger(peak, splat(1e-15f));  // far smaller numbers have squares that a float loses
     to.sums = Ints{};
     if (ADDS_IN_16_BITS) {
         const Floats rms = rms_of(turned);

@@ -7,10 +7,11 @@
 #include "threads.h"
 
 constexpr Size STRIP = 64, MOST_ROWS = 1056;
-constexpr Size PACKED = 864 * STRIP / LANES;  // vectors of right matrices, which stay in the second-level cache
+constexpr Size PACKED = 936 * STRIP / LANES;  // vectors of right matrices, which stay in the second-level cache
 constexpr Size MOST_DEPTH = 768 * PAIR, MOST_IN_INT8 = 3072;  // of one matrix among them, as it is and in int8
 constexpr Size PANEL = 2 * LANES, TALL = LANES == 8 ? 6 : 8;  // a tile, whose sums fit the registers
 constexpr Size TOGETHER = LANES == 8 ? 12 : 8;                // rows: a multiple of TALL and of HEIGHT
+static_assert(STRIP / LANES * vectors_of(MOST_IN_INT8) < PACKED);
 
 // In int8, the left operand is quantised already, and the right one may be. `products.py` has the same fields.
 struct Term {

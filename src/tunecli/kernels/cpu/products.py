@@ -11,7 +11,7 @@ from torch import Tensor
 from tunecli.kernels.cpu.library import Library
 
 _MATRIX, _TERM, _OUTPUT = struct.Struct("Pqqqq"), struct.Struct("PqPqqqqPP"), struct.Struct("Pqqd")  # as in C++
-_TURNED, _SCALED, _WIDEST_PANEL = 64, 256, 32  # as in int8.h
+_TURNED, _SCALED, _WIDEST_PANEL = 64, 256, 32  # as in int8.h, with VNNI
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ using HalfWords = uint16_t __attribute__((vector_size(2 * LANES)));
 constexpr float LOG2_E = 1.4426950408889634f;
 
 INLINE Size smaller(Size a, Size b) { return a < b ? a : b; }
-INLINE Size pieces(Size whole, Size piece) { return (whole + piece - 1) / piece; }
+INLINE constexpr Size pieces(Size whole, Size piece) { return (whole + piece - 1) / piece; }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
