@@ -11,6 +11,11 @@ using ModelledHalves = uint16_t __attribute__((vector_size(32)));
 
 MODELLED ModelledWords widened(ModelledHalves halves) { return __builtin_convertvector(halves, ModelledWords); }
 
+template <class Vector> MODELLED void stream_vector(void* to, Vector vector) {
+    if ((uintptr_t)to % sizeof vector) __builtin_trap();
+    __builtin_memcpy(to, &vector, sizeof vector);
+}
+
 MODELLED ModelledFloats add_pair_products(ModelledFloats sum, ModelledWords left, ModelledWords right) {
     sum += (ModelledFloats)(left & 0xffff0000) * (ModelledFloats)(right & 0xffff0000);
     return sum + (ModelledFloats)(left << 16) * (ModelledFloats)(right << 16);

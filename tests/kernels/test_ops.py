@@ -86,6 +86,7 @@ def assert_agree(ours, theirs, dtype):
     [
         (32, 16, [16]),
         (1056, 80, [48, 16]),
+        (1001, 160, [34, 2]),  # tall, with rows of whole cache lines in either type
         (16, 208, [1568, 32, 16]),
         (7, 16, [16, 4]),
         (32, 16, [16, 8]),

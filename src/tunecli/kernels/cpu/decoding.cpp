@@ -134,7 +134,7 @@ static void multiply_quantised_layers(Size count, const Linear* layers, Rows row
         Term terms[] = {{nullptr, 0, {nullptr, layer.inputs, layer.outputs}, left, layer.quantised},
                         {own.lows, own.low_stride, {layer.up, layer.rank, layer.outputs, layer.rank, true}}};
         Size width = smaller(layer.outputs - first, STRIP);
-        fill_patch({own.output, own.stride}, layer.rank ? 2 : 1, terms, {0, own.count, first, width}, layer.outputs);
+        fill_patch({own.output, own.stride}, layer.rank ? 2 : 1, terms, {0, own.count, first, width});
         for (Size row = 0; row < own.count && (layer.gain || layer.bias); row++)
             along(width, [&](Size at, Size lanes) {
                 Number* to = own.output + row * own.stride + first + at;

@@ -13,6 +13,11 @@ INLINE Words widened(HalfWords halves) {
 #endif
 }
 
+// Writes a vector past the caches, to an address that is a multiple of its size.
+template <class Vector> INLINE void stream_vector(void* to, Vector vector) {
+    asm("vmovntps %1, %0" : "=m"(*(Vector*)to) : "v"(vector));
+}
+
 // Adds the products of two bf16 numbers by two.
 INLINE Floats add_pair_products(Floats sum, Words left, Words right) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));

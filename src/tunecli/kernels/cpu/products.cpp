@@ -14,7 +14,7 @@ struct Sum {
 struct Tasks {
     const Sum& sum;
     const Size threads, columns = sum.terms->right.columns, strips = pieces(columns, STRIP);
-    const Size bands = pieces(sum.rows, MOST_ROWS), whole = strips > threads ? strips - threads : 0;
+    const Size bands = pieces(sum.rows, MOST_ROWS), whole = strips - strips % threads;
     const Size cuts = bands * smaller(threads, pieces(sum.rows, bands * FEWEST_ROWS));
     const Size count = whole * bands + (strips - whole) * cuts;
 
@@ -24,8 +24,7 @@ struct Tasks {
         const Size first = (own / parts + is_cut * whole) * STRIP, units = pieces(sum.rows, TOGETHER);
         auto top_of = [&](Size band) { return smaller(units * band / parts * TOGETHER, sum.rows); };
         Size top = top_of(own % parts), height = top_of(own % parts + 1) - top;
-        fill_patch(sum.output, sum.count, sum.terms, {top, height, first, smaller(columns - first, STRIP)},
-                   first + threads * STRIP);
+        fill_patch(sum.output, sum.count, sum.terms, {top, height, first, smaller(columns - first, STRIP)});
     }
 };
 

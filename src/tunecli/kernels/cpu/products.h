@@ -6,7 +6,7 @@
 #include "int8.h"
 #include "threads.h"
 
-constexpr Size STRIP = 64, MOST_ROWS = 1056;
+constexpr Size STRIP = 64, MOST_ROWS = 1056, FEWEST_STREAMED = 128;
 constexpr Size PACKED = 936 * STRIP / LANES;  // vectors of right matrices, which stay in the second-level cache
 constexpr Size MOST_DEPTH = 768 * PAIR, MOST_IN_INT8 = 3072;  // of one matrix among them, as it is and in int8
 constexpr Size PANEL = 2 * LANES, TALL = LANES == 8 ? 6 : 8;  // a tile, whose sums fit the registers
@@ -21,6 +21,11 @@ struct Term {
     const Words *quantised_left, *quantised_right;
 };
 
+// Some rows and up to STRIP columns of the output.
+struct Patch {
+    Size top, height, first, width;
+};
+
 // A gradient of weights is scaled and kept in floats, with steps of its own across a row. Also in `products.py`.
 struct Output {
     void* data;
@@ -28,16 +33,16 @@ struct Output {
     double scale;
 
     INLINE Number* at(Size row, Size column) const { return (Number*)data + row * stride + column; }
+    // A tall patch has a few cache lines in each of many rows. To fetch those, only to write over them, stalls the products.
+    INLINE bool is_streamed(Patch patch) const {
+        const bool has_whole_lines = patch.width == STRIP && ((uintptr_t)data | stride * sizeof(Number)) % 64 == 0;
+        return !gradient_step && has_whole_lines && patch.height > FEWEST_STREAMED;
+    }
     INLINE void put(Size row, Size column, Floats sums, Size lanes) const {
         if (!gradient_step) return store(at(row, column), sums, lanes);
         for (Size lane = 0; lane < lanes; lane++)
             ((float*)data)[row * stride + (column + lane) * gradient_step] = sums[lane] * (float)scale;
     }
-};
-
-// Some rows and up to STRIP columns of the output.
-struct Patch {
-    Size top, height, first, width;
 };
 
 // A run of a term's depth, with its right matrix packed for one patch.
@@ -59,16 +64,40 @@ INLINE Size packed_vectors(const Run& run) {
     return STRIP / LANES * (run.term->quantised_left ? vectors_of(run.depth) : pieces(run.depth, PIECE) * LANES);
 }
 
+// A packed strip is its panels in turn, each [depth, PANEL] as the multiplier takes a right operand.
+INLINE Floats* packed_column(const Run& run, Size column) {
+    return run.packed + column / PANEL * pieces(run.depth, PIECE) * PANEL + column / LANES % 2;
+}
+
+// A whole strip of a matrix that isn't transposed is read a row at a time. The CPU's own prefetcher doesn't follow
+// such short pieces from page to page.
+static void pack_rows(const Run run, Size first) {
+    constexpr Size AHEAD = 8;
+    const Size stride = run.term->right.stride;
+    const Number* from = run.term->right.data + run.start * stride + first;
+    for (Size row = 0; row < run.depth; row += PAIR)
+        UNROLLED for (Size at = 0; at < STRIP; at += LANES) {
+            Floats rows[PAIR] = {};
+            for (Size member = 0; member < PAIR && row + member < run.depth; member++) {
+                const Number* own = from + (row + member) * stride + at;
+                if (at * sizeof(Number) % 64 == 0) __builtin_prefetch(own + AHEAD * stride);
+                rows[member] = load(own);
+            }
+            packed_column(run, at)[2 * (row / PAIR)] = (Floats)interleaved(rows);
+        }
+}
+
 static void pack_panels(const Run& run, Patch patch) {
     const Matrix& right = run.term->right;
-    Size steps = pieces(run.depth, PIECE), vectors = pieces(patch.width, LANES);
-    for (Size outer = 0; outer < (right.is_transposed ? vectors : steps); outer++)  // in the order of memory
-        for (Size inner = 0; inner < (right.is_transposed ? steps : vectors); inner++) {
-            Size step = right.is_transposed ? inner : outer, vector = right.is_transposed ? outer : inner;
-            Floats square[LANES], *to = run.packed + (vector / 2 * steps + step) * PANEL + vector % 2;
-            read_square<true>(square, right, run.start + step * PIECE, patch.first + vector * LANES);
+    if (!right.is_transposed && patch.width == STRIP) return pack_rows(run, patch.first);
+    for (Size at = 0; at < patch.width; at += LANES) {
+        Floats* to = packed_column(run, at);
+        for (Size start = 0; start < run.depth; start += PIECE, to += PANEL) {
+            Floats square[LANES];
+            read_square<true>(square, right, run.start + start, patch.first + at);
             UNROLLED for (Size row = 0; row < LANES; row++) to[2 * row] = square[row];
         }
+    }
 }
 
 static void quantise_panels(const Run& run, Patch patch) {
@@ -94,12 +123,8 @@ static void add_run(float* sums, const Run& run, Patch patch) {
             left = copied, stride = MOST_DEPTH;
         }
         for (Size at = 0; at < patch.width; at += PANEL) {
-            const Operand* right = (const Operand*)run.packed + at * pieces(run.depth, PIECE) * PIECE;
+            const Operand* right = (const Operand*)packed_column(run, at);
             float* tile = sums + row * STRIP + at;
-            // The start of each row of the next tile, from where the CPU's own prefetcher goes on.
-            for (Size line = at * TALL / STRIP; line < (at + PANEL) * TALL / STRIP; line++)
-                for (Size byte = 0; byte < smaller(run.depth * sizeof(Number), 512); byte += 64)
-                    __builtin_prefetch((const char*)(own + (TALL + line) * run.term->left_stride) + byte, 0, 2);
             if (patch.width - at > LANES) multiply_tile<true, TALL, 2>(tile, STRIP, left, stride, right, PANEL, run.depth);
             else multiply_tile<true, TALL, 1>(tile, STRIP, left, stride, right, PANEL, run.depth);
         }
@@ -127,22 +152,10 @@ static void add_quantised_run(float* sums, const Run& run, Patch patch) {
         }
 }
 
-// Asks for a share of the strip of a right matrix that will be packed later, so that memory is read meanwhile.
-INLINE void prefetch_share(const Matrix& right, Size first, Size share, Size shares) {
-    Size width = smaller(right.columns - first, STRIP), rows = right.is_transposed ? width : right.depth;
-    Size bytes = (right.is_transposed ? right.depth : width) * sizeof(Number), lines = pieces(bytes, 64);
-    const Number* start = right.data + first * (right.is_transposed ? right.stride : 1);
-    Size from = rows * lines * share / shares, row = from / lines, line = from % lines;
-    for (Size count = rows * lines * (share + 1) / shares - from; count > 0; count--) {
-        __builtin_prefetch((const char*)(start + row * right.stride) + 64 * line, 0, 1);
-        if (++line == lines) line = 0, row++;
-    }
-}
-
-// `next` is the first column of a patch that is still to come.
-static void fill_patch(const Output output, Size count, const Term* terms, Patch patch, Size next) {
+static void fill_patch(const Output output, Size count, const Term* terms, Patch patch) {
     SCRATCH float kept[MOST_ROWS * STRIP];
     SCRATCH Floats packed[PACKED];
+    const bool is_streamed = output.is_streamed(patch);
     for (Size index = 0, start = 0; index < count;) {
         const bool is_first = !index && !start;
         Run runs[8], *end = runs;
@@ -159,23 +172,19 @@ static void fill_patch(const Output output, Size count, const Term* terms, Patch
             Patch rows{patch.top + row, smaller(patch.height - row, TOGETHER), patch.first, patch.width};
             float* sums = is_first && is_last ? kept : kept + row * STRIP;
             if (is_first) memset(sums, 0, TOGETHER * STRIP * sizeof(float));
-            for (Size line = 0; is_last && !output.gradient_step && line < rows.height; line++)
-                for (Size at = 0; at < STRIP; at += 64 / sizeof(Number))
-                    __builtin_prefetch(output.at(rows.top + line, rows.first + at), 1);
             for (const Run* run = runs; run < end; run++) {
                 // As peft does, which rounds a layer's output before it adds the adapter's.
                 for (Size at = 0; sizeof(Number) == 2 && run->term != terms && !run->start && at < TOGETHER * STRIP; at += LANES)
                     store(sums + at, as_number(load(sums + at)));
-                if (Matrix right = run->term->right; next < right.columns && patch.height > 4 * TOGETHER) {
-                    right.data += run->start * (right.is_transposed ? 1 : right.stride), right.depth = run->depth;
-                    prefetch_share(right, next, row / TOGETHER, pieces(patch.height, TOGETHER));
-                }
                 (run->term->quantised_left ? add_quantised_run : add_run)(sums, *run, rows);
             }
             for (Size line = 0; is_last && line < rows.height; line++)
                 along(rows.width, [&](Size at, Size lanes) {
-                    output.put(rows.top + line, rows.first + at, load(sums + line * STRIP + at), lanes);
+                    const Floats own = load(sums + line * STRIP + at);
+                    if (is_streamed) stream(output.at(rows.top + line, rows.first + at), own);
+                    else output.put(rows.top + line, rows.first + at, own, lanes);
                 });
         }
     }
+    if (is_streamed) __builtin_ia32_sfence();  // before another thread reads it
 }

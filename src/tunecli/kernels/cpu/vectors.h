@@ -68,10 +68,15 @@ INLINE Floats load(const uint16_t* from, Size count = LANES) {
 
 INLINE void store(float* to, Floats values, Size count = LANES) { memcpy(to, &values, count * sizeof *to); }
 
+INLINE HalfWords narrowed(Floats values) { return __builtin_convertvector(rounded(values) >> 16, HalfWords); }
+
 INLINE void store(uint16_t* to, Floats values, Size count = LANES) {
-    HalfWords halves = __builtin_convertvector(rounded(values) >> 16, HalfWords);
+    HalfWords halves = narrowed(values);
     memcpy(to, &halves, count * sizeof *to);
 }
+
+INLINE void stream(float* to, Floats values) { stream_vector(to, values); }
+INLINE void stream(uint16_t* to, Floats values) { stream_vector(to, narrowed(values)); }
 
 // Calls body(start, count) for each vector of a row. All but the last are compiled for a constant count.
 template <class Body> __attribute__((flatten)) INLINE void along(Size width, Body body) {
