@@ -101,11 +101,14 @@ static void pack_panels(const Run& run, Patch patch) {
 }
 
 static void quantise_panels(const Run& run, Patch patch) {
-    for (Size start = 0; start < run.depth; start += SCALED)
-        for (Size at = 0; at < pieces(patch.width, PANEL) * PANEL; at += LANES) {
-            auto* part = const_cast<Quantised*>(part_of((const Words*)run.packed, run.depth, at, start));
-            quantise<true>(*part, run.term->right, run.start + start, patch.first + at);
-        }
+    const Matrix& right = run.term->right;
+    const Size parts = pieces(run.depth, SCALED), vectors = pieces(patch.width, PANEL) * PANEL / LANES;
+    for (Size index = 0; index < parts * vectors; index++) {  // in the order of memory
+        const Size start = (right.is_transposed ? index % parts : index / vectors) * SCALED;
+        const Size at = (right.is_transposed ? index / parts : index % vectors) * LANES;
+        auto* part = const_cast<Quantised*>(part_of((const Words*)run.packed, run.depth, at, start));
+        quantise<true>(*part, right, run.start + start, patch.first + at);
+    }
 }
 
 // `sums` is [TOGETHER, STRIP], and the patch no higher.
