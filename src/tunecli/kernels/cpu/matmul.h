@@ -22,10 +22,7 @@ INLINE Words interleaved(const Floats* rows) { return rounded(rows[0]) >> 16 | (
 // A piece of a row, as the multiplier takes it.
 constexpr Size PIECE = PAIR * LANES;
 template <class Stored> INLINE Floats piece(const Stored* from, Size count) {
-    if (PAIR == 1) return load(from, count);
-    Floats pairs = {};
-    memcpy(&pairs, from, count * sizeof *from);
-    return pairs;
+    return PAIR == 1 ? load(from, count) : read_vector<Floats>(from, count * sizeof *from);
 }
 
 // Writes `vector_at(row, column)`, which holds LANES columns, as a left operand.
@@ -41,8 +38,7 @@ template <class Source> INLINE void pack_right(Operand* to, Size rows, Size colu
         for (Size column = 0; column < columns; column += LANES) {
             Floats pair[PAIR];
             UNROLLED for (Size member = 0; member < PAIR; member++) pair[member] = vector_at(row + member, column);
-            Words words = interleaved(pair);
-            memcpy(to + row * columns + column * PAIR, &words, sizeof words);
+            write_vector(to + row * columns + column * PAIR, interleaved(pair));
         }
 }
 
@@ -85,7 +81,7 @@ INLINE Floats add_product(Floats sum, Words left, Words right) {
 }
 
 constexpr Size HEIGHT = LANES / 2;  // two vectors of sums for each of these rows fill half the registers
-constexpr int STEPS_AT_ONCE = PAIR == 1 ? 4 : 1;  // with more in bf16, gcc moves the sums about and spills some
+constexpr int STEPS_AT_ONCE = PAIR == 1 ? 2 : 1;  // with more in bf16, gcc moves the sums about and spills some
 
 // result[ROWS, VECTORS * LANES] += left[ROWS, depth] right[depth, VECTORS * LANES], or = without ADD.
 template <bool ADD, Size ROWS, Size VECTORS>
@@ -97,10 +93,9 @@ INLINE void multiply_tile(float* result, Size result_stride, const Operand* left
     _Pragma("GCC unroll STEPS_AT_ONCE") for (Size step = 0; step < depth; step += PAIR) {
         Words rights[VECTORS];
         UNROLLED for (Size i = 0; i < VECTORS; i++)
-            memcpy(rights + i, right + step * right_stride + i * LANES * PAIR, 4 * LANES);
+            rights[i] = read_vector<Words>(right + step * right_stride + i * LANES * PAIR);
         UNROLLED for (Size i = 0; i < ROWS * VECTORS; i++) {
-            uint32_t word;
-            memcpy(&word, left + i / VECTORS * left_stride + step, sizeof word);
+            const uint32_t word = read_vector<uint32_t>(left + i / VECTORS * left_stride + step);
             sums[i] = add_product(sums[i], word + Words{}, rights[i % VECTORS]);
         }
     }

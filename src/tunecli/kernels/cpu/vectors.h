@@ -53,27 +53,33 @@ INLINE Words rounded(Floats values) { return (Words)values + 0x7fff + ((Words)va
 
 INLINE Floats as_number(Floats values) { return sizeof(Number) == 2 ? (Floats)(rounded(values) & 0xffff0000) : values; }
 
-// Lanes from `count` on are zero.
-INLINE Floats load(const float* from, Size count = LANES) {
-    Floats values = {};
-    memcpy(&values, from, count * sizeof *from);
-    return values;
+// A whole vector goes by this: with memcpy, gcc passes some through the stack, at times in halves.
+template <class Vector> struct __attribute__((packed)) Unaligned {
+    Vector vector;
+};
+
+// Bytes from `bytes` on are zero.
+template <class Vector> INLINE Vector read_vector(const void* from, size_t bytes = sizeof(Vector)) {
+    if (bytes == sizeof(Vector)) return static_cast<const Unaligned<Vector>*>(from)->vector;
+    Vector part = {};
+    memcpy(&part, from, bytes);
+    return part;
 }
 
-INLINE Floats load(const uint16_t* from, Size count = LANES) {
-    HalfWords halves = {};
-    memcpy(&halves, from, count * sizeof *from);
-    return (Floats)(widened(halves) << 16);
+template <class Vector> INLINE void write_vector(void* to, Vector vector, size_t bytes = sizeof(Vector)) {
+    if (bytes == sizeof(Vector)) static_cast<Unaligned<Vector>*>(to)->vector = vector;
+    else memcpy(to, &vector, bytes);
 }
-
-INLINE void store(float* to, Floats values, Size count = LANES) { memcpy(to, &values, count * sizeof *to); }
 
 INLINE HalfWords narrowed(Floats values) { return __builtin_convertvector(rounded(values) >> 16, HalfWords); }
 
-INLINE void store(uint16_t* to, Floats values, Size count = LANES) {
-    HalfWords halves = narrowed(values);
-    memcpy(to, &halves, count * sizeof *to);
+INLINE Floats load(const float* from, Size count = LANES) { return read_vector<Floats>(from, count * sizeof *from); }
+INLINE Floats load(const uint16_t* from, Size count = LANES) {
+    return (Floats)(widened(read_vector<HalfWords>(from, count * sizeof *from)) << 16);
 }
+
+INLINE void store(float* to, Floats values, Size count = LANES) { write_vector(to, values, count * sizeof *to); }
+INLINE void store(uint16_t* to, Floats values, Size count = LANES) { write_vector(to, narrowed(values), count * sizeof *to); }
 
 INLINE void stream(float* to, Floats values) { stream_vector(to, values); }
 INLINE void stream(uint16_t* to, Floats values) { stream_vector(to, narrowed(values)); }
