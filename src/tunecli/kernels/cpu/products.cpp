@@ -14,7 +14,7 @@ struct Sum {
 struct Tasks {
     const Sum& sum;
     const Size threads, columns = sum.terms->right.columns, strips = pieces(columns, STRIP);
-    const Size bands = pieces(sum.rows, MOST_ROWS), whole = strips - strips % threads;
+    const Size bands = pieces(sum.rows, MOST_ROWS), whole = strips > threads ? strips - threads : 0;
     const Size cuts = bands * smaller(threads, pieces(sum.rows, bands * FEWEST_ROWS));
     const Size count = whole * bands + (strips - whole) * cuts;
 

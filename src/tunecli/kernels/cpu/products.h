@@ -6,7 +6,8 @@
 #include "int8.h"
 #include "threads.h"
 
-constexpr Size STRIP = 64, MOST_ROWS = 1056, FEWEST_STREAMED = 128;
+constexpr Size STRIP = 64, MOST_ROWS = 1056;
+constexpr Size CACHED_ROWS = 128;              // an output no taller, as in decoding, is worth keeping in the cache
 constexpr Size PACKED = 936 * STRIP / LANES;  // vectors of right matrices, which stay in the second-level cache
 constexpr Size MOST_DEPTH = 768 * PAIR, MOST_IN_INT8 = 3072;  // of one matrix among them, as it is and in int8
 constexpr Size PANEL = 2 * LANES, TALL = LANES == 8 ? 6 : 8;  // a tile, whose sums fit the registers
@@ -33,10 +34,10 @@ struct Output {
     double scale;
 
     INLINE Number* at(Size row, Size column) const { return (Number*)data + row * stride + column; }
-    // A tall patch has a few cache lines in each of many rows. To fetch those, only to write over them, stalls the products.
+    // A patch has a few cache lines in each of many rows. Fetching them, only to write over them, stalls the products.
     INLINE bool is_streamed(Patch patch) const {
         const bool has_whole_lines = patch.width == STRIP && ((uintptr_t)data | stride * sizeof(Number)) % 64 == 0;
-        return !gradient_step && has_whole_lines && patch.height > FEWEST_STREAMED;
+        return !gradient_step && has_whole_lines && patch.top + patch.height > CACHED_ROWS;
     }
     INLINE void put(Size row, Size column, Floats sums, Size lanes) const {
         if (!gradient_step) return store(at(row, column), sums, lanes);
