@@ -134,6 +134,7 @@ def test_memory_is_flat_over_1000_requests(client):
     def resident_after(numbers):
         with ThreadPoolExecutor(16) as clients:
             list(clients.map(lambda number: ask(client, f"{number} big " * 20, max_tokens=2, stream=False), numbers))
+        ask(client, max_tokens=1)  # the heap is trimmed just after the last answer, and before a further one
         return psutil.Process(client.process._process.pid).memory_info().rss
 
     warm = resident_after(range(200))
