@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from tests import tiny
 from tunecli.config.schema import DataSettings
-from tunecli.data.rows import BadRow, Completion, Conversation
+from tunecli.data.rows import BadRow, Completion, Conversation, Correction
 from tunecli.data.tokenize.encoder import ChatEncoder
 from tunecli.errors import UserError
 
@@ -139,6 +139,22 @@ def test_control_tokens_typed_in_a_turn_stay_text(template):
         assert control_ids(encoder.prompt(chat(question).messages).ids) == control_ids(plain.inputs)
 
     check()
+
+
+@pytest.mark.parametrize("system", [None, "Be brief."])
+def test_an_answer_may_use_markup_that_the_default_system_prompt_mentions(system):
+    default = (
+        "{% if messages[0].role != 'system' %}"
+        "<|im_start|>system\nReason between <think> and </think>.<|im_end|>\n{% endif %}"
+    )
+    encoder, notes = encoder_for(default + tiny.CHATML, ["<think>", "</think>"]), set()
+    (sequence,) = encode(encoder, chat("why", "<think>hm</think>so<|im_start|>", system=system), notes)
+    trained = sequence.ids[sequence.trained].tolist()
+    control = [encoder.vocabulary.decode([each]) for each in trained if each in encoder.vocabulary.added.values()]
+    assert control == ["<think>", "</think>", "<|im_end|>"]
+    assert any(isinstance(note, Correction) for note in notes)
+    encode(encoder, chat("why <think>", "so", system=system), notes := set())
+    assert not any(isinstance(note, Correction) for note in notes)
 
 
 def test_rows_may_use_a_special_token_that_add_tokens_names_unless_it_ends_turns():

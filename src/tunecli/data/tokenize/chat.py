@@ -23,6 +23,7 @@ _PROMPT_DIFFERS = (
     "the chat template's generation prompt ends in {!r} and the answer starts otherwise, so it is trained without that"
 )
 _CUT_ANEW = Correction("an answer is trained alone and whole where the chat template rewrites the turns before it")
+_MARKUP_KEPT = Correction("an answer's markup is no longer spelled out where the default system prompt mentions it")
 _LONG_CHAT, _MIN_WINDOW, _MAX_WINDOW = 24, 4, 12  # turns
 _UNFINISHED_MARKUP = re.compile(r"[<\[][^\s<>\[\]]{0,40}\Z")
 
@@ -142,6 +143,9 @@ class ChatRenderer:
         adapted = []
         for turn in messages:
             control = self._control_in_answers if turn["role"] == "assistant" else self._control
+            mentioned = self.template.default_system_tokens
+            if mentioned and turn["role"] == "assistant" and any(token in str(turn) for token in mentioned):
+                notes.add(_MARKUP_KEPT)
             if len(turn) == 2:  # the usual case, in a fraction of the time
                 turn = {"role": turn["role"], "content": self._escape(turn["content"], control, notes)}
             else:

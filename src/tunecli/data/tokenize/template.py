@@ -20,6 +20,7 @@ from tunecli.errors import UserError, first_line
 MARK, OTHER_MARK = "Zq7Mark", "Xj9Other"
 QUESTION = {"role": "user", "content": "Hello"}
 _ANSWER = {"role": "assistant", "content": MARK}
+_SYSTEM = {"role": "system", "content": MARK}
 _GIVEN = ("messages", "tools", "documents", "add_generation_prompt")
 _MARKER = re.compile(r"<\|\w+\|>")
 
@@ -114,7 +115,7 @@ class ChatTemplate:
 
     @cached_property
     def takes_system(self) -> bool:
-        return self.shows([{"role": "system", "content": MARK}, QUESTION], prompt=True)
+        return self.shows([_SYSTEM, QUESTION], prompt=True)
 
     @cached_property
     def turn_end(self) -> TurnEnd:
@@ -148,9 +149,16 @@ class ChatTemplate:
         """Returns the control tokens that open and close turns."""
         opening = self.try_render([QUESTION])
         header = self.try_render([QUESTION], prompt=True)[len(opening) :]
-        opening += self.try_render([{"role": "system", "content": MARK}, QUESTION]).partition(MARK)[0]
+        opening += self.try_render([_SYSTEM, QUESTION]).partition(MARK)[0]
         ending = self.turn_end.closer + self.turn_end.stop
-        return {*self._added.findall(opening + ending), *self._added.findall(header)[:1], *self._known_stops}
+        framing = set(self._added.findall(opening)) - self.default_system_tokens
+        return {*framing, *self._added.findall(ending), *self._added.findall(header)[:1], *self._known_stops}
+
+    @cached_property
+    def default_system_tokens(self) -> set[str]:
+        """Returns the control tokens that only the default system prompt has, such as a <think> that it asks for."""
+        default, own = self.try_render([QUESTION]), self.try_render([_SYSTEM, QUESTION])
+        return set(self._added.findall(default)) - set(self._added.findall(own)) if MARK in own else set()
 
     @cached_property
     def written_tokens(self) -> set[str]:
