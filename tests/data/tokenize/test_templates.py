@@ -157,6 +157,27 @@ def test_an_answer_may_use_markup_that_the_default_system_prompt_mentions(system
     assert not any(isinstance(note, Correction) for note in notes)
 
 
+def test_an_argument_that_the_template_wraps_parses_back_whatever_is_in_it():
+    encoder = encoder_for(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls %}"
+        "<call to={{ call.function.name }}>{% for key, value in call.function.arguments.items() %}<arg {{ key }}>"
+        "{{ '<![CDATA[' ~ value ~ ']]>' if value is string and '<' in value else value }}</arg>"
+        "{% endfor %}</call>{% endfor %}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    pieces = st.sampled_from(["</arg>", "<arg next>", "</call>", "<![CDATA[", "[", '"', " ", "\n", "1"])
+
+    @given(st.lists(pieces), st.lists(pieces))
+    def check(before, after):
+        arguments = {"page": "".join([*before, "<b>", *after]), "name": "plain", "size": 3}
+        call = {"type": "function", "function": {"name": "write", "arguments": arguments}}
+        _, answer = encoder.chat.split(chat("why", {"content": "", "tool_calls": [call] * 2}).messages)
+        calls = encoder.parser.parse(answer.removesuffix("<|im_end|>")).calls
+        assert [each.arguments for each in calls] == [arguments] * 2
+
+    check()
+
+
 def test_rows_may_use_a_special_token_that_add_tokens_names_unless_it_ends_turns():
     encoder = encoder_for(tiny.CHATML, added=["<|endoftext|>", "<|im_end|>"])
     ids, known = encoder.prompt("a<|endoftext|><|im_end|>").ids.tolist(), encoder.vocabulary.added

@@ -22,7 +22,7 @@ _KEYS = ("Zq7KeyA", "Zq7KeyB")
 _VALUES: dict[str, tuple[Any, Any]] = {
     "text": ("Zq7ValueA", "Zq7ValueB"),
     "other": (7190001, 7190002),
-    "lines": ("Zq7\nA", ""),
+    "lines": ("Zq7\nA<&Zq7End", "Zq7ValueB"),
 }
 _NAME_PATTERN, _KEY_PATTERN = r"[\w.:/-]+?", r"[\w$@][\w$@. -]*?"
 _NEVER = "(?!)"
@@ -79,7 +79,12 @@ class CallParser:
             for kind in ("text", "other")
         )
         self._quote = quoted.removeprefix(bare) if quoted.startswith(bare) else ""
-        self._escapes = "Zq7\\nA" in render(trial_calls("lines")[:1], "")
+        lines = render(trial_calls("lines")[:1], "")
+        self._escapes = "Zq7\\nA" in lines
+        # Some templates wrap a value that has line breaks or markup in it, as XML does in a CDATA section.
+        before, _, after = one.partition(_VALUES["text"][0])
+        wrapped = re.fullmatch(f"{re.escape(before)}(.+){_VALUES['lines'][0]}(.+){re.escape(after)}", lines)
+        self._wrapper = (wrapped[1], wrapped[2]) if wrapped else None
         self._markup: dict[str | None, _Markup] = {}
         for kind in ("text", "other", None):
             one, two = (render(trial_calls(kind)[:count], "") for count in (1, 2))
@@ -143,7 +148,9 @@ class CallParser:
             if not (end := next(found, None)):
                 break
             value = text[start : end.start()]
-            if kind == "other" or quoted.before == bare.before:
+            if self._wrapper and value.startswith(self._wrapper[0]):
+                arguments[match[1]] = value.removeprefix(self._wrapper[0]).removesuffix(self._wrapper[1])
+            elif kind == "other" or quoted.before == bare.before:
                 arguments[match[1]] = _value(self._as_json(value), value)
             else:
                 arguments[match[1]] = _value(self._quote + value + self._quote, value) if self._escapes else value
@@ -153,7 +160,9 @@ class CallParser:
         raise ValueError("no argument")
 
     def _is_whole(self, value: str, kind: str) -> bool:
-        """Returns whether a value may end here: not at an escaped quote, nor inside its own brackets."""
+        """Returns whether a value may end here: not at an escaped quote, nor inside its wrapper or brackets."""
+        if self._wrapper and value.startswith(self._wrapper[0]):
+            return value.endswith(self._wrapper[1])
         if kind == "text":
             return not self._escapes or (len(value) - len(value.rstrip("\\"))) % 2 == 0
         value = re.sub(r'"(?:[^"\\]|\\.)*"', "", self._as_json(value))
